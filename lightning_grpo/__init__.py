@@ -1,0 +1,27 @@
+"""GRPO fine-tuning for Hugging Face language and vision-language models, on PyTorch Lightning."""
+
+from lightning_grpo.data import PromptDataModule
+from lightning_grpo.errors import DataError, NonFiniteError, RewardError, UnsupportedModelError
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.objective import GRPOLoss, Tokens
+from lightning_grpo.policy.settings import Memory, Paths
+from lightning_grpo.policy.tiles import TokenScores, token_logprobs
+from lightning_grpo.rollout import Environment, Episodes, Sampling
+
+__all__ = [
+    "DataError",
+    "Environment",
+    "Episodes",
+    "GRPOLoss",
+    "GRPOModule",
+    "Memory",
+    "NonFiniteError",
+    "Paths",
+    "PromptDataModule",
+    "RewardError",
+    "Sampling",
+    "TokenScores",
+    "Tokens",
+    "UnsupportedModelError",
+    "token_logprobs",
+]

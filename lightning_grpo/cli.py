@@ -1,0 +1,76 @@
+"""The `lightning-grpo` command."""
+
+import os
+import sys
+from typing import Any, Literal
+
+import torch
+from jsonargparse import auto_cli
+from lightning.pytorch.cli import LightningCLI
+
+from lightning_grpo.data import PromptDataModule
+from lightning_grpo.errors import DataError
+from lightning_grpo.module import GRPOModule
+
+
+class GRPOCommand(LightningCLI):
+    """GRPO fine-tuning. See also `lightning-grpo export --help`."""
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
+
+
+def export(
+    ckpt_path: str,
+    output_dir: str,
+    merge: bool = False,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    model: str | None = None,
+    processor: str | None = None,
+    model_kwargs: dict[str, Any] | None = None,
+) -> None:
+    """Write a checkpoint as a folder that plain transformers or peft opens.
+
+    Args:
+        ckpt_path: A checkpoint file, or the folder of a sharded one.
+        output_dir: Where to write.
+        merge: Fold the adapter into the base model.
+        dtype: Of the weights written. In half precision a small update may round away.
+        model: The base model, if it has moved or the checkpoint does not name it.
+        processor: Likewise.
+        model_kwargs: For from_pretrained, in place of those recorded.
+    """
+    given = {"model": model, "processor": processor, "model_kwargs": model_kwargs}
+    module = GRPOModule.load_from_checkpoint(ckpt_path, **{name: value for name, value in given.items() if value})
+    module.save_pretrained(output_dir, merge, getattr(torch, dtype))
+    print(f"Wrote {output_dir}")
+
+
+def run(args: list[str] | None = None) -> GRPOCommand | None:
+    words = sys.argv[1:] if args is None else args
+    if os.getcwd() not in sys.path:  # so that `rewards: [my_rewards.correct]` finds my_rewards.py
+        sys.path.insert(0, os.getcwd())
+    if words[:1] == ["export"]:
+        flags = [
+            "--merge=true" if word == "--merge" and after[:2] in ("", "--") else word
+            for word, after in zip(words, [*words[1:], ""], strict=True)
+        ]
+        return auto_cli(export, flags[1:], as_positional=False, prog="lightning-grpo export")
+    return GRPOCommand(
+        GRPOModule,
+        PromptDataModule,
+        args=args,
+        trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0},  # a step is a whole rollout
+        save_config_kwargs={"overwrite": True},
+        parser_kwargs={"prog": "lightning-grpo"},
+        auto_configure_optimizers=False,
+        load_from_checkpoint_support=False,
+    )
+
+
+def main() -> None:
+    try:
+        run()
+    except DataError as error:  # the message says it all; a traceback would bury it
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,86 @@
+"""Opens pictures so that they look to the model as they do to a person."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from lightning_grpo.errors import DataError
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit and float values to white or black
+        values = np.asarray(image, dtype=np.float32)
+        peak = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
+        peak = 1 if image.mode == "F" and values.max() <= 1 else peak
+        image = Image.fromarray((values * (255 / peak)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSource:
+    """A PIL image, a path, bytes or a cell of a `datasets` Image column. Calling it gives the picture in RGB."""
+
+    value: Any
+    where: str
+    folder: Path
+    max_pixels: int
+
+    def __call__(self) -> Image.Image:
+        with self.opened() as image:
+            return _to_rgb(image)
+
+    def _file(self) -> Any:
+        value = self.value
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, bytes | bytearray):
+            return io.BytesIO(value)
+        if not isinstance(value, str | PathLike):
+            raise DataError(f"{self.where}: an image is a {type(value).__name__}. Give a path, bytes or a PIL image.")
+        if "://" in str(value):
+            raise DataError(f"{self.where}: {value} is a URL. Download the picture and give its path.")
+        path = self.folder / Path(value).expanduser()
+        if not path.is_file():
+            path = self.folder / str(value).strip().replace("\\", "/")  # as typed on Windows
+        if not path.is_file():
+            raise DataError(f"{self.where}: the image {value} is missing. Paths count from {self.folder.resolve()}.")
+        return path
+
+    def check_exists(self) -> None:
+        if not isinstance(self.value, Image.Image):
+            self._file()
+
+    @contextmanager
+    def opened(self) -> Iterator[Image.Image]:
+        """The picture with its size checked, before any pixel is decoded."""
+        try:
+            if isinstance(self.value, Image.Image):
+                yield self._within_limit(self.value)
+            else:
+                quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+                with quiet, Image.open(self._file()) as image:
+                    yield self._within_limit(image)
+        except Image.DecompressionBombError as error:
+            raise DataError(f"{self.where}: an image is far past max_image_pixels. Scale it down. {error}") from error
+        except (OSError, SyntaxError) as error:
+            name = self.value if isinstance(self.value, str | PathLike) else "an image"
+            raise DataError(f"{self.where}: {name} is broken or not a picture ({error}). Replace it.") from error
+
+    def _within_limit(self, image: Image.Image) -> Image.Image:
+        if image.width * image.height > self.max_pixels:
+            raise DataError(
+                f"{self.where}: an image of {image.width} × {image.height} is past max_image_pixels="
+                f"{self.max_pixels:,}. Scale it down, or raise that limit."
+            )
+        return image

@@ -1,0 +1,69 @@
+"""JSON Lines, a JSON array, or JSON objects one after another, read in flat memory whatever the extension says."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from lightning_grpo.data.text import MAX_ROW_CHARACTERS, too_large
+from lightning_grpo.errors import DataError
+
+MAX_NESTING = 32
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_BLOCK = 1 << 20
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with the line on which it starts."""
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, ended, in_array = "", 0, 1, False, False
+    while True:
+        start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        at = start
+        if at < len(text) and text[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+            continue
+        if at == len(text) and ended:
+            if in_array:
+                raise DataError(f"{name} ends on line {line} before its closing ']'. It may have been cut off.")
+            return
+        try:
+            value, end = decode(text, at)
+        except RecursionError as error:
+            raise _nested(name, line) from error
+        except ValueError as error:
+            stop = getattr(error, "pos", at)
+            if ended or "\n" in text[stop:].rstrip():  # not a row that the block merely cut short
+                fault = line + text.count("\n", at, stop)
+                lines = f"line {line}" if fault == line else f"line {line} (seen on line {fault})"
+                reason = getattr(error, "msg", error)
+                raise DataError(f"{name}, {lines} is not valid JSON: {reason}. Mend or remove that row.") from error
+            if len(text) - at > MAX_ROW_CHARACTERS:
+                raise too_large(name, line) from error
+            block = file.read(_BLOCK)
+            text, at, ended = text[at:] + block, 0, not block
+            continue
+        if not isinstance(value, dict):
+            raise DataError(
+                f'{name}, line {line} is a {type(value).__name__}. Write rows as objects: {{"prompt": ...}}.'
+            )
+        if end - at > MAX_ROW_CHARACTERS:
+            raise too_large(name, line)
+        if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _too_deep(value):
+            raise _nested(name, line)
+        yield line, value
+        line += text.count("\n", at, end)
+        at = end
+
+
+def _nested(name: str, line: int) -> DataError:
+    return DataError(f"{name}, line {line} is nested over {MAX_NESTING} levels deep. Flatten or remove that row.")

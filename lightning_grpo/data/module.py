@@ -1,0 +1,166 @@
+"""The data module."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+import lightning as L
+import numpy as np
+import torch
+
+from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
+from lightning_grpo.data.rows import RowMaker
+from lightning_grpo.data.sources import Stream, Table, open_source
+from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.ranks import Ranks
+from lightning_grpo.records import PromptFormat
+
+
+class PromptDataModule(L.LightningDataModule):
+    """Prompts, with any other columns for the rewards.
+
+    Args:
+        train: A file (.jsonl, .json, .csv, .tsv, .parquet), a saved data set, a hub name, a list of dicts or a
+            `datasets` object, streamed or not.
+        val: Likewise.
+        batch_size: Prompts a step on each rank.
+        shuffle: Take the training rows in a new order on each pass.
+        prompt_column: Holds a string, or a list of chat messages.
+        prompt_template: Makes the prompt from columns instead, as in "Solve: {question}".
+        system_prompt: Put before each prompt that has none. It makes string prompts chats.
+        chat: Make each string prompt a user's message, so that the model's chat template applies.
+        chat_template_kwargs: For the chat template, such as enable_thinking.
+        max_prompt_length: In tokens. The model's context, less max_new_tokens, is a limit too.
+        long_prompts: For a prompt past the limit: "error", "skip", or "truncate" to keep its end.
+        val_size: Hold this many training rows, or this share of them, out for validation.
+        val_batch_size: By default batch_size.
+        train_split: The split to take where `train` has several.
+        val_split: Likewise for `val`; by default "validation" or else "test".
+        dataset_kwargs: For `datasets.load_dataset`, such as name, revision or streaming.
+        encoding: Of text files, where it cannot be detected.
+        max_image_pixels: A larger picture is refused before it is decoded.
+        seed: Of the shuffle; by default torch's.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        batch_size: int = 8,
+        shuffle: bool = True,
+        prompt_column: str = "prompt",
+        *,
+        prompt_template: str | None = None,
+        system_prompt: str | None = None,
+        chat: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        max_prompt_length: int | None = None,
+        long_prompts: Literal["error", "skip", "truncate"] = "error",
+        val_size: int | float | None = None,
+        val_batch_size: int | None = None,
+        train_split: str = "train",
+        val_split: str | None = None,
+        dataset_kwargs: dict[str, Any] | None = None,
+        encoding: str | None = None,
+        max_image_pixels: int = 40_000_000,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_counts(batch_size=batch_size, val_batch_size=val_batch_size, max_prompt_length=max_prompt_length)
+        require_counts(max_image_pixels=max_image_pixels)
+        require_choice("long_prompts", long_prompts, ("error", "skip", "truncate"))
+        require(train is not None or val is not None, "There is no data. Set train to a file, a hub name or a list.")
+        require(val is None or val_size is None, "val and val_size both give validation rows. Set one of them.")
+        self.train, self.val = train, val
+        self.batch_size, self.val_batch_size, self.val_size = batch_size, val_batch_size, val_size
+        self.shuffle, self.seed, self.encoding = shuffle, seed, encoding
+        self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
+        self.dataset_kwargs = dataset_kwargs or {}
+        form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
+        self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form)
+        self.feeds: dict[str, Feed] = {}
+
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks() if self.trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
+
+    def setup(self, stage: str = "fit") -> None:
+        """Reads and checks the data, before the model loads."""
+        require(stage != "fit" or self.train is not None, "There is nothing to train on. Set train.")
+        has_val = self.val is not None or self.val_size is not None
+        require(stage != "validate" or has_val, "There is nothing to validate on. Set val or val_size.")
+        if self.val is not None and "val" not in self.feeds:
+            self.feeds["val"] = self._feed(self._open(self.val, "val"), shuffle=False)
+        if stage == "fit" or self.val_size is not None:
+            if "train" not in self.feeds:
+                self._open_train()
+            self.feeds["train"].seek(
+                self._ranks.gather(torch.initial_seed())[0] if self.seed is None else self.seed, 0, 0
+            )
+
+    def _open(self, source: Any, role: str) -> Table | Stream:
+        return open_source(source, role, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)
+
+    def _feed(self, source: Table | Stream, shuffle: bool) -> Feed:
+        if isinstance(source, Table):
+            return TableFeed(source, self.maker, shuffle)
+        return StreamFeed(source, self.maker, shuffle)
+
+    def _open_train(self) -> None:
+        source, size = self._open(self.train, "train"), self.val_size
+        if size is None:
+            self.feeds["train"] = self._feed(source, self.shuffle)
+        elif isinstance(source, Stream):
+            require(
+                isinstance(size, int) and size > 0, "A stream has no known length. Give val_size as a count of rows."
+            )
+            self.feeds["val"] = self._feed(Stream(source.name, source.dataset.take(size)), shuffle=False)
+            self.feeds["train"] = self._feed(Stream(source.name, source.dataset.skip(size)), self.shuffle)
+        else:
+            held = math.ceil(size * source.count) if size < 1 else int(size)
+            require(
+                0 < held < source.count, f"val_size={size} leaves no rows on one side of {source.count}. Change it."
+            )
+            order: Any = np.random.RandomState(0).permutation(source.count)  # the same rows in every run
+            self.feeds["val"] = TableFeed(source, self.maker, False, np.sort(order[:held]))  # type: ignore[arg-type]
+            self.feeds["train"] = TableFeed(source, self.maker, self.shuffle, np.sort(order[held:]))  # type: ignore[arg-type]
+
+    def _loader(self, role: str, batch_size: int) -> Loader:
+        feed = self.feeds[role]
+        return (SizedLoader if isinstance(feed, TableFeed) else Loader)(feed, batch_size, self._ranks, role == "val")
+
+    def train_dataloader(self) -> Loader:
+        return self._loader("train", self.batch_size)
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        return self._loader("val", self.val_batch_size or self.batch_size) if "val" in self.feeds else []
+
+    def state_dict(self) -> dict[str, Any]:
+        if (feed := self.feeds.get("train")) is None:
+            return {}
+        rows = len(feed.indices) if isinstance(feed, TableFeed) else None
+        step = self.batch_size * self._ranks.size
+        return {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": rows, "rows_a_step": step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not state_dict or "train" not in self.feeds:
+            return
+        if state_dict["rows"] == (rows := self.state_dict()["rows"]):
+            self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"], state_dict["offset"])
+        else:
+            warnings.warn(
+                f"The data had {state_dict['rows']} rows and has {rows} now, so a new pass begins.", stacklevel=1
+            )
+            self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"] + 1, 0)
+
+    def realign_epoch(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning counts an epoch in batches. With other ranks or batch sizes, recount it from the rows left."""
+        saved, now = checkpoint.get(type(self).__qualname__), self.state_dict()
+        if not saved or not now or now["rows"] is None or saved["rows"] != now["rows"]:
+            return
+        if saved["rows_a_step"] != now["rows_a_step"]:
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+            left = now["rows"] - saved["offset"] if saved["offset"] else 0
+            done = math.ceil(now["rows"] / now["rows_a_step"]) - math.ceil(left / now["rows_a_step"])
+            shift = done - progress["processed"] if progress["processed"] else 0
+            progress.update({name: count + shift for name, count in progress.items()})

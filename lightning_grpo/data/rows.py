@@ -1,0 +1,123 @@
+"""From a record of any source to a checked `Row`."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from lightning_grpo.data.images import ImageSource
+from lightning_grpo.errors import DataError
+from lightning_grpo.records import Messages, PromptFormat, Row
+
+Record = Mapping[str, Any]
+
+# Only {name} is a field, so \boxed{} and JSON need no escaping. {{name}} is the text {name}.
+_FIELD = re.compile(r"\{\{([^\W\d][\w -]*)\}\}|\{([^\W\d][\w -]*)\}")
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """Column names match whatever their letter case and surrounding space."""
+    return name.strip().lower()
+
+
+def missing_column(where: str, column: str, present: Collection[str]) -> DataError:
+    likely = next((c for c in present if fold(c) in ("question", "problem", "messages", "instruction", "query")), None)
+    advice = f'Set prompt_column="{likely or next(iter(present), "...")}"'
+    return DataError(
+        f"{where} has no column {column!r} (it has: {', '.join(present)}). {advice}, or name those in prompt_template."
+    )
+
+
+def _cell(record: Record, column: str, where: str) -> Any:
+    if column in record:
+        return record[column]
+    for name, value in record.items():
+        if fold(name) == fold(column):
+            return value
+    raise missing_column(where, column, record.keys())
+
+
+def _checked_messages(prompt: Any, where: str) -> Messages:
+    shape = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
+    if not isinstance(prompt, list | tuple):
+        raise DataError(f"{where}: the prompt is a {type(prompt).__name__}. {shape}")
+    messages = []
+    for message in prompt:
+        content = message.get("content") if isinstance(message, Mapping) else None
+        in_parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+        if not (isinstance(message, Mapping) and message.get("role")) or not (
+            in_parts or isinstance(content, str) or message.get("tool_calls")
+        ):
+            raise DataError(f"{where}: {message!r:.80} is not a message. {shape}")
+        # Arrow gives every message and part all the keys that any of them has.
+        kept = {key: value for key, value in message.items() if value is not None}
+        if in_parts:
+            kept["content"] = [{k: v for k, v in part.items() if v is not None} for part in message["content"]]
+        messages.append(kept)
+    return messages
+
+
+def _texts(messages: Messages) -> list[str]:
+    contents = [message.get("content", "") for message in messages]
+    return [c if isinstance(c, str) else "".join(str(part.get("text", "")) for part in c) for c in contents]
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    prompt_column: str = "prompt"
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    chat: bool = False
+    max_image_pixels: int = 40_000_000
+    format: PromptFormat = field(default_factory=PromptFormat)
+
+    @property
+    def needed_columns(self) -> list[str]:
+        if self.prompt_template is None:
+            return [self.prompt_column]
+        return [match[2] for match in _FIELD.finditer(self.prompt_template) if match[2]]
+
+    def _filled(self, record: Record, where: str) -> str:
+        assert self.prompt_template is not None
+        cells = {name: _cell(record, name, where) for name in self.needed_columns}
+        if cells and all(value is None or not str(value).strip() for value in cells.values()):
+            raise DataError(f"{where}: the prompt is empty: nothing is in {', '.join(cells)}. Fill or remove that row.")
+        texts = {name: "" if value is None else str(value) for name, value in cells.items()}
+        return _FIELD.sub(lambda match: texts[match[2]] if match[2] else f"{{{match[1]}}}", self.prompt_template)
+
+    def parts(self, record: Record, where: str, folder: Path) -> tuple[str | Messages, list[ImageSource], int]:
+        """The prompt as the file has it, its images, and a rough size by which to find the longest rows."""
+        given = (
+            _cell(record, self.prompt_column, where) if self.prompt_template is None else self._filled(record, where)
+        )
+        values = []
+        for name, cell in record.items():
+            if fold(name) in ("image", "images"):
+                values += [v for v in (cell if isinstance(cell, list | tuple) else [cell]) if v is not None and v != ""]
+        prompt = given if isinstance(given, str) else _checked_messages([] if given is None else given, where)
+        if not isinstance(prompt, str) and not values:  # pictures may also stand inside the messages
+            parts = (part for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
+            values = [part[key] for part in parts for key in ("image", "path", "url") if key in part]
+        text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))
+        if not text.strip() and not values:
+            raise DataError(f"{where}: the prompt is empty. Fill or remove that row.")
+        images = [ImageSource(value, where, folder, self.max_image_pixels) for value in values]
+        return prompt, images, len(text) + 2000 * len(images)
+
+    def __call__(
+        self, record: Record, where: str, folder: Path, names: Collection[str] = (), serial: tuple[int, int] = (0, 0)
+    ) -> Row:
+        """`names` are the source's columns: one that this record lacks is None."""
+        prompt, images, _ = self.parts(record, where, folder)
+        if isinstance(prompt, str) and (self.chat or self.system_prompt is not None):
+            prompt = [{"role": "user", "content": prompt}]
+        if self.system_prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
+        columns = dict.fromkeys(names) | {fold(name): value for name, value in record.items()} | dict(record)
+        for name in names:
+            columns.setdefault(fold(name), None)
+        columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
+        return Row(where, prompt, columns, images, self.format, serial)

@@ -1,0 +1,169 @@
+"""Opens whatever the user calls their data, and checks every row that can be checked ahead."""
+
+import heapq
+import marshal
+import re
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+
+from lightning_grpo.data.json_files import read_json
+from lightning_grpo.data.rows import Record, RowMaker
+from lightning_grpo.data.tables import read_table
+from lightning_grpo.data.text import open_text
+from lightning_grpo.errors import DataError
+
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|", ".txt": "\t,;|"}
+_JSON = (".jsonl", ".json", ".ndjson")
+_LONGEST_KEPT = 64
+_IMAGES_OPENED_AHEAD = 2000
+
+
+@dataclass
+class Table:
+    """Rows in any order, by index."""
+
+    name: str
+    count: int
+    record: Callable[[int], Record]
+    where: Callable[[int], str]
+    folder: Path = field(default_factory=Path)
+    columns: dict[str, None] = field(default_factory=dict)
+    longest: list[int] = field(default_factory=list)
+
+    def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
+        heap: list[tuple[int, int]] = []
+        opened, self.count = 0, 0
+        for index, record in enumerate(records):
+            _, images, size = maker.parts(record, self.where(index), self.folder)
+            for image in images:
+                image.check_exists()
+                if (opened := opened + 1) <= _IMAGES_OPENED_AHEAD:
+                    with image.opened():
+                        pass
+            if not record.keys() <= self.columns.keys():
+                self.columns |= dict.fromkeys(record)
+            (heapq.heappush if len(heap) < _LONGEST_KEPT else heapq.heappushpop)(heap, (size, -index))
+            self.count += 1
+        if not self.count:
+            raise DataError(f"{self.name} has no rows. It needs at least one prompt.")
+        self.longest = [-index for _, index in sorted(heap, reverse=True)]
+        return self
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Rows in one order, of unknown number."""
+
+    name: str
+    dataset: Any
+
+
+def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:
+    """Reads the file once into a temporary one that can be read at any row. Memory holds 16 bytes a row."""
+    spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the table
+    offsets, lines = array("q", [0]), array("q")
+
+    def record(index: int) -> Record:
+        spool.seek(offsets[index])
+        return marshal.loads(spool.read(offsets[index + 1] - offsets[index]))
+
+    def copied(rows: Iterator[tuple[int, Any]]) -> Iterator[Record]:
+        for line, row in rows:
+            offsets.append(offsets[-1] + spool.write(marshal.dumps(row)))
+            lines.append(line)
+            yield row
+
+    name, suffix = path.name, path.suffix.lower()
+    table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", path.parent)
+    weakref.finalize(table, spool.close)
+    with open_text(path, encoding) as file:
+        is_json = suffix in _JSON
+        rows = read_json(file, name) if is_json else read_table(file, name, maker.needed_columns, _DELIMITERS[suffix])
+        return table.check(maker, copied(rows))
+
+
+def _undecoded(feature: Any) -> Any:
+    if isinstance(feature, datasets.Image):
+        return datasets.Image(decode=False)
+    if isinstance(getattr(feature, "feature", None), datasets.Image):
+        return datasets.List(datasets.Image(decode=False))
+    return feature
+
+
+def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits: Sequence[str]) -> Table | Stream:
+    if isinstance(dataset, Mapping):
+        split = next((split for split in splits if split in dataset), None)
+        if split is None:
+            raise DataError(
+                f"{name} has no split {splits[0]!r} (it has: {', '.join(dataset)}). Set train_split or val_split."
+            )
+        dataset = dataset[split]
+    streamed = isinstance(dataset, datasets.IterableDataset)
+    if streamed or dataset.format["type"] != "custom":  # a user's transform expects decoded pictures
+        for column, feature in (dataset.features or {}).items():
+            if _undecoded(feature) != feature:
+                dataset = dataset.cast_column(column, _undecoded(feature))
+        dataset = dataset.with_format(None)
+    if streamed:
+        return Stream(name, dataset)
+    batches = dataset.iter(batch_size=256)
+    records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+    return Table(name, 0, dataset.__getitem__, lambda index: f"{name}, row {index}", folder).check(maker, records)
+
+
+def _from_name(
+    source: str, maker: RowMaker, encoding: str | None, splits: Sequence[str], options: dict[str, Any]
+) -> Any:
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_file() and (suffix in _JSON or suffix in _DELIMITERS):
+        return _from_file(path, maker, encoding)
+    if path.is_file() and suffix in (".parquet", ".pq"):
+        try:
+            dataset = datasets.Dataset.from_parquet(str(path))
+        except (pyarrow.ArrowException, datasets.exceptions.DatasetGenerationError) as error:
+            raise DataError(f"{path.name} is not a readable Parquet file: {error}") from error
+        return _from_dataset(dataset, path.name, path.parent, maker, splits)
+    if path.is_file():
+        raise DataError(f"{path.name} is of an unknown kind. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, maker, splits)
+    is_file_name = suffix in (*_JSON, *_DELIMITERS, ".parquet", ".pq", ".xlsx")
+    if not path.is_dir() and (is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
+        raise DataError(f"{source} does not exist. Paths count from {Path.cwd()}.")
+    try:
+        dataset = datasets.load_dataset(source, **options)
+    except OSError as error:
+        raise DataError(f"{source} is neither a file nor a data set that can be loaded: {error}") from error
+    return _from_dataset(dataset, source, path if path.is_dir() else Path(), maker, splits)
+
+
+def open_source(
+    source: Any, role: str, maker: RowMaker, encoding: str | None, splits: Sequence[str], options: dict[str, Any]
+) -> Table | Stream:
+    """`role` is "train" or "val": the name of a source that has none."""
+    if isinstance(source, str | PathLike):
+        return _from_name(str(source), maker, encoding, splits, options)
+    if isinstance(
+        source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
+    ):
+        return _from_dataset(source, role, Path(), maker, splits)
+    if isinstance(source, Mapping) or hasattr(source, "iloc") or not hasattr(source, "__getitem__"):
+        raise DataError(f"{role} is a {type(source).__name__}. Give a file, a hub name, a list of dicts or a Dataset.")
+
+    def record(index: int) -> Record:
+        row = source[index]
+        if not isinstance(row, Mapping | str):
+            raise DataError(f'{role}, row {index} is a {type(row).__name__}. Write rows as dicts: {{"prompt": ...}}.')
+        return {maker.prompt_column: row} if isinstance(row, str) else row
+
+    return Table(role, 0, record, lambda index: f"{role}, row {index}").check(maker, map(record, range(len(source))))

@@ -1,0 +1,335 @@
+"""The LightningModule: Lightning's hooks, in the order in which they run."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import lightning as L
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor
+
+from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.errors import require, require_counts
+from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.objective.advantages import attach_advantages
+from lightning_grpo.policy.dtypes import Precision
+from lightning_grpo.policy.export import export
+from lightning_grpo.policy.loading import load_processor, lora_config
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.reference import Reference
+from lightning_grpo.policy.settings import Memory, Paths, Sizes
+from lightning_grpo.ranks import Ranks
+from lightning_grpo.records import Group, Prompt, Row, Sample
+from lightning_grpo.rewards.scorer import Scorer
+from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
+from lightning_grpo.rollout.episodes import environment
+from lightning_grpo.training import assembly, checkpoints, storage
+from lightning_grpo.training.collector import Collector
+from lightning_grpo.training.diagnostics import Diagnostics
+from lightning_grpo.training.metrics import Metrics
+from lightning_grpo.training.progress import RolloutProgress
+from lightning_grpo.training.recovery import Recovery
+from lightning_grpo.training.strategies import FailureWatch, check_strategy
+from lightning_grpo.training.updater import Updater
+
+
+def _setting(kind: type, given: Any) -> Any:
+    """A settings object, from itself, from a dict of its arguments, or by default."""
+    return kind(**(given or {})) if given is None or isinstance(given, dict) else given
+
+
+class GRPOModule(L.LightningModule):
+    """Trains a language or vision-language model with GRPO. One batch is one rollout.
+
+    Args:
+        model: A hub name, a folder, or a loaded transformers or peft model, which is trained in place.
+        rewards: Functions that score completions, or their import paths.
+        reward_weights: One for each reward; by default 1.
+        processor: The tokenizer or processor, or its name; by default the model's.
+        model_kwargs: For `from_pretrained`.
+        lora: A peft config, or the arguments of a LoraConfig. Without it, every weight is trained.
+        loss: The objective.
+        sampling: How completions are drawn.
+        rollout: The engine that draws them.
+        optimizer: Takes the weights and returns the optimizer. By default AdamW, without weight decay.
+        scheduler: Takes the optimizer and returns a scheduler, which steps once a rollout.
+        learning_rate: Of the default optimizer; by default 1e-6.
+        micro_batch_tokens: Tokens in one forward pass of the update. By default 2048, or what MemoryAutotune finds.
+        num_iterations: Passes over each rollout.
+        steps_per_generation: Optimizer steps in each pass, each on a part of the rollout.
+        dynamic_sampling_rounds: How often in a step to replace groups with no signal by fresh prompts.
+        episodes: Tools or an environment, for multi-turn rollouts.
+        val_sampling: For validation; by default `sampling`.
+        val_metrics: Functions like rewards, which are only logged, in validation.
+        train_vision: Whether to train the vision tower. By default full fine-tuning does, and all-linear LoRA does not.
+        memory: Ways to save memory.
+        paths: Forces a layout or a head, or compiles.
+        reward_concurrency: Async reward calls at once.
+        reward_timeout: Seconds after which an async reward counts as None.
+        seed: Of the sampling; by default torch's, as set by `seed_everything`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        rewards: Sequence[Callable[..., Any]] = (),
+        reward_weights: list[float] | None = None,
+        processor: Any = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: Any = None,
+        loss: GRPOLoss | None = None,
+        sampling: Sampling | None = None,
+        rollout: Rollout | None = None,
+        optimizer: OptimizerCallable | None = None,
+        scheduler: LRSchedulerCallable | None = None,
+        learning_rate: float | None = None,
+        micro_batch_tokens: int | None = None,
+        num_iterations: int = 1,
+        steps_per_generation: int = 1,
+        dynamic_sampling_rounds: int = 0,
+        episodes: Episodes | None = None,
+        val_sampling: Sampling | None = None,
+        val_metrics: Sequence[Callable[..., Any]] = (),
+        train_vision: bool | None = None,
+        memory: Memory | None = None,
+        paths: Paths | None = None,
+        reward_concurrency: int = 32,
+        reward_timeout: float | None = 300.0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
+        require_counts(steps_per_generation=steps_per_generation)
+        require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds)
+        named = isinstance(model, str | PathLike)
+        require(named or not model_kwargs, "model_kwargs go to from_pretrained, but this model is loaded. Drop them.")
+        require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
+        self.loss: GRPOLoss = _setting(GRPOLoss, loss)
+        self.sampling: Sampling = _setting(Sampling, sampling)
+        self.val_sampling: Sampling = self.sampling if val_sampling is None else _setting(Sampling, val_sampling)
+        self.rollout: Rollout = _setting(TransformersRollout, rollout)
+        self.paths: Paths = _setting(Paths, paths)
+        self.sizes = Sizes()
+        self.sizes.pin(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
+
+        rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
+        if episodes is not None and episodes.environment is not None:
+            rewards, reward_weights = [environment, *rewards], reward_weights and [1.0, *reward_weights]
+        self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout)
+        vars(self)["source"] = model  # not registered as a submodule: the policy will hold it
+        self.processor, self._processor_name = (
+            processor,
+            str(processor) if isinstance(processor, str | PathLike) else None,
+        )
+        self.model_kwargs, self.lora, self.train_vision = model_kwargs or {}, lora_config(lora), train_vision
+        rate = 1e-6 if learning_rate is None else learning_rate
+        self.make_optimizer = optimizer or partial(torch.optim.AdamW, lr=rate, weight_decay=0.0)
+        self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
+        self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
+        self.dynamic_sampling_rounds = dynamic_sampling_rounds
+        self.strict_loading = False  # checkpoints leave out frozen weights; `on_load_checkpoint` checks the rest
+
+        self.policy: Policy | None = None
+        self.reference: Reference | None = None
+        self.ranks = Ranks()
+        self.non_finite_steps = 0
+        # For callbacks.
+        self.recovery = Recovery()
+        self.before_checks: list[Callable[[Policy], None]] = []
+        self.groups: list[Group] = []  # this rank's, from the latest batch
+        self.logged: dict[str, float] = {}  # the latest step's metrics
+        self.longest_prompt: Prompt | None = None
+
+    @property
+    def model(self) -> Any:
+        """The transformers or peft model."""
+        return self.loaded_policy().model
+
+    def loaded_policy(self) -> Policy:
+        if self.policy is None:
+            self.configure_model()
+        assert self.policy is not None
+        return self.policy
+
+    # Set-up
+
+    def configure_callbacks(self) -> list[L.Callback]:
+        known = any(isinstance(callback, FailureWatch) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if known else [FailureWatch()]
+
+    def setup(self, stage: str) -> None:
+        """Refuses what cannot work, before the model loads."""
+        trainer = self.trainer
+        check_strategy(trainer)
+        Precision.named(trainer.precision)
+        require(bool(self.scorer.weights), "There is no reward. Pass at least one function in rewards=[...].")
+        if stage == "fit":
+            pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
+            require(self.sampling.num_generations > 1, pair)
+            require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
+        self.rollout.check(self.sampling, stage == "fit" and self.loss.vllm_importance_sampling_correction)
+        self.preview: dict[str, list[Row]] = assembly.preview(trainer)
+        require(bool(self.preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
+        for role, rows in self.preview.items():
+            self.scorer.check_columns(rows[0], with_metrics=role == "val")
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._seed = self.ranks.gather(torch.initial_seed())[0] if self.seed is None else self.seed
+        self._collector: Collector | None = None
+        self._metrics, self._val_metrics, self._diagnostics = Metrics(), Metrics(), Diagnostics()
+        self._window: list[Group] = []  # rollouts that wait for the end of accumulate_grad_batches
+        self._part: list[Sample] | None = None
+        storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
+
+    def configure_model(self) -> None:
+        self.policy = assembly.build_policy(self, self._trainer)
+        self.processor = load_processor(self.processor, self.policy.model, self.model_kwargs)
+        if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
+            self.reference = Reference(self.policy)
+        self._identity = checkpoints.identity(self.policy)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.make_optimizer(list(self.loaded_policy().trainable().values()))
+        if self.make_scheduler is None:
+            return optimizer
+        schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": "train/reward"}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def prepare(self) -> Collector:
+        """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
+        if self._collector is None:
+            policy, self._progress = self.loaded_policy(), RolloutProgress(self.trainer)
+            self._collector, self.longest_prompt = assembly.build_collector(self, policy, self._progress)
+            parts = self.rollout, self.ranks, self.recovery, self._metrics
+            self._updater = Updater(policy, self.reference, self.loss, self.sampling, *parts)
+        return self._collector
+
+    def on_fit_start(self) -> None:
+        self.prepare()
+
+    # A step
+
+    def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
+        """Roll out and score."""
+        collector, metrics = self.prepare(), self._metrics
+        collect = partial(collector.collect, sampling=self.sampling, seed=self._seed, stage="train", metrics=metrics)
+        self._progress.restart()
+        groups = collect(assembly.rows_of(batch, self.trainer, batch_idx))
+        if self.dynamic_sampling_rounds:
+            groups = collector.replace_flat_groups(groups, batch, self.dynamic_sampling_rounds, collect, metrics)
+        self.rollout.rest()
+        attach_advantages(groups, self.loss, self.scorer.weights, self.ranks)
+        self.groups = groups
+        self._window += groups
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        """Update. The closure runs `training_step`, clipping and the precision plugin for each part."""
+        policy, groups, self._window = self.loaded_policy(), self._window, []
+        plan = self._updater.plan(groups, self.steps_per_generation)
+        with self._metrics.timing("update"):
+            for self._part in plan * self.num_iterations:  # noqa: B020
+                super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+                policy.zero_grad()
+                policy.network.vision.weights_changed()
+        self._part, self.prepare().stale = None, True
+        if self.reference and self.loss.sync_ref_model and (self.global_step + 1) % self.loss.ref_model_sync_steps == 0:
+            self.reference.follow(policy, self.loss.ref_model_mixup_alpha)
+        self._log("train", self._metrics.drain(self.ranks) | {"non_finite_steps": self.non_finite_steps})
+        self._diagnostics.observe(groups, self.logged, list(self.scorer.weights), self.ranks)
+
+    def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
+        if self._part is None:  # accumulating: the weights will not move, so the whole window is trained at its end
+            return torch.zeros((), device=self.device, requires_grad=True)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        loss = self._updater.backward(self._part, scaler.scale if scaler else lambda loss: loss)
+        return loss + self.loaded_policy().anchor()
+
+    def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning calls this after `training_step`, where it would wipe the gradients just made."""
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if not self._updater.vet_gradients(scaler_can_shrink=scaler is not None and scaler.get_scale() > 1):
+            self.non_finite_steps += 1
+
+    def _log(self, stage: str, values: dict[str, float]) -> None:
+        self.logged = values
+        for name, value in values.items():  # equal on all ranks already
+            number = torch.tensor(value, dtype=torch.float32, device=self.device)
+            self.log(f"{stage}/{name}", number, prog_bar=name == "reward", batch_size=1, sync_dist=stage == "val")
+
+    # Validation
+
+    def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
+        collector, rows = self.prepare(), assembly.rows_of(batch, self.trainer, batch_idx)
+        self._progress.restart()
+        self.groups = collector.collect(rows, self.val_sampling, self._seed, "val", self._val_metrics)
+
+    def on_validation_epoch_end(self) -> None:
+        self.rollout.rest()
+        self._log("val", self._val_metrics.drain(self.ranks))
+
+    def teardown(self, stage: str) -> None:
+        self.rollout.teardown()
+        self.scorer.close()
+
+    # Saving
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self.policy is not None:
+            checkpoints.drop_frozen(state, kwargs.get("prefix", ""), self.policy)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self.loaded_policy().network.vision.weights_changed()
+        return super().load_state_dict(state_dict, strict=False, assign=assign)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoints.KEY] = {
+            "format": checkpoints.FORMAT,
+            "identity": self._identity,
+            "source": checkpoints.recipe(
+                self.source, self._processor_name or self.processor, self.model_kwargs, self.train_vision
+            ),
+            "seed": self._seed,
+            "non_finite_steps": self.non_finite_steps,
+        }
+
+    def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        self.loaded_policy()
+        checkpoints.check_fits(checkpoint, self._identity)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_checkpoint(checkpoint)
+        saved = checkpoints.header(checkpoint)
+        self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
+        data = self._trainer and self.trainer.state.fn == "fit" and self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, PromptDataModule):
+            data.realign_epoch(checkpoint)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **arguments: Any) -> Self:  # type: ignore[override]
+        """Builds the module that a checkpoint names, sharded or not. `arguments` add to or replace what it records."""
+        checkpoint = storage.read_checkpoint(checkpoint_path)
+        module = cls(**checkpoints.arguments_for(checkpoint, arguments))
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module if map_location is None else module.to(map_location)
+
+    def save_pretrained(self, path: str | PathLike[str], merge: bool = False, dtype: torch.dtype | None = None) -> None:
+        """Writes the model, or its adapter, and the processor. Under FSDP2 all ranks must call it.
+
+        Args:
+            path: The folder.
+            merge: Fold the adapter into a copy of the base model.
+            dtype: By default float32, since a small update rounds away in half precision.
+        """
+        export(self.model, self.processor, Path(path), merge, dtype, write=self.ranks.rank == 0)

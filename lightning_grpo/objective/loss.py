@@ -1,0 +1,213 @@
+"""The objective and its settings."""
+
+import math
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.objective.surrogates import OBJECTIVES
+from lightning_grpo.objective.tokens import Tokens, Totals, bounded_exp
+
+
+class GRPOLoss:
+    """Settings have TRL's names. For a new objective, subclass this and override `token_loss`.
+
+    Args:
+        loss_type: grpo, bnpo, dapo, dr_grpo, cispo, sapo, luspo or vespo.
+        beta: Weight of the KL to the reference. At 0 no reference is kept.
+        use_bias_correction_kl: Multiply the KL by the importance ratio, which makes its gradient unbiased.
+        epsilon: The ratio is clipped below 1 - epsilon.
+        epsilon_high: And above 1 + epsilon_high; by default epsilon. For cispo, the cap itself.
+        delta: A cap on the ratio that also holds for negative advantages.
+        importance_sampling_level: One ratio for each "token", or its geometric mean over the "sequence".
+        scale_rewards: Divide advantages by the standard deviation of the "group", of the "batch", or by "none".
+        mask_truncated_completions: Give no loss to completions that were cut off.
+        leave_one_out: Compare a completion with the mean of the others in its group.
+        multi_objective_aggregation: "sum_then_normalize", or "normalize_then_sum" to normalise each reward alone.
+        entropy_coef: Weight of a bonus for the mean entropy.
+        top_entropy_quantile: Train on this share of the tokens, those of highest entropy.
+        off_policy_mask_threshold: Drop completions of negative advantage whose mean log-prob fell by more than this.
+        sync_ref_model: Let the reference follow the policy.
+        ref_model_mixup_alpha: The share of the way that it moves.
+        ref_model_sync_steps: Steps between its moves.
+        router_aux_loss_coef: Weight of a mixture of experts' load-balancing loss.
+        sapo_temperature_pos: Sharpness of sapo's gate for positive advantages.
+        sapo_temperature_neg: And for negative ones.
+        vespo_k_pos: Shape of vespo's kernel for positive advantages.
+        vespo_lambda_pos: Its rate.
+        vespo_k_neg: Shape for negative advantages.
+        vespo_lambda_neg: Its rate.
+        vllm_importance_sampling_correction: Weight tokens by the trainer's probability over the engine's.
+        vllm_importance_sampling_mode: token_truncate, token_mask, sequence_truncate or sequence_mask.
+        vllm_importance_sampling_clip_max: Weights above it are cut to it, or masked.
+        vllm_importance_sampling_clip_min: Likewise below.
+    """
+
+    def __init__(
+        self,
+        loss_type: str = "dapo",
+        beta: float = 0.0,
+        use_bias_correction_kl: bool = True,
+        epsilon: float = 0.2,
+        epsilon_high: float | None = None,
+        delta: float | None = None,
+        importance_sampling_level: str = "token",
+        scale_rewards: str | bool = "group",
+        mask_truncated_completions: bool = False,
+        *,
+        leave_one_out: bool = False,
+        multi_objective_aggregation: str = "sum_then_normalize",
+        entropy_coef: float = 0.0,
+        top_entropy_quantile: float = 1.0,
+        off_policy_mask_threshold: float | None = None,
+        sync_ref_model: bool = False,
+        ref_model_mixup_alpha: float = 0.6,
+        ref_model_sync_steps: int = 512,
+        router_aux_loss_coef: float = 0.0,
+        sapo_temperature_pos: float = 1.0,
+        sapo_temperature_neg: float = 1.05,
+        vespo_k_pos: float = 2.0,
+        vespo_lambda_pos: float = 3.0,
+        vespo_k_neg: float = 3.0,
+        vespo_lambda_neg: float = 2.0,
+        vllm_importance_sampling_correction: bool = True,
+        vllm_importance_sampling_mode: str = "token_truncate",
+        vllm_importance_sampling_clip_max: float | None = 2.0,
+        vllm_importance_sampling_clip_min: float | None = None,
+    ) -> None:
+        self.loss_type = loss_type
+        self.beta, self.use_bias_correction_kl = beta, use_bias_correction_kl
+        self.epsilon, self.epsilon_high, self.delta = epsilon, epsilon_high, delta
+        self.importance_sampling_level = importance_sampling_level
+        self.scale_rewards = (
+            {True: "group", False: "none"}[scale_rewards] if isinstance(scale_rewards, bool) else scale_rewards
+        )
+        self.mask_truncated_completions = mask_truncated_completions
+        self.leave_one_out, self.multi_objective_aggregation = leave_one_out, multi_objective_aggregation
+        self.entropy_coef, self.top_entropy_quantile = entropy_coef, top_entropy_quantile
+        self.off_policy_mask_threshold = off_policy_mask_threshold
+        self.sync_ref_model = sync_ref_model
+        self.ref_model_mixup_alpha, self.ref_model_sync_steps = ref_model_mixup_alpha, ref_model_sync_steps
+        self.router_aux_loss_coef = router_aux_loss_coef
+        self.sapo_temperature_pos, self.sapo_temperature_neg = sapo_temperature_pos, sapo_temperature_neg
+        self.vespo_k_pos, self.vespo_lambda_pos = vespo_k_pos, vespo_lambda_pos
+        self.vespo_k_neg, self.vespo_lambda_neg = vespo_k_neg, vespo_lambda_neg
+        self.vllm_importance_sampling_correction = vllm_importance_sampling_correction
+        self.vllm_importance_sampling_mode = vllm_importance_sampling_mode
+        self.vllm_importance_sampling_clip_max = vllm_importance_sampling_clip_max
+        self.vllm_importance_sampling_clip_min = vllm_importance_sampling_clip_min
+        self._check()
+
+    def _check(self) -> None:
+        choices = {
+            "loss_type": tuple(OBJECTIVES),
+            "importance_sampling_level": ("token", "sequence"),
+            "scale_rewards": ("group", "batch", "none"),
+            "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+            "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+        }
+        settings = vars(self)
+        for name, known in choices.items():
+            require_choice(name, settings[name], known)
+        for name in ("beta", "epsilon", "epsilon_high", "router_aux_loss_coef", "vllm_importance_sampling_clip_min"):
+            require(
+                settings[name] is None or 0 <= settings[name] < math.inf, f"{name}={settings[name]} must be 0 or more."
+            )
+        for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg", "vllm_importance_sampling_clip_max"):
+            require(settings[name] is None or settings[name] > 0, f"{name}={settings[name]} must be above 0.")
+        for name in ("top_entropy_quantile", "ref_model_mixup_alpha"):
+            require(0 <= settings[name] <= 1, f"{name}={settings[name]} must lie between 0 and 1.")
+        require_counts(ref_model_sync_steps=self.ref_model_sync_steps)
+        require(self.beta > 0 or not self.sync_ref_model, "sync_ref_model needs a reference. Set beta above 0.")
+        if self.loss_type == "cispo" and self.upper_epsilon < 1:
+            warnings.warn("cispo caps the weight at epsilon_high itself, and 5.0 is usual. Set it.", stacklevel=3)
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    @property
+    def needs_zero_advantages(self) -> bool:
+        """Whether a completion with no advantage can have a gradient. Unless a subclass says no, its own can."""
+        changed = any(getattr(type(self), name) is not getattr(GRPOLoss, name) for name in ("token_loss", "__call__"))
+        return changed or bool(self.beta or self.entropy_coef or self.router_aux_loss_coef)
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        """[tokens]: the policy's probability over the old policy's, at `importance_sampling_level`."""
+        by_token = self.importance_sampling_level == "token"
+        return bounded_exp(tokens.log_ratio if by_token else tokens.sequence_mean(tokens.log_ratio))
+
+    def token_loss(self, tokens: Tokens) -> Tensor:
+        """[tokens]: the policy term, before masks, the sampler's correction, the KL and averaging."""
+        return OBJECTIVES[self.loss_type][0](self, tokens)
+
+    def denominator(self, tokens: Tokens, totals: Totals) -> Tensor | int:
+        """What each token's loss is divided by. It counts the whole update, never a micro-batch."""
+        return OBJECTIVES[self.loss_type][1](tokens, totals)
+
+    def _raw_sampler_weights(self, tokens: Tokens) -> Tensor | None:
+        if tokens.sampler_logprobs is None or not self.vllm_importance_sampling_correction:
+            return None
+        gap = tokens.old_logprobs - tokens.sampler_logprobs
+        return bounded_exp(gap if self.vllm_importance_sampling_mode.startswith("token") else tokens.sequence_sum(gap))
+
+    def sampler_weights(self, tokens: Tokens) -> Tensor | None:
+        """[tokens]: the correction for an engine whose probabilities differ from the trainer's."""
+        if (raw := self._raw_sampler_weights(tokens)) is None:
+            return None
+        cut = raw.clamp(self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max)
+        return cut if self.vllm_importance_sampling_mode.endswith("truncate") else raw * (cut == raw)
+
+    def __call__(self, tokens: Tokens, totals: Totals) -> Tensor:
+        """These completions' share of the update's loss."""
+        loss = self.token_loss(tokens)
+        if loss.shape != tokens.logprobs.shape:
+            raise ValueError(
+                f"{type(self).__name__}.token_loss must return one value a token, not {tuple(loss.shape)}."
+            )
+        if self.off_policy_mask_threshold is not None:
+            source = tokens.old_logprobs if tokens.sampler_logprobs is None else tokens.sampler_logprobs
+            drift = tokens.sequence_mean(source - tokens.logprobs.detach())
+            loss = loss * ((tokens.advantages >= 0) | (drift <= self.off_policy_mask_threshold))
+        if tokens.selected is not None:
+            loss = loss * tokens.selected
+        if self.loss_type != "vespo" and (weights := self.sampler_weights(tokens)) is not None:
+            loss = loss * weights
+        if self.beta:
+            loss = loss + self.beta * self.kl(tokens)
+        total = (loss / self.denominator(tokens, totals)).sum()
+        if self.entropy_coef:
+            entropy = tokens.entropy if tokens.selected is None else tokens.entropy * tokens.selected
+            total = total - self.entropy_coef * entropy.sum() / max(totals.selected_tokens, 1)
+        return total
+
+    def kl(self, tokens: Tokens) -> Tensor:
+        """[tokens]: the k3 estimate of the KL from the reference."""
+        assert tokens.ref_logprobs is not None
+        gap = tokens.ref_logprobs - tokens.logprobs
+        k3 = bounded_exp(gap) - gap - 1
+        return k3 * bounded_exp(tokens.log_ratio) if self.use_bias_correction_kl else k3
+
+    def statistics(self, tokens: Tokens) -> Iterator[tuple[str, Tensor]]:
+        """Values for each token, whose means are logged."""
+        yield "entropy", tokens.entropy
+        if tokens.ref_logprobs is not None:
+            yield "kl", self.kl(tokens)
+        ratio, gaining = self.ratio(tokens), tokens.advantages > 0
+        if self.loss_type == "cispo":
+            yield "clip_ratio", gaining & (ratio > self.upper_epsilon)
+        else:
+            yield (
+                "clip_ratio",
+                torch.where(
+                    gaining, ratio > 1 + self.upper_epsilon, (ratio < 1 - self.epsilon) & (tokens.advantages < 0)
+                ),
+            )
+        if tokens.sampler_logprobs is not None:
+            yield "sampler/gap", (tokens.old_logprobs - tokens.sampler_logprobs).abs()
+        if (weights := self.sampler_weights(tokens)) is not None:
+            yield "sampler/weight", weights
+            yield "sampler/capped", weights != self._raw_sampler_weights(tokens)

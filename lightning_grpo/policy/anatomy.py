@@ -1,0 +1,94 @@
+"""Finds the parts of a model by its structure."""
+
+from typing import Any
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def uncompiled(model: Any) -> Any:
+    return model._modules.get("_orig_mod", model)
+
+
+def transformer_of(model: Any) -> Any:
+    """The transformers model inside peft's and torch.compile's wrappers. Adapters live in its own layers."""
+    model = uncompiled(model)
+    return uncompiled(model.get_base_model()) if isinstance(model, PeftModel) else model
+
+
+def tower_of(model: Any) -> dict[str, nn.Module]:
+    """By name, the vision tower and its projector: all that stands beside the language model and the head."""
+    if getattr(model.config, "vision_config", None) is None or model.get_decoder() is model:
+        return {}
+    text = [model.get_decoder(), model.get_output_embeddings()]
+    found: dict[str, nn.Module] = {}
+
+    def visit(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
+            if not any(module in text for module in child.modules()):
+                found[prefix + name] = child
+            elif child not in text:
+                visit(child, f"{prefix}{name}.")
+
+    visit(model, "")
+    return found
+
+
+def tower_parameters(model: Any) -> list[nn.Parameter]:
+    tower = tower_of(model)
+    loose = model.base_model.parameters(recurse=False) if tower else ()  # such as a learned separator between tiles
+    return [*(parameter for part in tower.values() for parameter in part.parameters()), *loose]
+
+
+def text_modules(model: Any) -> list[nn.Module]:
+    in_tower = {module for part in tower_of(model).values() for module in part.modules()}
+    return [module for module in model.modules() if module not in in_tower]
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    """The language model's repeated blocks, outermost only."""
+    modules = text_modules(model)
+    marked = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    if not marked:
+        stacks = [module for module in modules if isinstance(module, nn.ModuleList)]
+        largest = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
+        return [layer for layer in largest if not isinstance(layer, nn.ModuleList)]
+    nested = {inner for layer in marked for inner in layer.modules() if inner is not layer}
+    return [layer for layer in marked if layer not in nested]
+
+
+def mlps_of(layers: list[nn.Module]) -> list[nn.Module]:
+    names = ("mlp", "feed_forward", "ffn", "shared_mlp")
+    return [child for layer in layers for name, child in layer.named_children() if name in names]
+
+
+def text_configs(model: Any) -> list[Any]:
+    """Every config object from which the language model reads its attention implementation."""
+    configs = [vars(module).get("config") for module in text_modules(model)]
+    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+
+
+def context_length(config: Any) -> int | None:
+    text = config.get_text_config(decoder=True)
+    length = getattr(text, "max_position_embeddings", None)
+    if not isinstance(length, int) or length <= 0:
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("yarn", "dynamic", "linear"):  # these may stretch a length that the config keeps
+        return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
+    return length
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which longrope changes its frequencies, for every row of a batch at once."""
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
+def media_token_ids(config: Any) -> set[int]:
+    """Tokens that stand for or frame an image, a video or a sound."""
+    kinds = ("image", "video", "audio", "boi", "eoi", "vision_start", "vision_end")
+    ids = (getattr(config, f"{kind}_token_{suffix}", None) for kind in kinds for suffix in ("id", "index"))
+    return {token for token in ids if isinstance(token, int) and token >= 0}

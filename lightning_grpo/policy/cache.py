@@ -1,0 +1,67 @@
+"""A transformers cache that gradients can flow through, and that a checkpointed layer can replay."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+
+def _renew_states(layer: Any) -> None:
+    """Recurrent states are overwritten in place, which would spoil what autograd or a snapshot holds."""
+    for name in ("conv_states", "recurrent_states"):
+        if name in vars(layer) and torch.is_grad_enabled():
+            states = vars(layer)[name]
+            vars(layer)[name] = {key: None if state is None else state.clone() for key, state in states.items()}
+
+
+class DifferentiableCache(DynamicCache):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        # Keeping every key leaves windows to the mask, as in a plain forward pass.
+        self.layers: list[Any] = [
+            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in self.layers
+        ]
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        _renew_states(self.layers[layer_idx])
+        return super().update_conv_state(conv_states, layer_idx, *args, **kwargs)
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        _renew_states(self.layers[layer_idx])
+        return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
+
+    def snapshot(self) -> "DifferentiableCache":
+        """A copy that shares keys, values and states, and that later updates to either leave alone."""
+
+        def detach_bookkeeping(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value if value.is_floating_point() else value.clone()
+            return copy.copy(value) if isinstance(value, dict | list) else value
+
+        twin = copy.copy(self)
+        twin.layers = [copy.copy(layer) for layer in self.layers]
+        for layer in twin.layers:
+            vars(layer).update({name: detach_bookkeeping(value) for name, value in vars(layer).items()})
+        return twin
+
+    def recurrent_tensors(self) -> Iterator[Tensor]:
+        for layer in self.layers:
+            for name in ("conv_states", "recurrent_states"):
+                yield from (state for state in vars(layer).get(name, {}).values() if state is not None)
+
+    def absorb(self, others: list["DifferentiableCache"]) -> None:
+        """Appends the rows of caches that are no longer than this one. Their keys are padded on the left."""
+        for layer, *rest in zip(self.layers, *(other.layers for other in others), strict=True):
+            own = vars(layer)
+            for name in ("keys", "values"):
+                if own.get(name) is not None:
+                    parts = [own[name], *(vars(other)[name] for other in rest)]
+                    own[name] = torch.cat([pad(x, (0, 0, parts[0].shape[-2] - x.shape[-2], 0)) for x in parts])
+            for name in ("conv_states", "recurrent_states"):
+                for key, state in own.get(name, {}).items():
+                    if state is not None:
+                        own[name][key] = torch.cat([state, *(vars(other)[name][key] for other in rest)])

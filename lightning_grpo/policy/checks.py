@@ -1,0 +1,221 @@
+"""Start-up checks: a fast path is taken only after it has been seen to be right on this very model."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_grpo.errors import NonFiniteError, UnsupportedModelError, is_out_of_memory
+from lightning_grpo.policy import anatomy
+from lightning_grpo.policy.attention import ROUTED
+from lightning_grpo.policy.dtypes import HALF, CastInputs, Float32Arithmetic
+from lightning_grpo.policy.head import FusedHead, Head, ModuleHead
+from lightning_grpo.policy.head_probe import measure_transform
+from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
+from lightning_grpo.policy.network import Network
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
+
+T = TypeVar("T")
+
+# How models say that they cannot take a call.
+REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+# Relative error in float32. Right paths stay under a tenth of it.
+TOLERANCE = 2e-4
+
+
+def first_that_holds(setting: str, wanted: str, ladder: Sequence[tuple[str, Callable[[], T]]]) -> tuple[T, str]:
+    """Builds the first rung that passes its check, and says why each one above it did not."""
+    reasons: dict[str, str] = {}
+    for name, build in ladder:
+        if wanted not in ("auto", name):
+            continue
+        try:
+            found = build()
+        except REFUSALS as error:
+            if is_out_of_memory(error):
+                raise
+            ours = isinstance(error, UnsupportedModelError)
+            reasons[name] = str(error) if ours else f"it raised {type(error).__name__}: {error}".split("\n")[0][:160]
+            failure = error
+        else:
+            why = "; ".join(f"not {rung}: {reason}" for rung, reason in reasons.items() if rung != name)
+            return found, f"{name} ({why})" if why else name
+    advice = "This model is not supported." if wanted == "auto" else f'Set {setting}="auto".'
+    raise UnsupportedModelError(
+        f"{setting}={name!r} does not hold for this model: {reasons[name]}. {advice}"
+    ) from failure
+
+
+def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -> list[Sample]:
+    """A made-up group of these lengths. It draws from no global generator."""
+    config = network.base.config
+    size = getattr(config.get_text_config(decoder=True), "vocab_size", 128)
+    tokens = sorted(set(range(min(4, size // 2), min(size, 128))) - anatomy.media_token_ids(config))
+    draw = random.Random(seed).choices
+    shared = Prompt(Row("a start-up check", ""), draw(tokens, k=prompt))
+    return [Sample(shared, draw(tokens, k=length), list(range(length))) for length in completions]
+
+
+def require_close(actual: Tensor, expected: Tensor, complaint: str) -> None:
+    if not (actual - expected).norm() <= TOLERANCE * expected.norm():
+        raise UnsupportedModelError(complaint)
+
+
+@contextmanager
+def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
+    """Runs the network in float32 arithmetic, whatever its weights are stored in."""
+    before = torch.get_float32_matmul_precision()
+    with ExitStack() as stack:
+        if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
+            implementation = "sdpa" if network.base._supports_sdpa else "eager"
+        stack.enter_context(network.running(implementation, autocast=False))
+        if before != "highest":
+            torch.set_float32_matmul_precision("highest")
+            stack.callback(torch.set_float32_matmul_precision, before)
+        if any(parameter.dtype in HALF for parameter in network.base.parameters()):
+            stack.enter_context(Float32Arithmetic())
+        if isinstance(network.head, FusedHead):
+            stack.enter_context(shadow(network.head, compile=False))
+        yield
+
+
+@contextmanager
+def embeddings_as_leaves(network: Network) -> Iterator[list[Tensor]]:
+    """Collects zeros that are added to the input embeddings: a backward pass to them touches no weight's gradient."""
+    leaves: list[Tensor] = []
+
+    def add_leaf(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        leaves.append(torch.zeros_like(output, requires_grad=True))
+        return output + leaves[-1]
+
+    with network.base.get_input_embeddings().register_forward_hook(add_leaf):
+        yield leaves
+
+
+def _weighted(logprobs: Tensor) -> Tensor:
+    return (logprobs * torch.arange(len(logprobs), device=logprobs.device).cos()).sum()
+
+
+def check_finite(network: Network) -> None:
+    with torch.no_grad(), network.running():
+        scores, _ = network.score([probe_run(network, 6, 3)], 1.0, layout=PaddedLayout())
+    if not scores.logprobs.isfinite().all():
+        raise NonFiniteError("The model's log-probs are not finite, before any training.")
+
+
+def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
+    module = network.base.get_output_embeddings()
+    ids = torch.tensor([probe_run(network, 6, 1)[0].prompt.ids], device=network.device)
+    with exactly(network):
+        transform, vocabulary = measure_transform(module, lambda: network.base(input_ids=ids, return_dict=True))
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
+    if fused and not (plain and all(isinstance(hook, CastInputs) for hook in hooks)):
+        raise UnsupportedModelError(f"the head is not a plain nn.Linear ({type(module).__qualname__})")
+    head = FusedHead(module, transform, vocabulary, compile) if fused else ModuleHead(module, transform, vocabulary)
+    batch, results = [probe_run(network, 5, 3, 2)], []
+    for candidate in (head, Head()):
+        with torch.no_grad(), shadow(network, head=candidate), exactly(network):
+            results.append(network.score(batch, 1.0, layout=PaddedLayout())[0].logprobs)
+    require_close(*results, "hooking the head changes the log-probs")  # type: ignore[call-arg]
+    return head
+
+
+def check_row_length(network: Network, length: int) -> None:
+    """Equal groups at both ends of a row of about this length must score the same."""
+    twin = probe_run(network, 11, 6, 3)
+    filler = [probe_run(network, 8, *[15] * 8, seed=i + 1) for i in range(max(1, -(-length // 128)))]
+    for sample in (sample for run in filler for sample in run):
+        sample.scored = []
+    with torch.no_grad(), network.running(ROUTED):
+        logprobs = network.score([twin, *filler, twin], 1.0, layout=SharedLayout())[0].logprobs
+    if not logprobs.isfinite().all():
+        raise NonFiniteError("The model's log-probs are not finite.")
+    if not torch.allclose(*logprobs.chunk(2), rtol=2e-5, atol=1e-4):
+        raise UnsupportedModelError("a token's score depends on its place in the row")
+
+
+def _plain_logprobs(network: Network, batch: MicroBatch) -> Tensor:
+    with torch.no_grad(), exactly(network):
+        return network.score(batch, 1.0, layout=PaddedLayout())[0].logprobs
+
+
+def shared_layout(network: Network) -> Layout:
+    layout, run = SharedLayout(), probe_run(network, 19, 12, 12)
+    with torch.enable_grad(), exactly(network, ROUTED), embeddings_as_leaves(network) as leaves:
+        logprobs = network.score([run], 1.0, layout=layout)[0].logprobs
+        _weighted(logprobs[12:]).backward(inputs=leaves)
+    gradient = leaves[0].grad
+    if gradient is None or gradient[0, 19:31].any() or not gradient[0, :19].any():
+        raise UnsupportedModelError("tokens also mix outside the attention interface")
+    require_close(logprobs.detach(), _plain_logprobs(network, [run]), "one row scores differently from separate rows")
+    check_row_length(network, 0)
+    return layout
+
+
+def cached_layout(network: Network) -> Layout:
+    """Compares log-probs and the prompt's gradient with separate rows in float32, then follows each recurrent state."""
+    if network.router_loss or anatomy.rope_switch(network.base.config):
+        raise UnsupportedModelError("the router loss and longrope need whole sequences")
+    layout, run = CachedLayout(), probe_run(network, 19, 12, 5)
+    results = []
+    for candidate in (layout, PaddedLayout()):
+        with torch.enable_grad(), exactly(network), embeddings_as_leaves(network) as leaves:
+            logprobs = network.score([run], 1.0, layout=candidate)[0].logprobs
+            _weighted(logprobs).backward(inputs=leaves)
+        assert leaves[0].grad is not None
+        results.append((logprobs.detach(), leaves[0].grad[:, :19].sum(0)))
+    require_close(results[0][0], results[1][0], "going on from a cache changes the log-probs")
+    require_close(results[0][1], results[1][1], "the gradient does not flow back through the cache")
+
+    # A state that fades fast could be dropped within the tolerance, so each must be seen to reach the loss.
+    with torch.enable_grad(), exactly(network), embeddings_as_leaves(network) as leaves:
+        last, cache = layout.prefill(network, run[0].prompt, len(run))
+        states, reached = list(cache.recurrent_tensors()), []
+        for state in states:
+            state.register_hook(lambda gradient: reached.append(gradient is not None and bool(gradient.any())))
+        _weighted(layout.continue_from(last, cache, network, run).values[:, 0]).backward(inputs=leaves)
+    if sum(reached) < len(states):
+        raise UnsupportedModelError("a recurrent state is dropped after the prompt")
+    return layout
+
+
+def check_mlp_slices(network: Network) -> bool:
+    batch = [probe_run(network, 9, 6)]
+    with shadow(network.sizes, mlp_slice_tokens=None):
+        whole = _plain_logprobs(network, batch)
+    with shadow(network.sizes, mlp_slice_tokens=4):
+        require_close(_plain_logprobs(network, batch), whole, "its MLP mixes tokens")
+    return True
+
+
+def check_pictures(network: Network, prompt: Prompt) -> None:
+    """On a real prompt: our positions and token types must give what the model gives when left to itself."""
+    assert prompt.pictures is not None
+    tail = probe_run(network, 1, 3)[0].ids
+    run = [Sample(prompt, tail, [0, 1, 2]), Sample(prompt, tail[:1], [])]
+    ids = torch.tensor([prompt.ids + tail], device=network.device)
+    owner = network.base.base_model
+    with torch.no_grad(), ExitStack() as stack:
+        with network.running():
+            features = network.vision.features(prompt)
+        with exactly(network, network.layout.attention):
+            ours = network.score([run], 1.0)[0].logprobs
+        inputs = {name: nn.functional.pad(value, (0, 3))[None] for name, value in prompt.pictures.token_inputs.items()}
+        inputs |= prompt.pictures.pixels(range(len(prompt.row.images)))
+        stack.enter_context(shadow(owner, get_image_features=lambda *args, **kwargs: features))
+        if hasattr(owner, "rope_deltas"):
+            stack.enter_context(shadow(owner, rope_deltas=None))
+        with exactly(network):
+            states, _ = network.states(ids, **{name: value.to(ids.device) for name, value in inputs.items()})
+            theirs = network.head.logits(states[0, -4:-1], 1.0).log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
+    require_close(
+        ours,
+        theirs,
+        f"{type(network.base).__name__} scores {prompt.row.where} differently when its images are encoded ahead. "
+        'Try paths.layout="padded", or choose a family from docs/vision.md.',
+    )

@@ -1,0 +1,152 @@
+"""Which weights are stored in which dtype, and how their inputs meet them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_grpo.errors import require
+from lightning_grpo.messages import log
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """What a Trainer's precision means here. Trainable weights are float32 under each."""
+
+    autocast: torch.dtype | None = None
+    halve_frozen: bool = False
+
+    @staticmethod
+    def named(name: str) -> "Precision":
+        known = {
+            "32-true": Precision(),
+            "bf16-mixed": Precision(torch.bfloat16),
+            "bf16-true": Precision(torch.bfloat16, halve_frozen=True),
+            "16-mixed": Precision(torch.float16),
+        }
+        reason = " (without a gradient scaler, fp16 gradients round to zero)" if name == "16-true" else ""
+        require(name in known, f"precision={name!r} is not supported{reason}. Use one of: {', '.join(known)}.")
+        return known[name]
+
+    def for_frozen(self, stored: torch.dtype) -> torch.dtype:
+        if self.autocast is None:  # no scaler guards fp16 gradients here
+            return torch.float32 if stored == torch.float16 else stored
+        return self.autocast if stored in HALF or self.halve_frozen else stored
+
+
+@contextmanager
+def default_float32() -> Iterator[None]:
+    """Undoes bf16-true's default dtype, which would round new adapters, advantages and rotary frequencies."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def is_quantised(parameter: Tensor) -> bool:
+    return hasattr(parameter, "quant_state") or not parameter.is_floating_point() or parameter.element_size() == 1
+
+
+class CastInputs:
+    """A forward pre-hook."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, _: nn.Module, args: Any) -> Any:
+        return tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, args)
+
+
+class CastOutputs(CastInputs):
+    """A forward hook."""
+
+    def __call__(self, _: nn.Module, args: Any, output: Any) -> Any:  # type: ignore[override]
+        return super().__call__(_, output)
+
+
+def settle_dtypes(model: Any, precision: Precision) -> None:
+    """Makes trainable weights float32, and frozen ones fit the precision. Buffers, rotary ones too, stay as they are."""
+    changed = set()
+    for parameter in model.parameters():
+        if not is_quantised(parameter):
+            dtype = torch.float32 if parameter.requires_grad else precision.for_frozen(parameter.dtype)
+            if not parameter.requires_grad and dtype != parameter.dtype:
+                changed.add(f"{parameter.dtype} to {dtype}")
+            parameter.data = parameter.data.to(dtype)
+    for module in model.modules():
+        if isinstance(vars(module).get("compute_dtype"), torch.dtype):  # a 4-bit layer
+            module.compute_dtype = precision.for_frozen(module.compute_dtype)
+    if changed:
+        log.info("Frozen weights were cast from %s, to suit the Trainer's precision.", " and ".join(sorted(changed)))
+    _bridge(model)
+
+
+def _bridge(model: Any) -> None:
+    """Lets float32 modules work inside a half-precision model. Decided here once; adapters cast for themselves."""
+    half = next((p.dtype for p in model.parameters() if p.dtype in HALF and not is_quantised(p)), None)
+    if half is None:
+        return
+    adapters = {
+        inner
+        for layer in model.modules()
+        if isinstance(layer, BaseTunerLayer)
+        for name in layer.adapter_layer_names
+        for inner in getattr(layer, name).modules()
+    }
+    head = model.get_output_embeddings()
+    in_head = set(head.modules()) if isinstance(head, nn.Module) else set()
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        bridged = any(isinstance(hook, CastInputs) for hook in module._forward_pre_hooks.values())
+        if own and all(p.requires_grad for p in own) and not (module._modules or module in adapters or bridged):
+            module.register_forward_pre_hook(CastInputs(torch.float32))
+            if module not in in_head:
+                module.register_forward_hook(CastOutputs(half))
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in HALF else x
+
+
+class _Float32Products(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.functional.linear, nn.functional.layer_norm, torch.addmm):
+            args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a block in float32. Its weights are widened as they are used, so what is stored and saved is unchanged."""
+    args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
+    device = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)).device
+    with torch.autocast(device.type, enabled=False), _Float32Products():
+        return forward(*args, **kwargs)
+
+
+class Float32Arithmetic(TorchDispatchMode):
+    """Runs a half-precision model, forward and backward, as if it were float32, one widened weight at a time.
+
+    In bfloat16 a right path and a wrong one differ from the plain forward by about as much. In float32 they do not.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.ops.aten.embedding.default:
+            return _widen(func(*args, **kwargs))
+        dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, Tensor)}
+        if torch.float32 in dtypes and not func._schema.is_mutable:
+            args = tree_map_only(Tensor, _widen, args)
+            if kwargs.get("dtype") in HALF:
+                kwargs["dtype"] = torch.float32
+        return func(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""Writes the model for plain transformers or peft, from a copy: the one in training is never changed."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from peft.utils.integrations import dequantize_bnb_weight
+from torch import Tensor
+
+from lightning_grpo.policy.anatomy import transformer_of
+from lightning_grpo.policy.dtypes import default_float32, is_quantised
+from lightning_grpo.policy.sharding import whole
+
+
+def _full_weights(model: Any, trainable_only: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Name, the model's own tensor, and its full value. Under FSDP2 all ranks must go through it."""
+    buffers = {} if trainable_only else dict(model.named_buffers(remove_duplicate=False))
+    persistent = model.state_dict().keys() & buffers.keys()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad or not trainable_only:
+            if is_quantised(parameter):
+                owner = model.get_submodule(name.rpartition(".")[0])
+                yield name, parameter, dequantize_bnb_weight(parameter, state=getattr(owner, "state", None))
+            else:
+                yield name, parameter, whole(parameter.detach())
+    for name in sorted(persistent):
+        yield name, buffers[name], buffers[name]
+
+
+def host_state(
+    model: Any, keep: bool, trainable_only: bool = False, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
+    """The weights in host memory, on the ranks that `keep` them. Tied weights stay one tensor."""
+    copies: dict[int, Tensor] = {}
+    state = {}
+    for name, own, value in _full_weights(model, trainable_only):
+        if keep:
+            if id(own) not in copies:
+                copies[id(own)] = value.to("cpu", dtype if dtype and value.is_floating_point() else value.dtype)
+            state[name] = copies[id(own)]
+    return state
+
+
+def merged(model: Any, state: dict[str, Tensor]) -> Any:
+    """A new plain model on the host, with the adapter in `state` folded into its weights."""
+    base, adapter = transformer_of(model), copy.deepcopy(model.active_peft_config)
+    config = copy.deepcopy(base.config)
+    vars(config).pop("quantization_config", None)
+    adapter.init_lora_weights = True  # the other ways to start would read weights that are not there yet
+    with torch.device("meta"), default_float32():
+        twin = get_peft_model(type(base)(config), adapter, model.active_adapter, low_cpu_mem_usage=True)
+    # Clones, since merging works in place and a value may be the model's own tensor, or be tied.
+    twin.load_state_dict({name: state.pop(name).clone() for name in twin.state_dict()}, assign=True)
+    result = twin.merge_and_unload()
+    head, embeddings = result.get_output_embeddings(), result.get_input_embeddings()
+    if head is not None and not torch.equal(head.weight, embeddings.weight):
+        result.config.tie_word_embeddings = result.config.get_text_config().tie_word_embeddings = False
+        result.all_tied_weights_keys = {}
+    else:
+        result.tie_weights()
+    result.generation_config = base.generation_config
+    return result
+
+
+def export(model: Any, processor: Any, path: Path, merge: bool, dtype: torch.dtype | None, write: bool) -> None:
+    """All ranks must call it; those with `write` do."""
+    adapter = isinstance(model, PeftModel)
+    state = host_state(model, write, trainable_only=adapter and not merge, dtype=torch.float32 if merge else dtype)
+    if not write:
+        return
+    path.mkdir(parents=True, exist_ok=True)
+    if adapter and not merge:
+        model.save_pretrained(str(path), state_dict=state, save_embedding_layers=False)
+    else:
+        if adapter:
+            model = merged(model, state)
+            state = model.state_dict()
+        cast: dict[int, Tensor] = {}
+        for name, value in state.items():
+            state[name] = cast.setdefault(
+                value.data_ptr(), value.to(dtype) if dtype and value.is_floating_point() else value
+            )
+        config = copy.deepcopy(model.config)
+        before = vars(model.config).copy()
+        model.save_pretrained(path, state_dict=state)
+        vars(model.config).update(before)
+        # Transformers loads in the config's dtype, which would round the training away if it were the original's.
+        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+            if part is not None:
+                part.dtype = dtype or torch.float32
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(path)
+        (path / "adapter_config.json").unlink(missing_ok=True)  # an earlier export's would be loaded on top
+    processor.save_pretrained(path)

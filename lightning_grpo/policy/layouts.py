@@ -1,0 +1,175 @@
+"""Three ways to lay a micro-batch out in rows. All give the same log-probs; two compute a prompt once."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_grpo.policy.attention import ROUTED
+from lightning_grpo.policy.cache import DifferentiableCache
+from lightning_grpo.policy.tree import TreeAttention
+from lightning_grpo.records import MicroBatch, Prompt, Sample
+
+if TYPE_CHECKING:
+    from lightning_grpo.policy.network import Network
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    values: Tensor  # [tokens computed, hidden size], or the model's logits
+    rows: list[int]  # for each token with loss, the row of `values` that predicts it
+    router_loss: Tensor | None
+
+
+def _predictors(sample: Sample, last_of_prompt: int, start: int) -> list[int]:
+    return [start + index - 1 if index else last_of_prompt for index in sample.scored]
+
+
+def _pad(rows: list[list[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
+    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
+    return ids.to(device), mask.long().to(device)
+
+
+class Layout(ABC):
+    name: str
+    attention: str | None = None  # the implementation that it needs, if not the model's
+    mixes_prompts = True
+
+    @abstractmethod
+    def tokens(self, batch: MicroBatch) -> int:
+        """How many tokens the model computes, padding included."""
+
+    @abstractmethod
+    def run(self, network: "Network", batch: MicroBatch) -> States: ...
+
+
+class SharedLayout(Layout):
+    """One row: each prompt, then its completions, which attend to the prompt and not to each other."""
+
+    name = "shared"
+    attention = ROUTED
+
+    def __init__(self, merge: bool = True) -> None:
+        self.merge = merge
+
+    def tokens(self, batch: MicroBatch) -> int:
+        return sum(len(run[0].prompt.ids) + sum(len(sample.ids) for sample in run) for run in batch)
+
+    def run(self, network: "Network", batch: MicroBatch) -> States:
+        ids: list[int] = []
+        rows: list[int] = []
+        positions = []
+        for run in batch:
+            prompt = run[0].prompt
+            whole = network.positions(prompt, max(len(sample.ids) for sample in run))
+            positions.append(whole[..., : len(prompt.ids)])
+            ids += prompt.ids
+            last_of_prompt = len(ids) - 1
+            for sample in run:
+                rows += _predictors(sample, last_of_prompt, len(ids))
+                positions.append(whole[..., len(prompt.ids) : len(prompt.ids) + len(sample.ids)])
+                ids += sample.ids
+        shape = [(len(run[0].prompt.ids), [len(sample.ids) for sample in run]) for run in batch]
+        states, router_loss = network.states(
+            torch.tensor([ids], device=network.device),
+            pictures_of=batch[0][0].prompt,
+            handler=TreeAttention(shape, merge=self.merge and not network.eager_attention),
+            position_ids=torch.cat(positions, -1).to(network.device),
+        )
+        return States(states[0], rows, router_loss)
+
+
+class CachedLayout(Layout):
+    """The prompt goes through a differentiable cache, and its completions follow as a batch."""
+
+    name = "cached"
+    mixes_prompts = False
+
+    def tokens(self, batch: MicroBatch) -> int:
+        (run,) = batch
+        return len(run[0].prompt.ids) + len(run) * max(len(sample.ids) for sample in run)
+
+    def run(self, network: "Network", batch: MicroBatch) -> States:
+        (run,) = batch
+        return self.continue_from(*self.prefill(network, run[0].prompt, len(run)), network, run)
+
+    def prefill(self, network: "Network", prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
+        cache = DifferentiableCache(network.base.config)
+        ids = torch.tensor([prompt.ids], device=network.device)
+        positions = network.positions(prompt, 0).to(network.device)
+        states, _ = network.states(ids, pictures_of=prompt, cache=cache, position_ids=positions)
+        cache.reorder_cache(ids.new_zeros(copies))
+        return states[0, -1:], cache
+
+    def continue_from(self, last: Tensor, cache: DifferentiableCache, network: "Network", run: list[Sample]) -> States:
+        prompt = run[0].prompt
+        width = max(2, *(len(sample.ids) for sample in run))  # one token would take the in-place decoding kernels
+        ids, _ = _pad([sample.ids for sample in run], width, network.device)
+        positions = network.positions(prompt, width)[..., len(prompt.ids) :].to(network.device)
+        states, _ = network.states(
+            ids,
+            cache=cache,
+            attention_mask=ids.new_ones((len(run), len(prompt.ids) + width)),  # no real token sees the padding
+            position_ids=positions.repeat_interleave(len(run), dim=-2),
+        )
+        rows = [row for i, sample in enumerate(run) for row in _predictors(sample, 0, 1 + i * width)]
+        return States(torch.cat([last, states.flatten(0, 1)]), rows, None)
+
+
+class PaddedLayout(Layout):
+    """The floor: one right-padded row for each completion, with its own copy of the prompt."""
+
+    name = "padded"
+
+    def tokens(self, batch: MicroBatch) -> int:
+        lengths = [len(sample.prompt.ids) + len(sample.ids) for run in batch for sample in run]
+        return len(lengths) * max(lengths)
+
+    def run(self, network: "Network", batch: MicroBatch) -> States:
+        samples = [sample for run in batch for sample in run]
+        width, first = self.tokens(batch) // len(samples), samples[0].prompt
+        ids, mask = _pad([sample.prompt.ids + sample.ids for sample in samples], width, network.device)
+        inputs = {}
+        positions = network.positions(first, width - len(first.ids))
+        if positions.ndim == 3:  # with one axis, the model's own positions are right
+            inputs["position_ids"] = positions.repeat_interleave(len(samples), dim=1).to(network.device)
+        states, router_loss = network.states(ids, pictures_of=first, attention_mask=mask, **inputs)
+        starts = [i * width + len(sample.prompt.ids) for i, sample in enumerate(samples)]
+        rows = [row for s, start in zip(samples, starts, strict=True) for row in _predictors(s, start - 1, start)]
+        return States(states.flatten(0, 1), rows, router_loss)
+
+
+def fill(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None) -> list[MicroBatch]:
+    """Cuts samples into micro-batches of at most `budget` tokens. One that is longer by itself runs alone."""
+
+    def is_long(sample: Sample) -> bool:
+        return rope_switch is not None and len(sample.prompt.ids) + len(sample.ids) > rope_switch
+
+    groups: dict[tuple[Prompt, bool], list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault((sample.prompt, is_long(sample)), []).append(sample)
+    runs: list[list[Sample]] = []
+    for group in groups.values():
+        runs.append([])
+        for sample in sorted(group, key=lambda sample: -len(sample.ids)):  # like lengths together pad least
+            if runs[-1] and layout.tokens([[*runs[-1], sample]]) > budget:
+                runs.append([])
+            runs[-1].append(sample)
+
+    def can_join(batch: MicroBatch, run: list[Sample]) -> bool:
+        # A mask rule for image blocks is indexed by the row, so a prompt with images starts its own.
+        text_only = batch[0][0].prompt.pictures is None and run[0].prompt.pictures is None
+        alike = layout.mixes_prompts and text_only and is_long(batch[0][0]) == is_long(run[0])
+        return alike and layout.tokens([*batch, run]) <= budget
+
+    batches: list[MicroBatch] = []
+    for run in runs:
+        home = next((batch for batch in batches[-8:] if can_join(batch, run)), None)  # a short look back stays linear
+        if home is None:
+            batches.append([run])
+        else:
+            home.append(run)
+    return batches

@@ -1,0 +1,142 @@
+"""From a name or a loaded model to a model that is ready to train, and its processor."""
+
+import copy
+import re
+from dataclasses import fields
+from os import PathLike
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from lightning_grpo.errors import require
+from lightning_grpo.messages import log
+from lightning_grpo.policy import anatomy
+from lightning_grpo.policy.dtypes import Precision, is_quantised
+
+_HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
+
+
+def lora_config(lora: PeftConfig | dict[str, Any] | None) -> PeftConfig | None:
+    if not isinstance(lora, dict):
+        return lora
+    known = [item.name for item in fields(LoraConfig)]
+    unknown = sorted(lora.keys() - set(known))
+    require(not unknown, f"lora has no setting {', '.join(unknown)}. It takes those of LoraConfig: {', '.join(known)}.")
+    return LoraConfig(**lora)
+
+
+def hub_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: model_kwargs[name] for name in _HUB_OPTIONS if name in model_kwargs}
+
+
+def is_adapter(name: str, model_kwargs: dict[str, Any]) -> bool:
+    where = {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
+    return find_adapter_config_file(name, **where) is not None
+
+
+def _runs_on(implementation: Any, device: torch.device) -> bool:
+    """Whether an attention implementation can train here. Flex has no backward pass on a CPU."""
+    name = str(implementation)
+    if "flash" not in name and "flex" not in name:
+        return True
+    installed = getattr(transformers.utils, f"is_flash_attn_{name[-1]}_available", None)
+    if device.type != "cpu" and (installed is None or "/" in name or installed()):
+        return True
+    log.warning("%s cannot train on this %s, so attention falls back to SDPA.", name, device.type)
+    return False
+
+
+def fall_back_to_sdpa(model: Any) -> None:
+    name = "sdpa" if model._supports_sdpa else "eager"
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), transformers.PreTrainedConfig):
+            module.config._attn_implementation = name
+
+
+def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, skeleton: bool) -> Any:
+    hub = hub_options(options)
+    if is_adapter(name, options):
+        where = {key: hub[key] for key in ("revision", "subfolder") if key in hub}
+        source = PeftConfig.from_pretrained(name, **where).base_model_name_or_path
+        base = _from_name(source, {k: v for k, v in options.items() if k not in where}, dtype, device, False)
+        return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
+    config = AutoConfig.from_pretrained(name, **hub)
+    options = dict(options) if "torch_dtype" in options else {"dtype": dtype, **options}
+    if not _runs_on(options.get("attn_implementation"), device):
+        del options["attn_implementation"]
+    if isinstance(options.get("quantization_config"), dict):  # from a YAML
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**options["quantization_config"])
+    if options.get("quantization_config") or getattr(config, "quantization_config", None):
+        options.setdefault("device_map", {"": device})
+    elif skeleton:
+        options["device_map"] = "meta"
+    sees = type(config) in AutoModelForImageTextToText._model_mapping
+    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return (AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM).from_pretrained(name, **options)
+
+
+def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any:
+    require(not isinstance(model, PeftModel), "The model already has an adapter. Leave lora unset to train that one.")
+    lora, tower = copy.deepcopy(lora), anatomy.tower_of(model)
+    if tower and getattr(lora, "target_modules", None) == "all-linear" and not train_vision:
+        patterns = [rf"{re.escape(name)}(\..*)?" for name in tower]
+        if isinstance(lora.exclude_modules, str):
+            patterns.append(lora.exclude_modules)
+        else:
+            patterns += [rf"(.*\.)?{re.escape(name)}" for name in lora.exclude_modules or ()]
+        lora.exclude_modules = "|".join(f"(?:{pattern})" for pattern in patterns)
+    return get_peft_model(model, lora)
+
+
+def load_model(
+    source: Any,
+    model_kwargs: dict[str, Any],
+    lora: PeftConfig | None,
+    train_vision: bool | None,
+    precision: Precision,
+    device: torch.device,
+    skeleton: bool = False,
+) -> Any:
+    """With `skeleton`, a named model gets no storage: its weights will come from another rank."""
+    if isinstance(source, str | PathLike):
+        dtype = "auto" if precision.autocast and lora is not None else torch.float32
+        model = _from_name(str(source), model_kwargs, dtype, device, skeleton)
+    else:
+        model = anatomy.uncompiled(source)
+    base = anatomy.transformer_of(model)
+    require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
+    if not _runs_on(base.config.get_text_config(decoder=True)._attn_implementation, device):
+        fall_back_to_sdpa(base)
+    if lora is not None:
+        model = _add_adapter(model, lora, train_vision)
+    if isinstance(model, PeftModel):
+        config = model.active_peft_config
+        in_layers = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
+        require(in_layers, "Prompt tuning and activated LoRA act outside the model's layers. Use plain LoRA.")
+    else:
+        quantised = any(is_quantised(parameter) for parameter in model.parameters())
+        require(not quantised, "Quantised weights cannot be trained. Add an adapter with lora=... (QLoRA).")
+    if train_vision is False:
+        for parameter in anatomy.tower_parameters(base):
+            parameter.requires_grad_(False)
+    require(
+        any(parameter.requires_grad for parameter in model.parameters()),
+        "The model has no trainable weight. Set lora=..., or load its adapter with is_trainable=True.",
+    )
+    return model
+
+
+def load_processor(given: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:
+    if given is not None and not isinstance(given, str | PathLike):
+        return given
+    base = anatomy.transformer_of(model)
+    source = str(given or base.name_or_path)
+    require(bool(source), "This model does not say where it came from. Pass its tokenizer as processor=...")
+    options = hub_options(model_kwargs)
+    if given is not None:  # another repository has other revisions and folders
+        options = {name: value for name, value in options.items() if name not in ("revision", "subfolder")}
+    return (AutoProcessor if anatomy.tower_of(base) else AutoTokenizer).from_pretrained(source, **options)

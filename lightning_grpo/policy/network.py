@@ -1,0 +1,133 @@
+"""One forward pass of the model, which stops at the hidden states."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_grpo.policy import anatomy, attention, compat, savings
+from lightning_grpo.policy.dtypes import default_float32
+from lightning_grpo.policy.head import Head
+from lightning_grpo.policy.layouts import Layout, PaddedLayout
+from lightning_grpo.policy.settings import Sizes
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.policy.tiles import TokenScores
+from lightning_grpo.policy.vision import Vision
+from lightning_grpo.records import MicroBatch, Prompt
+
+
+class Network:
+    """Runs a transformers model and leaves no trace on it. Every method needs `running()` around it."""
+
+    def __init__(self, model: Any, sizes: Sizes, autocast: torch.dtype | None) -> None:
+        self.base = anatomy.transformer_of(model)
+        self.sizes, self.autocast = sizes, autocast
+        self.layers = anatomy.layers_of(self.base)
+        self.mlps = anatomy.mlps_of(self.layers)
+        self.vision = Vision(self.base, sizes)
+        self.head = Head()
+        self.layout: Layout = PaddedLayout()
+        self.router_loss = False
+        self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
+        self._configs = anatomy.text_configs(self.base)
+        self._cache_argument = compat.cache_argument(self.base)
+        self._parameters = inspect.signature(self.base.forward).parameters
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.base.parameters()).device
+
+    @property
+    def own_attention(self) -> str:
+        return self.base.config.get_text_config(decoder=True)._attn_implementation
+
+    @contextmanager
+    def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
+        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers."""
+        sizes, grad = self.sizes, torch.is_grad_enabled()
+        with ExitStack() as stack:
+            enter = stack.enter_context
+            for module in self.base.modules():
+                if module.training:
+                    module.training = False
+                    stack.callback(setattr, module, "training", True)
+            if self.own_attention != attention.ROUTED:
+                self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
+            if implementation is not None:
+                enter(attention.implementation(self._configs, implementation))
+            enter(default_float32())
+            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
+            if sizes.mlp_slice_tokens and not self.router_loss:
+                enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
+            for layer, forward in self.compiled.items() if grad else ():
+                enter(shadow(layer, forward=forward))
+            if grad and (sizes.gradient_checkpointing or sizes.offload_activations):
+                enter(savings.wrapped(self.layers, savings.recomputed))
+            if grad and sizes.offload_activations:
+                enter(savings.offloaded())
+            yield
+
+    def positions(self, prompt: Prompt, extra: int) -> Tensor:
+        """[1, tokens] or [axes, 1, tokens]: the positions of a prompt and of `extra` tokens after it."""
+        length = len(prompt.ids)
+        if prompt.pictures is not None and hasattr(self.base.base_model, "rope_deltas"):
+            ids = torch.tensor([[*prompt.ids, 0]])  # one more token shows where the text goes on
+            inputs = {name: pad(value, (0, 1))[None] for name, value in prompt.pictures.token_inputs.items()}
+            inputs |= prompt.pictures.geometry | {"attention_mask": torch.ones_like(ids)}
+            with shadow(self.base.base_model, rope_deltas=None):  # the model would keep this prompt's offsets
+                known = self.base._prepare_position_ids_for_generation(ids, inputs)
+            return torch.cat([known[..., :length], known[..., length:] + torch.arange(extra)], -1)
+        return torch.arange(length + extra)[None]
+
+    @contextmanager
+    def picture_inputs(self, prompt: Prompt | None, ids: Tensor) -> Iterator[dict[str, Any]]:
+        """Arguments for rows of `ids` that each begin with this prompt."""
+        if prompt is None or prompt.pictures is None:
+            yield {}
+            return
+        features = self.vision.features(prompt, copies=len(ids))
+        per_token = {
+            name: pad(value, (0, ids.shape[1] - len(value))).to(ids.device).expand(len(ids), -1)
+            for name, value in prompt.pictures.token_inputs.items()
+        }
+        with compat.given_image_features(self.base, features, prompt.pictures.geometry) as inputs:
+            yield inputs | per_token
+
+    def states(
+        self,
+        ids: Tensor,
+        pictures_of: Prompt | None = None,
+        handler: attention.Handler | None = None,
+        cache: Any = None,
+        **inputs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """[rows, tokens, size] for `self.head` to score, and a mixture of experts' router loss if it is wanted."""
+        if cache is None:
+            inputs.setdefault("attention_mask", torch.ones_like(ids))
+        else:
+            inputs[self._cache_argument] = cache
+        if self.router_loss or "output_router_logits" in self._parameters:
+            inputs["output_router_logits"] = self.router_loss and torch.is_grad_enabled()
+        with ExitStack() as stack:
+            inputs |= stack.enter_context(self.picture_inputs(pictures_of, ids))
+            if handler is not None:
+                stack.enter_context(attention.handled_by(handler, self.eager_attention))
+            captured = stack.enter_context(self.head.capture())
+            output = self.base(input_ids=ids, use_cache=cache is not None, return_dict=True, **inputs)
+        router_loss = getattr(output, "aux_loss", None) if self.router_loss else None
+        return output.logits if captured is None else captured[0], router_loss
+
+    def score(
+        self, batch: MicroBatch, temperature: float, entropy: bool = False, layout: Layout | None = None
+    ) -> tuple[TokenScores, Tensor | None]:
+        """Scores the tokens with loss, in the order of the samples. Also returns the router loss."""
+        states = (layout or self.layout).run(self, batch)
+        targets = [sample.ids[index] for run in batch for sample in run for index in sample.scored]
+        rows, ids = torch.tensor([states.rows, targets], device=self.device)
+        scores = self.head.score(states.values, rows, ids, temperature, entropy, self.sizes.head_tile)
+        return scores, states.router_loss

@@ -1,0 +1,69 @@
+"""Memory traded for time: recomputed layers, MLPs in slices, and saved activations in host memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_grpo.policy.cache import DifferentiableCache
+from lightning_grpo.policy.shadow import shadow
+
+Forward = Callable[..., Any]
+
+
+def recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Checkpoints a layer. Transformers' own way needs train mode, and with it dropout, and it drops the cache."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, DifferentiableCache)), None)
+    before = None if cache is None else cache.snapshot()
+    calls = 0
+
+    def run(*args: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        if before is None or calls == 1:
+            return forward(*args, **kwargs)
+        replay = before.snapshot()  # the real cache has moved on
+        return forward(
+            *(replay if value is cache else value for value in args),
+            **{name: replay if value is cache else value for name, value in kwargs.items()},
+        )
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def sliced(tokens: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Runs an MLP on slices of the sequence, so that only one slice's wide activations exist at a time."""
+    if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[0] * args[0].shape[1] <= tokens:
+        return forward(*args, **kwargs)
+    parts = [recomputed(forward, part) for part in args[0].split(max(1, tokens // len(args[0])), 1)]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts, 1)
+    return torch.cat([part[0] for part in parts], 1), *parts[0][1:]  # the rest are a router's scores
+
+
+@contextmanager
+def wrapped(modules: list[nn.Module], wrapper: Forward) -> Iterator[None]:
+    """Calls `wrapper(forward, *args, **kwargs)` in place of each module's `forward`."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(shadow(module, forward=partial(wrapper, module.forward)))
+        yield
+
+
+def offloaded() -> torch.autograd.graph.saved_tensors_hooks:
+    """Moves what autograd saves to host memory. Unlike `save_on_cpu`, it leaves weights where they are."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        owner = tensor if tensor._base is None else tensor._base
+        if isinstance(owner, nn.Parameter) or not tensor.is_floating_point():
+            return tensor.detach(), tensor.device
+        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        return host.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1], non_blocking=True))

@@ -1,0 +1,82 @@
+"""Settings that change time and memory, never the gradient."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from lightning_grpo.errors import require_choice, require_counts
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Ways to save memory. `MemoryAutotune` chooses those left at None.
+
+    Args:
+        gradient_checkpointing: Recompute each layer in the backward pass.
+        offload_activations: Keep saved activations in host memory. Turns checkpointing on.
+        mlp_slice_tokens: Run each MLP on this many tokens at a time.
+        prefill_tokens: Read a prompt this many tokens at a time in generation.
+        head_tile: Tokens and vocabulary entries in one tile of logits.
+    """
+
+    gradient_checkpointing: bool | None = None
+    offload_activations: bool | None = None
+    mlp_slice_tokens: int | None = None
+    prefill_tokens: int | None = None
+    head_tile: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        require_counts(mlp_slice_tokens=self.mlp_slice_tokens, prefill_tokens=self.prefill_tokens)
+        for side in self.head_tile or ():
+            require_counts(head_tile=side)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Which code computes the log-probs. "auto" takes the fastest that passes its start-up check.
+
+    Args:
+        layout: "shared" (one row), "cached" (the prompt through a cache) or "padded" (the prompt repeated).
+        head: "fused" (tiles of the weight), "module" (the head called on chunks) or "logits" (the model's own).
+        compile_head: Fuse the work on a tile with torch.compile. None means on CUDA only.
+        compile_layers: Compile the model's layers for the update.
+    """
+
+    layout: Literal["auto", "shared", "cached", "padded"] = "auto"
+    head: Literal["auto", "fused", "module", "logits"] = "auto"
+    compile_head: bool | None = None
+    compile_layers: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("paths.layout", self.layout, ("auto", "shared", "cached", "padded"))
+        require_choice("paths.head", self.head, ("auto", "fused", "module", "logits"))
+
+
+@dataclass
+class Sizes:
+    """The sizes in force, gathered from the module, the rollout and the callbacks."""
+
+    micro_batch_tokens: int = 2048
+    head_tile: tuple[int, int] = (1024, 2048)
+    generation_batch: int = 64
+    prefill_tokens: int = 2048
+    vision_pixels: int | None = None
+    gradient_checkpointing: bool = False
+    offload_activations: bool = False
+    mlp_slice_tokens: int | None = None
+    chosen_by_user: set[str] = field(default_factory=set)
+
+    def pin(self, **settings: Any) -> None:
+        """Take the user's settings; None is no setting."""
+        for name, value in settings.items():
+            if value is not None:
+                setattr(self, name, value)
+                self.chosen_by_user.add(name)
+
+    def suggest(self, **settings: Any) -> None:
+        """Take these settings wherever the user chose none."""
+        for name, value in settings.items():
+            if name not in self.chosen_by_user:
+                setattr(self, name, value)
+
+    def values(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "chosen_by_user"}

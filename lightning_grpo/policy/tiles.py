@@ -1,0 +1,270 @@
+"""Log-probs of chosen tokens from hidden states, one tile of logits at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lightning_grpo.errors import require
+from lightning_grpo.messages import log
+
+# e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's products.
+LOG_FLOOR = -60.0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScores:
+    logprobs: Tensor  # [tokens], float32
+    entropy: Tensor | None  # [tokens], float32
+
+
+@dataclass(frozen=True, slots=True)
+class Transform:
+    """All that lies between the head's output and the softmax: `softcap·tanh(scale·x/softcap) / temperature`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.softcap is not None:
+            return torch.tanh(x * (self.scale / self.softcap)) * (self.softcap / self.temperature)
+        return x if self.scale == self.temperature else x * (self.scale / self.temperature)
+
+    @property
+    def gain(self) -> float:
+        """The derivative at zero."""
+        return self.scale / self.temperature
+
+    def damping(self, z: Tensor) -> Tensor | None:
+        """The derivative at the output `z`, over `gain`; None where that is 1."""
+        return None if self.softcap is None else 1 - (z * (self.temperature / self.softcap)).square()
+
+
+def _fold(
+    x: Tensor, targets: Tensor, running: tuple[Tensor, ...], transform: Transform, entropy: bool, dtype: torch.dtype
+) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+    """Fold one tile into each row's running sums. Overwrites `x`; `targets` count from the tile's first column.
+
+    Also returns the tile's weights in E_p[W], and the factor that brings earlier sums to the new peak. The target is
+    left out of both those weights and `others`: W[target] − E_p[W] would cancel to noise where p is near 1.
+    """
+    peak, total, others, moment, chosen = running
+    z = transform(x.float())
+    column = targets.clamp(0, z.shape[1] - 1)[:, None]
+    inside = column[:, 0] == targets
+    chosen = torch.where(inside, z.gather(1, column)[:, 0], chosen)
+    damping = transform.damping(z)
+    new_peak = torch.maximum(peak, z.amax(1))
+    rescale = (peak - new_peak).exp()
+    z = z.sub_(new_peak[:, None]).clamp_(min=LOG_FLOOR)
+    weights = z.exp() if entropy else z.exp_()
+    if entropy:
+        moment = rescale * (moment + (peak - new_peak) * total) + z.mul_(weights).sum(1)
+    at_column = weights.gather(1, column)[:, 0]
+    weights.scatter_(1, column, torch.where(inside, 0.0, at_column)[:, None])
+    mass = weights.sum(1)
+    others = rescale * others + mass
+    total = rescale * total + mass + torch.where(inside, at_column, 0.0)
+    if damping is not None:
+        weights.mul_(damping)
+    return (new_peak, total, others, moment, chosen), weights.to(dtype), rescale
+
+
+def _logit_gradient(
+    x: Tensor, targets: Tensor, rows: tuple[Tensor, ...], by_entropy: Tensor | None, transform: Transform
+) -> Tensor:
+    """The gradient with respect to one tile of the head's output. Overwrites `x`."""
+    log_total, miss, entropy, by_logprob = (value[:, None] for value in rows)
+    z = transform(x.float())
+    damping = transform.damping(z)
+    logprobs = z.sub_(log_total).clamp_(min=LOG_FLOOR)
+    from_entropy = None if by_entropy is None else logprobs.exp().mul_(logprobs + entropy).mul_(by_entropy[:, None])
+    gradient = logprobs.exp_().mul_(-by_logprob)
+    column = targets.clamp(0, z.shape[1] - 1)[:, None]
+    gradient.scatter_(1, column, torch.where(column == targets[:, None], by_logprob * miss, gradient.gather(1, column)))
+    if from_entropy is not None:
+        gradient.sub_(from_entropy)
+    return (gradient if damping is None else gradient.mul_(damping)).to(x.dtype)
+
+
+class _Compiled:
+    """A tile function under torch.compile, and the plain one from the moment that the compiler fails."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.plain = function
+        self.fused: Callable[..., Any] | None = None
+
+    def __call__(self, x: Tensor, targets: Tensor, *rest: Any) -> Any:
+        if min(x.shape) < 2:  # the compiler specialises on a side of 1
+            return self.plain(x, targets, *rest)
+        from torch._dynamo.exc import TorchDynamoException
+        from torch.fx.experimental import _config as shapes
+
+        self.fused = self.fused or torch.compile(self.plain, dynamic=True)
+        try:
+            with shapes.patch(use_duck_shape=False):  # or a square first tile would tie the two sides together
+                return self.fused(x, targets, *rest)
+        except TorchDynamoException as error:
+            log.warning("torch.compile cannot fuse the head's tile, so it runs unfused: %s", str(error).split("\n")[0])
+            self.fused = self.plain
+            return self.plain(x, targets, *rest)
+
+
+_COMPILED_FOLD, _COMPILED_GRADIENT = _Compiled(_fold), _Compiled(_logit_gradient)
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    transform: Transform
+    tile: tuple[int, int]
+    dtype: torch.dtype
+    entropy: bool
+    compile: bool
+    gather_slope: bool  # the head is frozen and a gradient is wanted
+
+
+def _spans(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor) -> Tensor:
+    out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+    if bias is None:
+        return torch.mm(hidden, weight.T, out=out).detach()
+    return torch.addmm(bias[span].to(hidden.dtype), hidden, weight.T, out=out).detach()
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        total.add_(a @ b)
+
+
+def _workspace(hidden: Tensor, weight: Tensor, job: _Job) -> Tensor:
+    return hidden.new_empty(min(len(hidden), job.tile[0]) * min(len(weight), job.tile[1]), dtype=job.dtype)
+
+
+class _TiledHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, job: _Job
+    ) -> tuple[Tensor, Tensor]:
+        fold = _COMPILED_FOLD if job.compile else _fold
+        sums = hidden.new_zeros((5, len(hidden)), dtype=torch.float32)
+        sums[0] = -1e30  # not -inf, whose difference from the first peak would make 0 × inf
+        expected = torch.zeros_like(hidden, dtype=torch.float32) if job.gather_slope else None
+        space = _workspace(hidden, weight, job)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in _spans(len(hidden), job.tile[0]):
+                states, running = hidden[rows].to(job.dtype), tuple(row[rows].clone() for row in sums)
+                for span in _spans(len(weight), job.tile[1]):
+                    part = weight[span].to(job.dtype)
+                    x = _product(states, part, bias, span, space)
+                    local = targets[rows] - span.start
+                    running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype)
+                    if expected is not None:
+                        _add_product(expected[rows].mul_(rescale[:, None]), weights, part)
+                    del weights
+                sums[:, rows] = torch.stack(running)
+            peak, total, others, moment, chosen = sums
+            entropy, miss = total.log() - moment / total, others / total
+            if expected is not None:  # turn it into the gradient of each log-prob with respect to its hidden state
+                damping = job.transform.damping(chosen)
+                pull = miss if damping is None else miss * damping
+                expected.div_(-total[:, None]).addcmul_(weight[targets], pull[:, None]).mul_(job.transform.gain)
+        ctx.job = job
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, targets, expected, peak + total.log(), miss, entropy)
+        return chosen - peak - total.log(), entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, slope, log_total, miss, entropy = ctx.saved_tensors
+        job: _Job = ctx.job
+        if by_logprob is None:
+            by_logprob = torch.zeros_like(miss)
+        if slope is not None and by_entropy is None:
+            return (slope * by_logprob[:, None]).to(hidden.dtype), None, None, None, None
+
+        logit_gradient = _COMPILED_GRADIENT if job.compile else _logit_gradient
+        to_hidden, to_weight, to_bias = (
+            torch.zeros_like(value, dtype=torch.float32) if wanted else None
+            for value, wanted in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        space, gain = _workspace(hidden, weight, job), job.transform.gain
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in _spans(len(hidden), job.tile[0]):
+                states = hidden[rows].to(job.dtype)
+                facts = (*(value[rows].clone() for value in (log_total, miss, entropy)), by_logprob[rows] * gain)
+                entropy_weight = None if by_entropy is None else by_entropy[rows] * gain
+                for span in _spans(len(weight), job.tile[1]):
+                    part = weight[span].to(job.dtype)
+                    x = _product(states, part, bias, span, space)
+                    gradient = logit_gradient(x, targets[rows] - span.start, facts, entropy_weight, job.transform)
+                    if to_hidden is not None:
+                        _add_product(to_hidden[rows], gradient, part)
+                    if to_weight is not None:
+                        _add_product(to_weight[span], gradient.T, states)
+                    if to_bias is not None:
+                        to_bias[span] += gradient.sum(0, dtype=torch.float32)
+        return to_hidden, to_weight, to_bias, None, None
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    entropy: bool = False,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    tile: tuple[int, int] = (1024, 2048),
+    dtype: torch.dtype | None = None,
+    compile: bool | None = None,
+) -> TokenScores:
+    """`log_softmax(hidden @ weight.T)` at `targets`, differentiable, without the tokens × vocabulary tensor.
+
+    A frozen `weight` costs two matrix products for forward and backward together, a trainable one four.
+
+    Args:
+        hidden: [tokens, hidden size].
+        weight: [vocabulary, hidden size].
+        targets: [tokens], each below the vocabulary's size.
+        entropy: Also return each token's entropy, which is differentiable too.
+        bias: [vocabulary].
+        scale: Multiplies the logits.
+        softcap: `c` in `c·tanh(x/c)`, applied after the scale.
+        temperature: Divides the logits last.
+        tile: Tokens and vocabulary entries in one tile.
+        dtype: Of the products; by default autocast's, else the wider of the inputs'. Sums are always float32.
+        compile: Fuse the work on a tile with torch.compile; by default on CUDA only.
+    """
+    shapes = tuple(hidden.shape), tuple(weight.shape), tuple(targets.shape)
+    fits = hidden.ndim == weight.ndim == 2 and hidden.shape[1] == weight.shape[1] and targets.shape == hidden.shape[:1]
+    require(fits, f"Expected hidden [N, H], weight [V, H] and targets [N], but got {shapes}.")
+    require(temperature > 0 and min(tile) > 0, f"temperature={temperature} and tile={tile} must be positive.")
+    # Asynchronous, so that a GPU's queue does not drain.
+    torch._assert_async(((targets >= 0) & (targets < len(weight))).all(), "A target lies outside the vocabulary.")
+    device = hidden.device.type
+    if dtype is None:
+        wider = torch.promote_types(hidden.dtype, weight.dtype)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else wider
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    job = _Job(
+        Transform(scale, softcap, temperature),
+        tile,
+        dtype,
+        entropy,
+        compile=device == "cuda" if compile is None else compile,
+        gather_slope=frozen and hidden.requires_grad and torch.is_grad_enabled(),
+    )
+    logprobs, entropies = _TiledHead.apply(hidden, weight, bias, targets.long(), job)
+    return TokenScores(logprobs, entropies if entropy else None)

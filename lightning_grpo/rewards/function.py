@@ -1,0 +1,97 @@
+"""One user function: which arguments it takes, and what it may return."""
+
+import inspect
+import math
+import numbers
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lightning_grpo.errors import RewardError, require
+from lightning_grpo.rewards.model import RewardModel
+
+PER_RUN = ("trainer_state", "log_metric", "log_extra")
+PLURALS = {"prompt": "prompts", "completion": "completions", "environment": "environments"}
+
+
+def resolve(given: Any) -> Callable[..., Any]:
+    """A callable, from itself, its class or its import path."""
+    if isinstance(given, str):
+        try:
+            given = pkgutil.resolve_name(given)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"Cannot import {given!r}: {error}. Write module.function, with the file in the working directory. "
+                "For a reward model, use lightning_grpo.rewards.RewardModel."
+            ) from error
+    if isinstance(given, PreTrainedModel):
+        return RewardModel(given)
+    require(callable(given), f"{given!r} is not callable. Give a function, or its import path.")
+    return given() if inspect.isclass(given) else given
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    snake = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(function).__name__).lower()
+    return getattr(function, "__name__", snake).strip("<>")
+
+
+class RewardFunction:
+    def __init__(self, given: Any, taken_names: Collection[str] = ()) -> None:
+        self.function = function = resolve(given)
+        stem = _name_of(function)
+        self.name = next(name for n in range(1, 1000) if (name := stem if n == 1 else f"{stem}_{n}") not in taken_names)
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.named = [p.name for p in named]
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.per_sample = "completion" in self.named and "completions" not in self.named
+        self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+    def check_columns(self, columns: Collection[str], where: str) -> None:
+        own = PLURALS.keys() if self.per_sample else PLURALS.values()
+        known = {*columns, *own, *PER_RUN, "completion_ids"}
+        missing = [name for name in self.required if name not in known and name.lower() not in known]
+        if missing:
+            raise RewardError(
+                f"The reward {self.name} needs {missing[0]!r}, but {where} has no such column (it has: "
+                f"{', '.join(columns) or 'none'}). Rename the column or the parameter. A reward takes either "
+                "`completion` (one sample) or `completions` (a batch)."
+            )
+
+    def wants(self, name: str) -> bool:
+        return self.takes_all or name in map(str.lower, self.named)
+
+    def select(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        found = {name: name if name in arguments else name.lower() for name in self.named}
+        chosen = {name: arguments[key] for name, key in found.items() if key in arguments}
+        return {**arguments, **chosen} if self.takes_all else chosen
+
+    def values(self, result: Any, rows: Sequence[str]) -> list[float]:
+        """One number for each row of a call, with NaN where there is none."""
+        if isinstance(result, Tensor | np.ndarray):
+            result = result.tolist()
+        if self.per_sample:
+            result = [result]
+        if not isinstance(result, list | tuple) or len(result) != len(rows):
+            got = f"{len(result)} values" if isinstance(result, list | tuple) else f"a {type(result).__name__}"
+            raise RewardError(
+                f"The reward {self.name} returned {got} for the {len(rows)} completions from {rows[0]} on. Return a "
+                "list with one number for each, or name the parameter `completion` to score one at a time."
+            )
+        return [self._number(value, row) for value, row in zip(result, rows, strict=True)]
+
+    def _number(self, value: Any, row: str) -> float:
+        if isinstance(value, Tensor | np.generic | np.ndarray) and value.ndim == 0:
+            value = value.item()
+        if value is not None and not isinstance(value, numbers.Real):
+            raise RewardError(f"The reward {self.name} returned {value!r:.80} for {row}. Return a number or None.")
+        return float(value) if value is not None and math.isfinite(value) else math.nan

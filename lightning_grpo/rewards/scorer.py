@@ -1,0 +1,196 @@
+"""Scores groups with every reward: plain ones in turn, async ones all at once."""
+
+import asyncio
+import copy
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_grpo.errors import Blame, RewardError, require, require_counts
+from lightning_grpo.objective.advantages import weighted_sum
+from lightning_grpo.records import Completion, Group, Row
+from lightning_grpo.rewards.function import PLURALS, RewardFunction
+
+Entry = tuple[Group, int]  # a completion, by its group and its place there
+
+
+@dataclass(frozen=True, slots=True)
+class TrainerState:
+    """The fields of transformers' `TrainerState` that rewards read."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+    is_world_process_zero: bool = True
+    is_local_process_zero: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    reward: RewardFunction
+    entries: list[Entry]
+    arguments: dict[str, Any]
+
+    @property
+    def rows(self) -> list[str]:
+        return [group.prompt.row.where for group, _ in self.entries]
+
+    def blame(self) -> Blame:
+        rows = list(dict.fromkeys(self.rows))
+        return Blame(f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}")
+
+    def run(self) -> list[float]:
+        with self.blame():
+            result = self.reward.function(**self.arguments)
+        return self.reward.values(result, self.rows)
+
+
+def _as_trl(row: Row, completion: Completion) -> Any:
+    """A batch reward gets messages for a chat prompt, as in TRL."""
+    if isinstance(row.prompt, str):
+        return completion.text
+    return copy.deepcopy(completion.turns) or [{"role": "assistant", "content": completion.text}]
+
+
+def _picture_columns(row: Row) -> dict[str, Callable[[], Any]]:
+    if not row.images:
+        return {}
+    return {"image": row.images[0], "images": lambda: [load() for load in row.images]}
+
+
+class Scorer:
+    """`metrics` are scored like rewards, and left out of the sum."""
+
+    def __init__(
+        self,
+        rewards: Sequence[Any],
+        weights: Sequence[float] | None = None,
+        metrics: Sequence[Any] = (),
+        concurrency: int = 32,
+        timeout: float | None = None,
+    ) -> None:
+        weights = [1.0] * len(rewards) if weights is None else weights
+        require(len(weights) == len(rewards), f"reward_weights has {len(weights)} entries for {len(rewards)} rewards.")
+        require(all(map(math.isfinite, weights)), f"reward_weights={weights} must be finite numbers.")
+        require(timeout is None or timeout > 0, f"reward_timeout={timeout} must be above 0, or None for no limit.")
+        require_counts(reward_concurrency=concurrency)
+        self.functions: list[RewardFunction] = []
+        for given in (*rewards, *metrics):
+            self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
+        self.weights = {f.name: float(weight) for f, weight in zip(self.functions, weights, strict=False)}
+        self.concurrency, self.timeout = concurrency, timeout
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def check_columns(self, row: Row, with_metrics: bool) -> None:
+        for function in self._active(with_metrics):
+            function.check_columns(list(row.columns), row.where)
+
+    def _active(self, with_metrics: bool) -> list[RewardFunction]:
+        return self.functions if with_metrics else self.functions[: len(self.weights)]
+
+    def score(
+        self, groups: list[Group], state: TrainerState, log_metric: Callable[[str, float], None], with_metrics: bool
+    ) -> None:
+        """Fills in each group's `scores` and `rewards`."""
+        shared = {"trainer_state": state, "log_metric": log_metric}
+        calls = [call for reward in self._active(with_metrics) for call in self._calls(reward, groups, shared)]
+        waiting = [call for call in calls if call.reward.is_async]
+        pending = asyncio.run_coroutine_threadsafe(self._gather(waiting), self._event_loop()) if waiting else None
+        try:
+            results = [(call, self._run(call, shared)) for call in calls if not call.reward.is_async]
+            results += zip(waiting, pending.result() if pending else (), strict=True)
+        finally:
+            if pending is not None:
+                pending.cancel()
+        for group in groups:
+            group.scores = {f.name: [math.nan] * len(group.completions) for f in self._active(with_metrics)}
+        for call, values in results:
+            for (group, index), value in zip(call.entries, values, strict=True):
+                group.scores[call.reward.name][index] = value
+        for group in groups:
+            group.rewards = weighted_sum(group.scores, self.weights).tolist()
+
+    def _run(self, call: _Call, shared: dict[str, Any]) -> list[float]:
+        try:
+            return call.run()
+        except RewardError as error:
+            groups = list({id(group): group for group, _ in call.entries}.values())
+            if error.__cause__ is not None and len(groups) > 1:  # find the row: its own call raises again
+                for group in groups:
+                    next(self._calls(call.reward, [group], shared)).run()
+            raise
+
+    def _calls(self, reward: RewardFunction, groups: list[Group], shared: dict[str, Any]) -> Iterator[_Call]:
+        entries: list[Entry] = []
+        samples: list[dict[str, Any]] = []
+        for group in groups:
+            row = group.prompt.row
+            columns = dict(row.columns)
+            columns |= {k: load() for k, load in _picture_columns(row).items() if k in columns and reward.wants(k)}
+            for index, completion in enumerate(group.completions):
+                own = {"prompt": copy.deepcopy(row.prompt), "completion_ids": list(completion.ids)}
+                own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
+                if completion.environment is not None:
+                    own["environment"] = completion.environment
+                entries.append((group, index))
+                samples.append(columns | own)
+        if reward.per_sample:
+            parts = [([entry], sample) for entry, sample in zip(entries, samples, strict=True)]
+        else:
+            names = dict.fromkeys(name for sample in samples for name in sample)
+            ordered = sorted(names, key=PLURALS.__contains__)  # ours last: they win over a column of the same name
+            table = {PLURALS.get(name, name): [sample.get(name) for sample in samples] for name in ordered}
+            parts = [(entries, table)] if entries else []
+        for some, arguments in parts:
+            yield _Call(reward, some, reward.select(arguments | shared | {"log_extra": _extra_logger(reward, some)}))
+
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        """One loop for the whole run, since users' clients bind to it, in a thread, since a notebook has its own."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True).start()
+        return self._loop
+
+    def close(self) -> None:
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+    async def _gather(self, calls: list[_Call]) -> list[list[float]]:
+        slots = asyncio.Semaphore(self.concurrency)
+
+        async def blamed(call: _Call) -> Any:
+            with call.blame():
+                return await call.reward.function(**call.arguments)
+
+        async def run(call: _Call) -> list[float]:
+            async with slots:
+                try:
+                    return call.reward.values(await asyncio.wait_for(blamed(call), self.timeout), call.rows)
+                except TimeoutError:
+                    late = (
+                        f"The reward {call.reward.name} took over reward_timeout={self.timeout} s and counts as None."
+                    )
+                    warnings.warn(late, stacklevel=1)
+                    return [math.nan] * len(call.entries)
+
+        tasks = [asyncio.ensure_future(run(call)) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+def _extra_logger(reward: RewardFunction, entries: list[Entry]) -> Callable[[str, Any], None]:
+    def log_extra(column: str, values: Any) -> None:
+        values = [values] if reward.per_sample else list(values)
+        require(len(values) == len(entries), f"log_extra({column!r}) got {len(values)} values for {len(entries)} rows.")
+        for (group, index), value in zip(entries, values, strict=True):
+            group.extras.setdefault(column, [None] * len(group.completions))[index] = value
+
+    return log_extra

@@ -1,0 +1,18 @@
+"""From prompts to groups of completions."""
+
+from lightning_grpo.records import Completion
+from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
+from lightning_grpo.rollout.episodes import Environment, Episodes
+from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.transformers import TransformersRollout
+
+__all__ = [
+    "Completion",
+    "Environment",
+    "Episodes",
+    "Request",
+    "Rollout",
+    "RolloutContext",
+    "Sampling",
+    "TransformersRollout",
+]

@@ -1,0 +1,153 @@
+"""What a checkpoint says about itself, and which ones fit a module."""
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_config
+
+from lightning_grpo.errors import require
+from lightning_grpo.policy.anatomy import transformer_of
+from lightning_grpo.policy.dtypes import is_quantised
+from lightning_grpo.policy.loading import is_adapter
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.sharding import whole
+
+KEY = "lightning_grpo"
+FORMAT = 1
+PREFIX = "policy.model."
+
+# Adapter settings that change what the same weights compute.
+_ADAPTER_FIELDS = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
+
+
+def plain(value: Any) -> Any:
+    """Only what `weights_only=True` can load."""
+
+    def simpler(item: Any) -> Any:
+        if isinstance(item, set):
+            return sorted(item)
+        return item.to_dict() if hasattr(item, "to_dict") else str(item).removeprefix("torch.")
+
+    return json.loads(json.dumps(value, default=simpler))
+
+
+def fingerprint(model: Any) -> dict[str, list[float]]:
+    """A few values from across the frozen weights. Two models of one shape differ in them; one in two dtypes hardly does.
+
+    Under FSDP2 all ranks must call it.
+    """
+    frozen = [(name, p) for name, p in model.named_parameters() if not p.requires_grad and not is_quantised(p)]
+    picked = (
+        [frozen[0], *frozen[1 :: max(1, len(frozen) // 16)], *[item for item in frozen if item[1].ndim == 1][-4:]]
+        if frozen
+        else []
+    )
+    return {name: whole(p.detach()).flatten()[-8:].float().tolist() for name, p in picked}
+
+
+def identity(policy: Policy) -> dict[str, Any]:
+    """Which model this is, and which of its weights a checkpoint must hold."""
+    model, base = policy.model, policy.network.base
+    return {
+        "name": str(base.name_or_path),
+        "architecture": type(base).__name__,
+        "adapter": plain(model.active_peft_config.to_dict()) if isinstance(model, PeftModel) else None,
+        "trainable": {name: list(parameter.shape) for name, parameter in policy.trainable().items()},
+        "frozen": fingerprint(model) if isinstance(model, PeftModel) else {},
+    }
+
+
+def header(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    require(
+        KEY in checkpoint,
+        "This checkpoint was not written by lightning_grpo. To start from a model, pass it as model=.",
+    )
+    found = checkpoint[KEY]["format"]
+    require(
+        found <= FORMAT,
+        f"This checkpoint has format {found}, and this release reads up to {FORMAT}. Upgrade lightning_grpo.",
+    )
+    return checkpoint[KEY]
+
+
+def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
+    theirs = header(checkpoint)["identity"]
+
+    def title(who: dict[str, Any]) -> str:
+        adapter = "no adapter" if who["adapter"] is None else f"an adapter of rank {who['adapter'].get('r')}"
+        return f"{who['name'] or 'an unnamed model'} ({who['architecture']}) with {adapter}"
+
+    def refuse_unless(holds: bool, difference: str) -> None:
+        mismatch = f"The checkpoint is for {title(theirs)}, and this module has {title(ours)}: {difference}."
+        require(holds, f"{mismatch} Use the model and the lora settings of the run that wrote it.")
+
+    refuse_unless(theirs["architecture"] == ours["architecture"], "the architectures differ")
+    for name in _ADAPTER_FIELDS:
+        saved, now = ((who["adapter"] or {}).get(name) for who in (theirs, ours))
+        refuse_unless(saved == now, f"the adapter's {name} was {saved} and is {now}")
+    for name in sorted(theirs["trainable"].keys() | ours["trainable"].keys()):
+        saved, now = theirs["trainable"].get(name, "not trained"), ours["trainable"].get(name, "not trained")
+        refuse_unless(saved == now, f"{name} was {saved} and is {now}")
+    for name in sorted(theirs["frozen"].keys() & ours["frozen"].keys()):
+        saved, now = (torch.tensor(who["frozen"][name], dtype=torch.float32) for who in (theirs, ours))
+        refuse_unless(torch.allclose(saved, now, rtol=2**-7, atol=1e-6), f"the frozen weight {name} differs")
+    if "state_dict" in checkpoint:
+        missing = [name for name in ours["trainable"] if PREFIX + name not in checkpoint["state_dict"]]
+        require(
+            not missing, f"The checkpoint lacks {len(missing)} trained weights, such as {missing[:1]}. Use another."
+        )
+
+
+def drop_frozen(state: dict[str, Any], prefix: str, policy: Policy) -> None:
+    """With an adapter, the base model comes from its own files."""
+    if isinstance(policy.model, PeftModel):
+        kept = {
+            prefix + PREFIX + name
+            for name, p in policy.model.named_parameters(remove_duplicate=False)
+            if p.requires_grad
+        }
+        for key in [key for key in state if key.startswith(prefix + PREFIX) and key not in kept]:
+            del state[key]
+
+
+def recipe(source: Any, processor: Any, model_kwargs: dict[str, Any], train_vision: bool | None) -> dict[str, Any]:
+    """How to build the model again. It holds no access token."""
+    named = isinstance(source, str | PathLike)
+    base = None if named else transformer_of(source)
+    options = {name: value for name, value in model_kwargs.items() if name not in ("token", "device_map")}
+    if base is not None and getattr(base.config, "quantization_config", None):
+        options["quantization_config"] = base.config.quantization_config
+    model = str(source) if base is None else str(base.name_or_path)
+    name = processor if isinstance(processor, str) else getattr(processor, "tokenizer", processor).name_or_path
+    return plain(
+        {
+            "model": model,
+            "processor": None if name == model else name or None,
+            "model_kwargs": options,
+            "train_vision": train_vision,
+        }
+    )
+
+
+def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`GRPOModule`'s arguments for the model in a checkpoint."""
+    saved = header(checkpoint)
+    arguments = dict(saved["source"])
+    if not isinstance(given.get("model", ""), str | PathLike):
+        del arguments["model_kwargs"]
+    elif arguments["model_kwargs"].get("trust_remote_code"):  # running a repository's code is for the user to allow
+        arguments["model_kwargs"] = arguments["model_kwargs"] | {"trust_remote_code": None}
+    arguments |= given
+    model, adapter = arguments["model"], saved["identity"]["adapter"]
+    require(
+        model != "", "The checkpoint's model was passed in loaded and has no name. Give its name or folder as model."
+    )
+    has_adapter = isinstance(model, PeftModel) or (
+        isinstance(model, str | PathLike) and is_adapter(str(model), arguments["model_kwargs"])
+    )
+    if adapter is not None and not has_adapter and "lora" not in arguments:
+        arguments["lora"] = get_peft_config(adapter)
+    return arguments

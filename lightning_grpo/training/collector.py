@@ -1,0 +1,131 @@
+"""Rows in, scored groups out."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.errors import require
+from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.records import Completion, Group, Row
+from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rollout import Episodes, Request, Rollout, Sampling
+from lightning_grpo.training.metrics import Metrics
+from lightning_grpo.training.recovery import Recovery
+
+
+def _seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def pass_at_k(total: int, right: int, k: int) -> float:
+    """The chance that k of these completions, drawn without replacement, include a right one."""
+    return 1 - math.comb(total - right, k) / math.comb(total, k)
+
+
+@dataclass
+class Collector:
+    rollout: Rollout
+    encoder: PromptEncoder
+    scorer: Scorer
+    loss: GRPOLoss
+    episodes: Episodes | None
+    recovery: Recovery
+    state: Callable[[], TrainerState]
+    stale: bool = True  # the weights have changed since the engine last saw them
+
+    def collect(self, rows: list[Row], sampling: Sampling, seed: int, stage: str, metrics: Metrics) -> list[Group]:
+        """All ranks must call it. A completion's seed comes from its row's place in the data, not from its rank."""
+        if self.stale:
+            with metrics.timing("sync"):
+                self.rollout.sync()
+            self.stale = False
+        requests, worlds = [], []
+        for row in rows:
+            count = sampling.num_generations
+            row, some = self.episodes.begin(row, count) if self.episodes else (row, [])
+            if (prompt := self.encoder(row, sampling.max_new_tokens)) is not None:
+                seeds = [_seed(seed, stage, row.serial, member) for member in range(count)]
+                requests.append(Request(prompt, seeds, sampling.max_new_tokens))
+                worlds.append(some)
+        if len(requests) < len(rows):
+            metrics.add("skipped_prompts", len(rows) - len(requests), "sum")
+        with metrics.timing("rollout"):
+            groups = self.rollout.context.policy.inference(partial(self._roll_out, requests, worlds, sampling, metrics))
+        with metrics.timing("reward"):
+            self.scorer.score(groups, self.state(), metrics.add, with_metrics=stage == "val")
+        self._measure(groups, metrics, stage)
+        return groups
+
+    def _roll_out(
+        self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, metrics: Metrics
+    ) -> list[Group]:
+        def generate(some: list[Request]) -> list[list[Completion]]:
+            results = self.recovery.attempt("generation", partial(self.rollout.generate, some, sampling))
+            fits = [len(result) for result in results] == [len(request.seeds) for request in some]
+            whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
+            require(
+                fits and whole,
+                f"{type(self.rollout).__name__} must return a completion for each seed, with a log-prob for each token.",
+            )
+            return results
+
+        policy = self.rollout.context.policy
+        self.recovery.attempt("generation", partial(policy.check_pictures, [request.prompt for request in requests]))
+        if self.episodes is not None:
+            return self.episodes.play(requests, worlds, generate, self.encoder, metrics.add)
+        groups = [Group(request.prompt, some) for request, some in zip(requests, generate(requests), strict=True)]
+        for completion in (completion for group in groups for completion in group.completions):
+            completion.text = self.encoder.tokenizer.decode(completion.ids, skip_special_tokens=True)
+        return groups
+
+    def has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.loss, self.scorer.weights)
+
+    def replace_flat_groups(
+        self,
+        groups: list[Group],
+        batch: PromptBatch,
+        rounds: int,
+        collect: Callable[[list[Row]], list[Group]],
+        metrics: Metrics,
+    ) -> list[Group]:
+        """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
+        ranks = batch.ranks
+        for _ in range(rounds):
+            own = [group.prompt.row.serial for group in groups if not self.has_signal(group)]
+            flat = sorted(serial for some in ranks.gather(own) for serial in some)
+            if not flat:
+                break
+            fresh = collect(batch.more(len(flat)))
+            replaced = set(flat[: sum(ranks.gather(len(fresh)))])
+            groups = [group for group in groups if group.prompt.row.serial not in replaced] + fresh
+            metrics.add("resampled_prompts", len(fresh), "sum")
+        return groups
+
+    def _measure(self, groups: list[Group], metrics: Metrics, stage: str) -> None:
+        def add_known(name: str, values: list[float]) -> list[float]:
+            if known := [value for value in values if not math.isnan(value)]:
+                metrics.add(name, float(np.mean(known)), weight=len(known))
+            return known
+
+        for group in groups:
+            known, completions = add_known("reward", group.rewards), group.completions
+            metrics.add("reward_std", float(np.std(known, ddof=1)) if len(known) > 1 else 0.0)
+            metrics.add("frac_reward_zero_std", not self.has_signal(group))
+            for name, values in group.scores.items():
+                scored = add_known(f"{'rewards' if name in self.scorer.weights else 'metrics'}/{name}", values)
+                metrics.add("missing_rewards", len(values) - len(scored), "sum")
+            lengths = [float(sum(completion.loss_mask)) for completion in completions]
+            add_known("completion_length", lengths)
+            add_known("truncated", [float(completion.truncated) for completion in completions])
+            metrics.add("tokens", sum(lengths), "sum")
+            if stage == "val" and (first := [v for v in next(iter(group.scores.values())) if not math.isnan(v)]):
+                for k in {len(completions), *(2**n for n in range(len(completions).bit_length()))}:
+                    metrics.add(f"pass@{k}", pass_at_k(len(first), sum(v >= 1 for v in first), min(k, len(first))))

@@ -1,0 +1,113 @@
+"""Checkpoint files: written so that an interruption leaves the last good one, and read whether sharded or not."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+
+from lightning_grpo.errors import require
+
+_METADATA = "meta.pt"  # what Lightning writes beside the shards
+
+
+def _aside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _commit(draft: Path, path: Path) -> None:
+    for file in draft.iterdir() if draft.is_dir() else [draft]:
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+    old = _aside(path, "old")
+    if path.exists() and (draft.is_dir() or path.is_dir()):  # a folder cannot be replaced in one step
+        _remove(old)
+        path.rename(old)
+    draft.replace(path)
+    _remove(old)
+
+
+def _existing(path: Any) -> Path:
+    """Finishes a replacement that was interrupted between its two renames."""
+    path = Path(path)
+    if not path.exists() and _aside(path, "old").exists():
+        _aside(path, "old").rename(path)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    return path
+
+
+def read_checkpoint(path: Any, weights: bool = True) -> dict[str, Any]:
+    """A checkpoint as one process writes it. Shards are joined in host memory, unless `weights` is off."""
+    path = _existing(path)
+    if path.is_file():
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    require((path / _METADATA).is_file(), f"{path} is a folder but no sharded checkpoint. An export goes in as model=.")
+    checkpoint = torch.load(path / _METADATA, map_location="cpu", weights_only=True)
+    if weights:
+        joined: dict[str, Any] = {}
+        _load_state_dict(joined, FileSystemReader(path), planner=_EmptyStateDictLoadPlanner(), no_dist=True)
+        checkpoint["state_dict"] = joined["state_dict"]
+        if "optimizer_0" in joined:
+            checkpoint["optimizer_states"] = [_by_index(joined["optimizer_0"])]
+    return checkpoint
+
+
+def _by_index(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Shards name the weights; a plain optimizer numbers them."""
+    groups = optimizer["param_groups"]
+    number = {name: i for i, name in enumerate(name for group in groups for name in group["params"])}
+    return {
+        "state": {number[name]: state for name, state in optimizer.get("state", {}).items()},
+        "param_groups": [group | {"params": [number[name] for name in group["params"]]} for group in groups],
+    }
+
+
+def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, **options: Any) -> None:
+    save = partial(type(strategy).save_checkpoint, strategy, checkpoint, **options)
+    if "://" in str(filepath):  # an object store replaces whole objects by itself
+        return save(filepath)
+    path = Path(strategy.broadcast(str(filepath)))
+    replaceable = not path.is_dir() or (path / _METADATA).is_file() or not any(path.iterdir())
+    require(replaceable, f"{path} is a folder with other files in it. Save the checkpoint under a name of its own.")
+    draft = _aside(path, "partial")
+    if strategy.is_global_zero:
+        _remove(draft)
+    strategy.barrier()
+    save(draft)
+    strategy.barrier()
+    if strategy.is_global_zero:
+        _commit(draft, path)
+
+
+def _load(
+    strategy: Strategy, check: Callable[[Any], None], path: Any, weights_only: bool | None = None
+) -> dict[str, Any]:
+    sharded = isinstance(strategy, ModelParallelStrategy)
+    if "://" not in str(path):
+        if sharded:  # this strategy loads the weights before any hook can refuse them
+            check(read_checkpoint(path, weights=False))
+        elif _existing(path).is_dir():
+            return read_checkpoint(path)
+    return type(strategy).load_checkpoint(strategy, path, weights_only)
+
+
+def guard_checkpoints(strategy: Strategy, check: Callable[[Any], None]) -> None:
+    """Changes this one strategy object. `ModelParallelStrategy` bypasses the CheckpointIO plugin, so that cannot do it."""
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        vars(strategy).update(save_checkpoint=partial(_save, strategy), load_checkpoint=partial(_load, strategy, check))
