@@ -1,0 +1,154 @@
+"""Runs tiny models through the real Trainer, and records what each optimizer step saw."""
+
+import copy
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import dense
+import lightning as L
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny_models import tiny_model
+from tiny_vlms import word_tokenizer
+from torch.distributed.tensor import DTensor
+
+from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+from lightning_grpo.rollout import Completion, Rollout
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% if tools %} w9 {% endif %}{% for m in messages %}"
+    " {{ {'system': 'w4', 'user': 'w5', 'assistant': 'w6', 'tool': 'w7'}[m.role] }} "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else 'IMAGE' }} {% endfor %}{% endif %} </s>{% endfor %}"
+    "{% if add_generation_prompt %} w6 {% endif %}"
+)
+MAX_NEW_TOKENS = 12
+QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+
+
+def tokenizer():
+    words = word_tokenizer()
+    words.chat_template = CHAT_TEMPLATE
+    return words
+
+
+def words(count, seed=0):
+    return " ".join(f"w{n}" for n in random.Random(seed).choices(range(10, 120), k=count))
+
+
+def rows(*lengths):
+    return [{"prompt": words(length, seed), "number": seed} for seed, length in enumerate(lengths or (14, 5, 21))]
+
+
+def varied(completion, completion_ids):
+    """A reward that differs within nearly every group."""
+    return sum(completion_ids) % 17 / 4
+
+
+def adapted(model, **options):
+    """With an adapter that is not zero, so that both of its halves have a gradient."""
+    torch.manual_seed(1)
+    config = LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options)
+    return get_peft_model(model, config)
+
+
+def save_tiny(folder, model_type="llama", **overrides):
+    tiny_model(model_type, **overrides).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+class Scripted(Rollout):
+    """An engine whose completions depend on the prompt alone: of unequal length, and truncated at the limit."""
+
+    def __init__(self, lengths=(1, 12, 7, 3, 12, 2, 9, 5)):
+        self.lengths = lengths
+
+    def generate(self, requests, sampling):
+        def one(request, member):
+            lengths = self.lengths(request) if callable(self.lengths) else self.lengths
+            length = lengths[member % len(lengths)]
+            ids = random.Random(f"{request.ids} {member}").choices(range(10, 120), k=length)
+            return Completion(ids, [-5.0] * length, truncated=length >= request.max_new_tokens)
+
+        return [[one(request, member) for member in range(len(request.seeds))] for request in requests]
+
+
+def full(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+
+
+def weights_of(model):
+    return {name: full(weight) for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@dataclass
+class Step:
+    groups: list
+    weights: dict
+    gradient: dict
+
+
+class Recorder(L.Callback):
+    def __init__(self):
+        self.steps, self.logged, self.groups = [], [], []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        named = [(name, weight) for name, weight in module.model.named_parameters() if weight.requires_grad]
+        gradient = {name: full(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in named}
+        self.steps.append(Step(module.groups, weights_of(module.model), gradient))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.groups.append(module.groups)
+        self.logged.append({name: float(value) for name, value in trainer.callback_metrics.items()})
+
+
+def module_for(model, **arguments):
+    defaults = dict(
+        rewards=[varied],
+        sampling=Sampling(num_generations=4, max_new_tokens=MAX_NEW_TOKENS),
+        optimizer=partial(torch.optim.SGD, lr=0.05),
+        seed=0,
+    )
+    if not isinstance(model, str):
+        defaults["processor"] = tokenizer()
+    return GRPOModule(model, **defaults | arguments)
+
+
+def trainer_for(**options):
+    return L.Trainer(**{"max_steps": 1, "accelerator": "cpu", "num_sanity_val_steps": 0, **QUIET} | options)
+
+
+def fit(model, data=None, callbacks=(), trainer=None, ckpt_path=None, **arguments):
+    """Returns the Recorder, with `module`, `trainer`, and `plain`: a copy of the model from before."""
+    run = Recorder()
+    run.plain = None if isinstance(model, str) else copy.deepcopy(model)
+    run.module = module_for(model, **arguments)
+    run.trainer = trainer_for(callbacks=[*callbacks, run], **trainer or {})
+    data = rows() if data is None else data
+    data = PromptDataModule(data, batch_size=len(data), shuffle=False) if isinstance(data, list) else data
+    run.trainer.fit(run.module, data, ckpt_path=ckpt_path)
+    return run
+
+
+def lines_of(groups, reward=varied, mask_truncated=False, inputs=None):
+    """For the dense reference, with advantages of its own."""
+    lines = []
+    for group in groups:
+        rewards = [reward(completion.text, completion.ids) for completion in group.completions]
+        for completion, advantage in zip(group.completions, dense.advantages(rewards), strict=True):
+            mask = [has_loss and not (mask_truncated and completion.truncated) for has_loss in completion.loss_mask]
+            extra = inputs(group) if inputs else {}
+            lines.append(dense.Line(group.prompt.ids, completion.ids, advantage, mask, inputs=extra))
+    return lines
+
+
+def error_of(run, step=0, old=None, lines=None, **settings):
+    """How far a step's gradient is from the dense one. `old` is the step whose weights sampled, if another."""
+    models = {name: dense.with_weights(run.plain, run.steps[i].weights) for name, i in (("now", step), ("first", 0))}
+    sampler = None if old is None else dense.with_weights(run.plain, run.steps[old].weights)
+    if lines is None:
+        lines = lines_of(run.steps[step].groups, mask_truncated=settings.get("mask_truncated_completions", False))
+    expected = dense.gradient(models["now"], lines, sampler, models["first"], max_new_tokens=MAX_NEW_TOKENS, **settings)
+    return dense.relative_error(run.steps[step].gradient, expected)
