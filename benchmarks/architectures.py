@@ -7,9 +7,9 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import resource
 import sys
-import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +22,8 @@ import harness  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from tiny_models import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, tiny_model  # noqa: E402
+
+from lightning_grpo import UnsupportedModelError  # noqa: E402
 
 TOLERANCE = 1e-4
 MARK = "<!-- sweep -->"
@@ -59,8 +61,8 @@ def examine(name: str, limit: int) -> dict[str, object]:
         for checkpointing in (False, True):
             future = child.submit(in_child, limit, trial, name, checkpointing)
             if error := future.exception():
-                trace = "".join(traceback.format_exception(error))
-                return {"name": name, "verdict": "raises", "why": str(error).split("\n")[0], "trace": trace}
+                verdict = "is refused" if isinstance(error, UnsupportedModelError) else "raises"
+                return {"name": name, "verdict": verdict, "why": re.split(r"[:\n]", str(error))[0]}
             results.append(future.result())
     worst = {key: max(result[key] for result in results) for key in ("error", "sampler")}
     right = worst["error"] < TOLERANCE and worst["sampler"] < 1e-3

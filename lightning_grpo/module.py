@@ -145,7 +145,7 @@ class GRPOModule(L.LightningModule):
         self.before_checks: list[Callable[[Policy], None]] = []
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
-        self.longest_prompt: Prompt | None = None
+        self.known_prompts: list[Prompt] = []  # some of the data, the longest among them
 
     @property
     def model(self) -> Any:
@@ -206,7 +206,7 @@ class GRPOModule(L.LightningModule):
         """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
         if self._collector is None:
             policy, self._progress = self.loaded_policy(), RolloutProgress(self.trainer)
-            self._collector, self.longest_prompt = assembly.build_collector(self, policy, self._progress)
+            self._collector, self.known_prompts = assembly.build_collector(self, policy, self._progress)
             parts = self.rollout, self.ranks, self.recovery, self._metrics
             self._updater = Updater(policy, self.reference, self.loss, self.sampling, *parts)
         return self._collector

@@ -3,18 +3,21 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_grpo.errors import NonFiniteError, UnsupportedModelError, is_out_of_memory
+from lightning_grpo.messages import log
 from lightning_grpo.policy import anatomy
 from lightning_grpo.policy.attention import ROUTED
 from lightning_grpo.policy.dtypes import HALF, CastInputs, Float32Arithmetic
 from lightning_grpo.policy.head import FusedHead, Head, ModuleHead
 from lightning_grpo.policy.head_probe import measure_transform
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
+from lightning_grpo.policy.loading import fall_back_to_sdpa
 from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
@@ -107,6 +110,37 @@ def check_finite(network: Network) -> None:
         raise NonFiniteError("The model's log-probs are not finite, before any training.")
 
 
+def check_causal(network: Network) -> None:
+    """A token must score the same alone, before later tokens, and before padding. Without that no layout is right."""
+    (long,) = run = probe_run(network, 7, 9)
+    long.scored = [0, 1, 2]
+    short = Sample(long.prompt, long.ids[:3], long.scored)
+    require_close(
+        _plain_logprobs(network, [[*run, short]]),
+        _plain_logprobs(network, [[short]]).repeat(2),
+        f"{type(network.base).__name__} is not causal: a token's score depends on what follows it, so the policy in "
+        "training would not be the one that sampled. Use a causal model, or set is_decoder or causal in its config.",
+    )
+
+
+def check_attention(network: Network) -> None:
+    """A fused kernel may refuse this model's head size, dtype or mask, and may do so only in the backward pass."""
+    if (name := network.own_attention) in ("eager", "sdpa"):
+        return
+
+    def trains() -> None:
+        with torch.enable_grad(), network.running(), embeddings_as_leaves(network) as leaves:
+            network.score([probe_run(network, 6, 3, 2)], 1.0, layout=PaddedLayout())[0].logprobs.sum().backward(
+                inputs=leaves
+            )
+
+    _, chosen = first_that_holds(
+        "attn_implementation", "auto", [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
+    )
+    if chosen != name:
+        log.warning("Attention falls back to %s.", chosen)
+
+
 def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
     module = network.base.get_output_embeddings()
     ids = torch.tensor([probe_run(network, 6, 1)[0].prompt.ids], device=network.device)
@@ -136,6 +170,7 @@ def check_row_length(network: Network, length: int) -> None:
     if not logprobs.isfinite().all():
         raise NonFiniteError("The model's log-probs are not finite.")
     if not torch.allclose(*logprobs.chunk(2), rtol=2e-5, atol=1e-4):
+        network.reads_row_index = True
         raise UnsupportedModelError("a token's score depends on its place in the row")
 
 

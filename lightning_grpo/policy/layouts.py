@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_grpo.policy.attention import ROUTED
 from lightning_grpo.policy.cache import DifferentiableCache
-from lightning_grpo.policy.tree import TreeAttention
+from lightning_grpo.policy.tree import BLOCK_ENTRIES, TreeAttention
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ class Layout(ABC):
     def tokens(self, batch: MicroBatch) -> int:
         """How many tokens the model computes, padding included."""
 
+    def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
+        """How many tokens' keys and values are copied for completions to attend to."""
+        return 0
+
+    def scores(self, batch: MicroBatch) -> int:
+        """How many attention scores each head stores, if its kernel stores them."""
+        return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for run in batch for s in run)
+
     @abstractmethod
     def run(self, network: "Network", batch: MicroBatch) -> States: ...
 
@@ -58,6 +66,17 @@ class SharedLayout(Layout):
     def tokens(self, batch: MicroBatch) -> int:
         return sum(len(run[0].prompt.ids) + sum(len(sample.ids) for sample in run) for run in batch)
 
+    def _tree(self, batch: MicroBatch, eager: bool) -> TreeAttention:
+        shape = [(len(run[0].prompt.ids), [len(sample.ids) for sample in run]) for run in batch]
+        return TreeAttention(shape, merge=self.merge and not eager)
+
+    def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
+        return sum(part.trunk + sum(part.lengths) for part in self._tree(batch, eager).segments if part.trunk)
+
+    def scores(self, batch: MicroBatch) -> int:
+        sizes = ((sum(part.lengths), part.trunk) for part in self._tree(batch, eager=True).segments)
+        return sum(min(queries * (trunk + queries), BLOCK_ENTRIES) for queries, trunk in sizes)
+
     def run(self, network: "Network", batch: MicroBatch) -> States:
         ids: list[int] = []
         rows: list[int] = []
@@ -72,11 +91,10 @@ class SharedLayout(Layout):
                 rows += _predictors(sample, last_of_prompt, len(ids))
                 positions.append(whole[..., len(prompt.ids) : len(prompt.ids) + len(sample.ids)])
                 ids += sample.ids
-        shape = [(len(run[0].prompt.ids), [len(sample.ids) for sample in run]) for run in batch]
         states, router_loss = network.states(
             torch.tensor([ids], device=network.device),
             pictures_of=batch[0][0].prompt,
-            handler=TreeAttention(shape, merge=self.merge and not network.eager_attention),
+            handler=self._tree(batch, network.eager_attention),
             position_ids=torch.cat(positions, -1).to(network.device),
         )
         return States(states[0], rows, router_loss)
@@ -91,6 +109,10 @@ class CachedLayout(Layout):
     def tokens(self, batch: MicroBatch) -> int:
         (run,) = batch
         return len(run[0].prompt.ids) + len(run) * max(len(sample.ids) for sample in run)
+
+    def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
+        (run,) = batch
+        return (len(run) - 1) * len(run[0].prompt.ids)
 
     def run(self, network: "Network", batch: MicroBatch) -> States:
         (run,) = batch

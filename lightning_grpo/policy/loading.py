@@ -38,15 +38,16 @@ def is_adapter(name: str, model_kwargs: dict[str, Any]) -> bool:
     return find_adapter_config_file(name, **where) is not None
 
 
-def _runs_on(implementation: Any, device: torch.device) -> bool:
+def _runs_on(implementation: Any, device: torch.device, model_class: Any = None) -> bool:
     """Whether an attention implementation can train here. Flex has no backward pass on a CPU."""
     name = str(implementation)
     if "flash" not in name and "flex" not in name:
         return True
     installed = getattr(transformers.utils, f"is_flash_attn_{name[-1]}_available", None)
-    if device.type != "cpu" and (installed is None or "/" in name or installed()):
+    supported = getattr(model_class, "_supports_flash_attn" if "flash" in name else "_supports_flex_attn", True)
+    if supported and device.type != "cpu" and (installed is None or "/" in name or installed()):
         return True
-    log.warning("%s cannot train on this %s, so attention falls back to SDPA.", name, device.type)
+    log.warning("%s cannot train this model on this %s, so attention falls back to SDPA.", name, device.type)
     return False
 
 
@@ -66,7 +67,10 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
         return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
     config = AutoConfig.from_pretrained(name, **hub)
     options = dict(options) if "torch_dtype" in options else {"dtype": dtype, **options}
-    if not _runs_on(options.get("attn_implementation"), device):
+    sees = type(config) in AutoModelForImageTextToText._model_mapping
+    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    auto = AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM
+    if not _runs_on(options.get("attn_implementation"), device, auto._model_mapping.get(type(config), None)):
         del options["attn_implementation"]
     if isinstance(options.get("quantization_config"), dict):  # from a YAML
         options["quantization_config"] = transformers.BitsAndBytesConfig(**options["quantization_config"])
@@ -74,9 +78,7 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
         options.setdefault("device_map", {"": device})
     elif skeleton:
         options["device_map"] = "meta"
-    sees = type(config) in AutoModelForImageTextToText._model_mapping
-    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
-    return (AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM).from_pretrained(name, **options)
+    return auto.from_pretrained(name, **options)
 
 
 def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from lightning_grpo.policy import anatomy, attention, compat, savings
 from lightning_grpo.policy.dtypes import default_float32
 from lightning_grpo.policy.head import Head
-from lightning_grpo.policy.layouts import Layout, PaddedLayout
+from lightning_grpo.policy.layouts import Layout, PaddedLayout, States
 from lightning_grpo.policy.settings import Sizes
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.policy.tiles import TokenScores
@@ -33,6 +33,7 @@ class Network:
         self.head = Head()
         self.layout: Layout = PaddedLayout()
         self.router_loss = False
+        self.reads_row_index = False  # it counts a token's place from the row's start, whatever its position id
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
         self._configs = anatomy.text_configs(self.base)
         self._cache_argument = compat.cache_argument(self.base)
@@ -127,7 +128,9 @@ class Network:
     ) -> tuple[TokenScores, Tensor | None]:
         """Scores the tokens with loss, in the order of the samples. Also returns the router loss."""
         states = (layout or self.layout).run(self, batch)
+        return self.score_states(states, batch, temperature, entropy), states.router_loss
+
+    def score_states(self, states: States, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
         targets = [sample.ids[index] for run in batch for sample in run for index in sample.scored]
         rows, ids = torch.tensor([states.rows, targets], device=self.device)
-        scores = self.head.score(states.values, rows, ids, temperature, entropy, self.sizes.head_tile)
-        return scores, states.router_loss
+        return self.head.score(states.values, rows, ids, temperature, entropy, self.sizes.head_tile)

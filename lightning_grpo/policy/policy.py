@@ -51,13 +51,15 @@ class Policy(nn.Module):
 
     def choose_paths(self) -> None:
         network, paths = self.network, self.paths
-        self.chosen = self(lambda: self._choose(network, paths))
+        self.chosen = self.probe(partial(self._choose, network, paths))
         if paths.compile_layers:
             network.compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in network.layers}
 
     def _choose(self, network: Network, paths: Paths) -> dict[str, str]:
         network.head = Head()
+        checks.check_attention(network)
         checks.check_finite(network)
+        checks.check_causal(network)
         hooked = partial(checks.hooked_head, network, compile=paths.compile_head)
         heads = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
         network.head, head = checks.first_that_holds("paths.head", paths.head, heads)
@@ -79,15 +81,15 @@ class Policy(nn.Module):
         network = self.network
         if isinstance(network.layout, SharedLayout) and row_length > self._checked_length:
             try:
-                self(lambda: checks.check_row_length(network, row_length * 5 // 4))
+                self.probe(partial(checks.check_row_length, network, row_length * 5 // 4))
                 self._checked_length = row_length * 5 // 4
             except UnsupportedModelError as error:
                 choose = partial(checks.first_that_holds, "paths.layout", "auto", self._layouts()[1:])
-                network.layout, self.chosen["layout"] = self(choose)
+                network.layout, self.chosen["layout"] = self.probe(choose)
                 log.warning("In rows of %d tokens %s, so the layout is now %s.", row_length, error, network.layout.name)
         if network.sizes.mlp_slice_tokens and not self._checked_slices:
             ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
-            holds, why = self(partial(checks.first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
+            holds, why = self.probe(partial(checks.first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
             self._checked_slices = True
             if not holds:
                 network.mlps = []
@@ -108,6 +110,10 @@ class Policy(nn.Module):
         """Runs any number of forward passes without gradients. All ranks must call it."""
         with torch.inference_mode(False), torch.no_grad():
             return work()
+
+    def probe(self, work: Callable[[], T]) -> T:
+        """Runs made-up work that is the same on all ranks, which must all call it."""
+        return self(work)
 
     def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, Tensor]:
         """Each sample's log-probs, or its entropies. Needs `inference()` around it."""

@@ -67,13 +67,14 @@ class ShardedPolicy(Policy):
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return int(value)
 
-    def choose_paths(self) -> None:
-        super().choose_paths()
+    def probe(self, work: Callable[[], T]) -> T:
+        results: list[T] = []  # FSDP2 would copy a returned value in its search for tensors
+        self(lambda: results.append(work()))
         self.reshard()
+        return results[0]
 
     def check_for(self, row_length: int) -> None:
         super().check_for(self._most(row_length))
-        self.reshard()
 
     def inference(self, work: Callable[[], T]) -> T:
         """A rank announces each forward pass. One that has finished answers with empty passes until all have."""
@@ -90,10 +91,7 @@ class ShardedPolicy(Policy):
                     network.states(torch.tensor([checks.probe_run(network, 2, 1)[0].prompt.ids], device=network.device))
             return result
 
-        results: list[T] = []  # FSDP2 would copy a returned value in its search for tensors
-        super().inference(lambda: self(lambda: results.append(in_step())))
-        self.reshard()
-        return results[0]
+        return super().inference(lambda: self.probe(in_step))
 
     @contextmanager
     def _in_step(self, passes: int) -> Iterator[None]:

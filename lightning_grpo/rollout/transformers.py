@@ -58,9 +58,11 @@ class TransformersRollout(Rollout):
         network = self.context.policy.network
         if isinstance(decoder, SharedDecoder) and not isinstance(network.layout, SharedLayout):
             raise UnsupportedModelError("it needs the shared layout")
-        runs = [checks.probe_run(network, 13, 2, 4), checks.probe_run(network, 5, 5, seed=1)]
+        if isinstance(decoder, CachedDecoder) and decoder.mix and network.reads_row_index:
+            raise UnsupportedModelError("padding would shift its tokens")
+        runs = [checks.probe_run(network, 21, 2, 4), checks.probe_run(network, 5, 9, seed=1)]
         samples = [sample for run in runs for sample in run]
-        requests = [Request(run[0].prompt, [], 5) for run in runs]
+        requests = [Request(run[0].prompt, [], 9) for run in runs]
         groups = [[Draft(request, random.Random()) for _ in run] for request, run in zip(requests, runs, strict=True)]
         script = dict(zip((draft for group in groups for draft in group), samples, strict=True))
 
@@ -70,7 +72,7 @@ class TransformersRollout(Rollout):
                 draft.logprobs.append(float(row[draft.ids[-1]]))
                 draft.stopped = draft.ids == script[draft].ids
 
-        with shadow(network.sizes, prefill_tokens=9, generation_batch=3), checks.exactly(network, decoder.attention):
+        with shadow(network.sizes, prefill_tokens=12, generation_batch=3), checks.exactly(network, decoder.attention):
             decoder.run(network, groups, follow)
         with checks.exactly(network):
             plain = network.score(runs, 1.0, layout=PaddedLayout())[0].logprobs.cpu()

@@ -101,8 +101,8 @@ def _state(trainer: L.Trainer) -> TrainerState:
     return TrainerState(trainer.global_step, steps, trainer.current_epoch + share, trainer.max_epochs or 0, *zero)
 
 
-def build_collector(module: "GRPOModule", policy: Policy, progress: RolloutProgress) -> tuple[Collector, Prompt | None]:
-    """Checks the prompts, then the model's paths, then starts the engine. Also returns the longest prompt known."""
+def build_collector(module: "GRPOModule", policy: Policy, progress: RolloutProgress) -> tuple[Collector, list[Prompt]]:
+    """Checks the prompts, then the model's paths, then starts the engine. Also returns the prompts that it checked."""
     base, trainer, episodes = policy.network.base, module.trainer, module.episodes
     sees = bool(anatomy.tower_of(base))
     encoder = PromptEncoder(
@@ -144,4 +144,4 @@ def build_collector(module: "GRPOModule", policy: Policy, progress: RolloutProgr
     collector = Collector(
         module.rollout, encoder, module.scorer, module.loss, episodes, module.recovery, partial(_state, trainer)
     )
-    return collector, max(prompts, key=lambda prompt: len(prompt.ids), default=None)
+    return collector, prompts

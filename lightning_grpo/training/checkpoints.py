@@ -35,7 +35,7 @@ def plain(value: Any) -> Any:
 
 
 def fingerprint(model: Any) -> dict[str, list[float]]:
-    """A few values from across the frozen weights. Two models of one shape differ in them; one in two dtypes hardly does.
+    """A few frozen values. Two models of one shape differ in them; one model in two dtypes hardly does.
 
     Under FSDP2 all ranks must call it.
     """

@@ -72,7 +72,7 @@ class Collector:
             whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
             require(
                 fits and whole,
-                f"{type(self.rollout).__name__} must return a completion for each seed, with a log-prob for each token.",
+                f"{type(self.rollout).__name__} must return a completion a seed, with a log-prob a token.",
             )
             return results
 

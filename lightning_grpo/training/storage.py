@@ -108,6 +108,6 @@ def _load(
 
 
 def guard_checkpoints(strategy: Strategy, check: Callable[[Any], None]) -> None:
-    """Changes this one strategy object. `ModelParallelStrategy` bypasses the CheckpointIO plugin, so that cannot do it."""
+    """Changes this one strategy object, since `ModelParallelStrategy` bypasses the CheckpointIO plugin."""
     if type(strategy.checkpoint_io) is TorchCheckpointIO:
         vars(strategy).update(save_checkpoint=partial(_save, strategy), load_checkpoint=partial(_load, strategy, check))

@@ -56,10 +56,7 @@ class Updater:
         plan = [samples[start:end] for start, end in pairwise(cuts)]
 
         active = self._active(samples)
-        # A sequence alone in its row has no offset to go wrong.
-        packed = [batch for batch in self.policy.micro_batches(active) if sum(map(len, batch)) > 1]
-        longest = max(map(self.policy.network.layout.tokens, packed), default=0)
-        self.recovery.attempt("scoring", partial(self.policy.check_for, longest))
+        self.recovery.attempt("scoring", partial(self._check_rows, active))
         if self.reference is not None:
             with self.metrics.timing("reference"), self.reference.in_place_of(self.policy):
                 for sample, logprobs in self._evaluate(active).items():
@@ -68,6 +65,11 @@ class Updater:
             for sample, logprobs in self._evaluate(self._active(samples[cuts[1] :])).items():
                 sample.old_logprobs = logprobs
         return plan
+
+    def _check_rows(self, samples: list[Sample]) -> None:
+        # A sequence alone in its row has no offset to go wrong.
+        packed = [batch for batch in self.policy.micro_batches(samples) if sum(map(len, batch)) > 1]
+        self.policy.check_for(max(map(self.policy.network.layout.tokens, packed), default=0))
 
     def _active(self, samples: list[Sample]) -> list[Sample]:
         """Those that can add a gradient."""
@@ -88,7 +90,7 @@ class Updater:
         return int((every >= np.float32(threshold)).sum())
 
     def backward(self, samples: list[Sample], scale: Callable[[Tensor], Tensor]) -> Tensor:
-        """Leaves on the weights this rank's gradient, such that the mean over ranks is the update's. Returns its loss."""
+        """Leaves this rank's gradient on the weights; the mean over ranks is the update's. Returns its loss."""
         active, tokens = self._active(samples), sum(len(sample.scored) for sample in samples)
         counts = self.ranks.gather((len(samples), tokens, len(active)))
         sequences, all_tokens, all_active = map(sum, zip(*counts, strict=True))

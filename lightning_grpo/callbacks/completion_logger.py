@@ -1,0 +1,106 @@
+"""Shows what the model writes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+from lightning_grpo.errors import require_counts
+from lightning_grpo.messages import log
+from lightning_grpo.reporting import report, tables
+from lightning_grpo.reporting.entries import entries_of, thumbnails
+
+GROUPS_IN_REPORT = 3
+COMPLETIONS_IN_REPORT = 8
+
+
+class CompletionLogger(L.Callback):
+    """Appends every completion to `completions.jsonl`, shows a group now and then, and writes `report.html` at the end.
+
+    Args:
+        dirpath: For both files; by default the Trainer's log folder.
+        every_n_steps: How often a group is printed, and the batch sent to TensorBoard or W&B. Validation always is.
+        terminal: Whether to print.
+        max_characters: A longer text loses its middle in the terminal.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        every_n_steps: int = 10,
+        terminal: bool = True,
+        max_characters: int = 600,
+    ) -> None:
+        require_counts(every_n_steps=every_n_steps, max_characters=max_characters)
+        self.dirpath, self.every_n_steps = dirpath, every_n_steps
+        self.terminal, self.max_characters = terminal, max_characters
+        self.history: list[dict[str, Any]] = []
+        self.early: dict[str, list[Any]] = {}
+        self.late: dict[str, list[Any]] = {}
+        self.folder: Path | None = None
+
+    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        self.folder = Path(self.dirpath or trainer.log_dir or "")
+        if trainer.is_global_zero:
+            self.folder.mkdir(parents=True, exist_ok=True)
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._step = trainer.global_step + 1
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        stepped = trainer.global_step >= self._step
+        due = stepped and (self._step == 1 or self._step % self.every_n_steps == 0)
+        self._take(trainer, pl_module, "train", self._step, show=due, keep=True)
+        if stepped:
+            self._record(pl_module, "train", self._step)
+
+    def on_validation_batch_end(  # type: ignore[override]
+        self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
+    ) -> None:
+        if not trainer.sanity_checking:
+            self._take(trainer, pl_module, "val", trainer.global_step, show=batch_idx == 0, keep=batch_idx == 0)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._record(pl_module, "val", trainer.global_step)
+
+    def _record(self, module: Any, stage: str, step: int) -> None:
+        values = {name: module.logged[name] for name in report.CURVES if name in module.logged}
+        self.history.append({"stage": stage, "step": step, **values})
+
+    def _take(self, trainer: L.Trainer, module: Any, stage: str, step: int, show: bool, keep: bool) -> None:
+        """All ranks must call it."""
+        own = [entries_of(group, stage, step) for group in module.groups]
+        groups = [group for some in module.ranks.gather(own) for group in some]
+        if not (trainer.is_global_zero and groups and self.folder):
+            return
+        entries = [entry for group in groups for entry in group]
+        with (self.folder / "completions.jsonl").open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(entry) + "\n" for entry in entries)
+        if keep and own:
+            pairs = zip(own[:GROUPS_IN_REPORT], module.groups, strict=False)
+            self.late[stage] = [{"entries": e[:COMPLETIONS_IN_REPORT], "images": thumbnails(g)} for e, g in pairs]
+            self.early.setdefault(stage, self.late[stage])
+        if show:
+            for logger in trainer.loggers:
+                tables.log_table(logger, entries)
+            if self.terminal:  # a group with signal says more
+                telling = next((group for group in groups if any(entry["advantage"] for entry in group)), groups[0])
+                tables.print_group(telling, self.max_characters)
+
+    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        if self.history and self.folder and trainer.is_global_zero and pl_module.policy is not None:
+            base = pl_module.policy.network.base
+            page = report.render(str(base.name_or_path or type(base).__name__), self.history, self.early, self.late)
+            (self.folder / "report.html").write_text(page, encoding="utf-8")
+            log.info("The report is in %s.", self.folder / "report.html")
+
+    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "early": self.early, "late": self.late}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history, self.early, self.late = state_dict["history"], state_dict["early"], state_dict["late"]

@@ -1,0 +1,93 @@
+"""Float32 where half precision is not enough."""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from lightning_grpo.messages import log
+from lightning_grpo.policy.dtypes import in_float32
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.savings import wrapped
+from lightning_grpo.policy.shadow import shadow
+
+
+class DtypeAlignment(L.Callback):
+    """Under fp16, finds the blocks that overflow and runs them in float32. It can also keep the head in float32.
+
+    The module itself keeps trainable weights and rotary frequencies in float32, and casts the inputs that meet them.
+
+    Args:
+        float32_head: Compute the head's products in float32, under any precision.
+    """
+
+    def __init__(self, float32_head: bool = False) -> None:
+        self.float32_head = float32_head
+        self.in_float32: list[str] = []  # the names of the blocks that overflowed
+        self._blocks: dict[str, nn.Module] = {}
+        self._peaks: dict[str, Tensor] = {}  # in the order in which the blocks run
+        self._undo = ExitStack()
+
+    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        pl_module.before_checks.append(self._install)
+        pl_module.recovery.for_overflow.append(self._widen_culprit)
+        self._undo.callback(pl_module.before_checks.remove, self._install)
+        self._undo.callback(pl_module.recovery.for_overflow.remove, self._widen_culprit)
+
+    def _install(self, policy: Policy) -> None:
+        network = policy.network
+        self._undo.enter_context(shadow(policy, float32_head=self.float32_head))
+        if network.autocast != torch.float16:
+            return
+        children = {child for layer in network.layers for child in layer.children()}
+        self._blocks = {name: block for name, block in network.base.named_modules() if block in children}
+        for name, block in self._blocks.items():
+            self._undo.enter_context(block.register_forward_hook(partial(self._watch, name)))
+            if name in self.in_float32:
+                self._widen(block)
+
+    def _watch(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+        """Keeps each block's largest output on the device. It is read only after something was not finite."""
+        value = output[0] if isinstance(output, tuple) else output
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+            peak = torch.linalg.vector_norm(value.detach(), math.inf, dtype=torch.float32)
+            self._peaks[name] = torch.maximum(self._peaks[name], peak) if name in self._peaks else peak
+
+    def _widen(self, block: nn.Module) -> None:
+        self._undo.enter_context(wrapped([block], in_float32))
+        for module in block.modules():
+            if "compute_dtype" in vars(module):  # a 4-bit layer would narrow its input again
+                self._undo.enter_context(shadow(module, compute_dtype=torch.float32, compute_type_is_set=True))
+
+    def _widen_culprit(self, phase: str) -> bool:
+        peaks, self._peaks = {name: float(peak) for name, peak in self._peaks.items()}, {}
+        names, broken = list(peaks), [name for name, peak in peaks.items() if not math.isfinite(peak)]
+        if not broken:
+            return False
+        # All that follows an overflow is spoilt too. If the first is wide already, the sum before it overflowed.
+        first = names.index(broken[0])
+        suspects = [name for name in reversed(names[max(0, first - 2) : first + 1]) if name not in self.in_float32][:1]
+        if suspects and phase == "update":  # each try would cost a step, so the later layers' twins go at once
+            kind = suspects[0].rpartition(".")[2]
+            suspects += [name for name in broken[1:] if name.endswith(f".{kind}") and name not in self.in_float32]
+        for name in suspects:
+            self.in_float32.append(name)
+            self._widen(self._blocks[name])
+            log.warning("%s overflows in fp16, so it now runs in float32.", name)
+        return bool(suspects)
+
+    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        self._undo.close()
+
+    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._undo.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_float32": list(self.in_float32)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.in_float32 = list(state_dict["in_float32"])

@@ -1,0 +1,131 @@
+"""Measures on short made-up inputs what the model's work costs. No weight, gradient or random state changes."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_grpo.memory.meter import Meter
+from lightning_grpo.policy import anatomy, checks
+from lightning_grpo.policy.head import FusedHead
+from lightning_grpo.policy.layouts import Layout, SharedLayout
+from lightning_grpo.policy.network import Network
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.ranks import Ranks
+from lightning_grpo.records import MicroBatch, Prompt
+from lightning_grpo.rollout.base import Request
+from lightning_grpo.rollout.decoders import Decoder
+from lightning_grpo.rollout.sampler import Draft
+
+PROBE_TILE = (64, 2048)
+PROBE_SLICE = 16
+
+
+@dataclass(frozen=True)
+class UpdateCost:
+    """Bytes for each term of `load`, at two moments: as the head runs, and as the layers run backward."""
+
+    phases: np.ndarray  # [2, terms]
+
+    def __call__(self, terms: np.ndarray, tile_bytes: int) -> float:
+        at_head, in_layers = self.phases @ terms
+        return max(at_head + tile_bytes, in_layers)
+
+    @property
+    def per_token(self) -> float:
+        return float(self.phases[:, 1].max())
+
+
+@dataclass(frozen=True)
+class GenerationCost:
+    cache_per_token: float
+    state_per_row: float  # of recurrent layers
+    prefill_per_token: float
+    fixed: float
+
+
+def load(network: Network, batch: MicroBatch, layout: Layout | None = None) -> np.ndarray:
+    """What memory grows with: nothing, tokens, copies of keys, and scores where attention stores them."""
+    layout = layout or network.layout
+    scores = layout.scores(batch) if network.eager_attention else 0
+    return np.array([1, layout.tokens(batch), layout.copied_keys(batch, network.eager_attention), scores], dtype=float)
+
+
+def _probe_length(network: Network) -> int:
+    """Recurrent layers pad to whole chunks, which short rows would hide."""
+    wanted = 64 if isinstance(network.layout, SharedLayout) else 256
+    return min(wanted, (anatomy.context_length(network.base.config) or 4 * wanted) // 4)
+
+
+@contextmanager
+def _metered(network: Network, attention: str | None) -> Iterator[Meter]:
+    meter, sizes = Meter(network.device), network.sizes
+    small = {"head_tile": PROBE_TILE, "mlp_slice_tokens": sizes.mlp_slice_tokens and PROBE_SLICE}
+    plain_head = shadow(network.head, **({"compile": False} if isinstance(network.head, FusedHead) else {}))
+    with shadow(sizes, **small), shadow(network, compiled={}), plain_head, network.running(attention), meter:
+        yield meter
+
+
+def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
+    peaks: list[int] = []
+    with torch.enable_grad(), checks.embeddings_as_leaves(network) as leaves:
+        with _metered(network, layout.attention) as meter:
+            states = layout.run(network, batch)
+            states.values.register_hook(lambda _: peaks.append(meter.take_peak()))
+            loss = network.score_states(states, batch, 1.0, entropy=True).logprobs.sum()
+            del states
+            loss.backward(inputs=leaves)
+    return [*peaks, meter.peak]
+
+
+def measure_update(policy: Policy, ranks: Ranks) -> UpdateCost:
+    """With the memory savings that are in force. Under FSDP2 all ranks must call it."""
+    network, n = policy.network, _probe_length(policy.network)
+    layout = SharedLayout(merge=False) if isinstance(network.layout, SharedLayout) else network.layout
+    shapes = [(2, n - 2), (2, 2 * n - 2), (n, *[n // 4] * 4)] + [(2, 3 * n - 2)] * network.eager_attention
+    batches = [[checks.probe_run(network, *shape)] for shape in shapes]
+    batches[2][0][0].scored *= 5  # so that every probe scores about as many tokens as it has
+    peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
+    if policy.sharded:  # the ranks must come to the same choices
+        peaks = ranks.gather(peaks)[0]
+    terms = np.stack([load(network, batch, layout) for batch in batches])
+    return UpdateCost(np.linalg.lstsq(terms, np.array(peaks, dtype=float), rcond=None)[0].T.clip(min=0))
+
+
+def measure_generation(policy: Policy, decoder: Decoder) -> GenerationCost:
+    network, n = policy.network, _probe_length(policy.network)
+
+    def read(length: int) -> tuple[int, int]:
+        """What a prompt leaves behind, and the peak on the way."""
+        draft, seen = Draft(Request(checks.probe_run(network, length, 1)[0].prompt, [0], 1), random.Random(0)), []
+
+        def pick(drafts: list[Draft], logits: Tensor) -> None:
+            seen.append((meter.live, meter.peak))
+            draft.ids.append(0)
+
+        with shadow(network.sizes, prefill_tokens=length), _metered(network, decoder.attention) as meter:
+            decoder.run(network, [[draft]], pick)
+        return seen[0]
+
+    (held, peak), (held_twice, peak_twice) = policy.inference(lambda: (read(n), read(2 * n)))
+    cache = (held_twice - held) / n
+    return GenerationCost(cache, max(0, held - n * cache), max(1, (peak_twice - held_twice) / (2 * n)), peak - held)
+
+
+def measure_pixel(policy: Policy, prompt: Prompt) -> float:
+    """Bytes for one pixel in the tower, with what a trainable one saves for its backward pass."""
+    assert prompt.pictures is not None
+    network, pixels = policy.network, prompt.pictures.pixels([0])
+
+    def encode() -> int:
+        with torch.set_grad_enabled(network.vision.trainable), _metered(network, None) as meter:
+            network.vision.encode(pixels)
+        return meter.peak
+
+    return policy.inference(encode) / (pixels["pixel_values"].numel() // 3)

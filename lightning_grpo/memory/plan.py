@@ -1,0 +1,132 @@
+"""From measured costs and the memory at hand to sizes: the fastest that fit, and smaller ones when they did not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_grpo.memory.costs import GenerationCost, UpdateCost, load
+from lightning_grpo.policy import anatomy
+from lightning_grpo.policy.head import FusedHead
+from lightning_grpo.policy.layouts import fill
+from lightning_grpo.policy.network import Network
+from lightning_grpo.records import Prompt, Row, Sample
+
+MLP_SLICE = 1024
+# Each saving, with about how much longer it makes a token take.
+SAVINGS: list[tuple[dict[str, Any], float]] = [
+    ({}, 1.0),
+    ({"gradient_checkpointing": True}, 1.45),
+    ({"gradient_checkpointing": True, "mlp_slice_tokens": MLP_SLICE}, 1.75),
+    ({"gradient_checkpointing": True, "mlp_slice_tokens": MLP_SLICE, "offload_activations": True}, 2.0),
+]
+_TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
+_LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A step at its largest."""
+
+    prompt: int
+    completion: int
+    generations: int
+    prompts: int
+
+    @property
+    def sequence(self) -> int:
+        return self.prompt + self.completion
+
+    def samples(self) -> list[Sample]:
+        ids = [0] * self.completion
+        prompts = [Prompt(Row("", ""), [0] * self.prompt) for _ in range(min(self.prompts, 64))]
+        return [Sample(prompt, ids, []) for prompt in prompts for _ in range(self.generations)]
+
+
+def vocabulary_of(network: Network) -> int:
+    return len(network.base.get_input_embeddings().weight)
+
+
+def tile_bytes(network: Network, tile: tuple[int, int], tokens: float) -> int:
+    vocabulary = vocabulary_of(network)
+    if isinstance(network.head, FusedHead):
+        return int(min(tokens, tile[0]) * min(vocabulary, tile[1]) * 4 * 2)
+    return int(min(tokens, tile[0] // 8) * vocabulary * 4 * _LOGIT_COPIES)
+
+
+def choose_tile(network: Network, room: float) -> tuple[int, int]:
+    """A CPU is fastest with a tile near its cache, an accelerator with few launches."""
+    tiles = _TILES[1:] if network.device.type == "cpu" else _TILES
+    return next((tile for tile in tiles if tile_bytes(network, tile, tile[0]) <= room / 10), tiles[-1])
+
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    micro_batch_tokens: int
+    peak: float
+    tokens_computed: int
+
+
+def plan_update(network: Network, work: Workload, cost: UpdateCost, room: float) -> UpdatePlan:
+    """The largest useful micro-batch that fits, or else the smallest there is."""
+    sizes, layout, samples = network.sizes, network.layout, work.samples()
+
+    def plan(budget: int) -> UpdatePlan:
+        loads = np.stack([load(network, batch) for batch in fill(samples, layout, budget)])
+        terms, total = loads[loads[:, 1].argmax()], int(loads[:, 1].sum())
+        terms[1:] *= max(1, min(budget, total) / terms[1])  # shorter completions may fill the budget to the brim
+        return UpdatePlan(budget, cost(terms, tile_bytes(network, sizes.head_tile, terms[1])), total)
+
+    if "micro_batch_tokens" in sizes.chosen_by_user:
+        return plan(sizes.micro_batch_tokens)
+    # Past this a larger pass is no faster, unless it saves computing a prompt again.
+    ample = 2048 if network.device.type == "cpu" else 16384
+    whole_group = work.prompt + work.generations * work.completion
+    most = max(ample, min(whole_group, max(work.sequence, 16 * work.prompt)))
+    return plan(largest(lambda budget: plan(budget).peak <= room, work.sequence, most))
+
+
+def largest(fits: Callable[[int], bool], low: int, high: int) -> int:
+    """`low` if nothing fits."""
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low
+
+
+def generation_peak(
+    network: Network, work: Workload, cost: GenerationCost, shared: bool, rows: int, prefill: int
+) -> float:
+    """`shared` says that a group keeps one copy of its prompt's keys."""
+    prompts = min(work.prompts, -(-rows // work.generations) + 1) + (0 if shared else rows)
+    cache = cost.cache_per_token * (prompts * work.prompt + rows * work.completion) + rows * cost.state_per_row
+    logits = rows * vocabulary_of(network) * 4 * _LOGIT_COPIES
+    return cache + max(cost.fixed + logits, min(prefill, work.prompt) * cost.prefill_per_token)
+
+
+def shrunk(network: Network, phase: str, work: Workload) -> dict[str, Any]:
+    """The settings to change after a phase has run out of memory. Empty once there is nothing left to give."""
+    sizes = network.sizes
+    wanted: dict[str, Any] = {}
+    if anatomy.tower_of(network.base):
+        wanted["vision_pixels"] = 1 if (sizes.vision_pixels or 0) <= 1 << 18 else (sizes.vision_pixels or 0) // 4
+    if phase == "generation":
+        wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.prompts * work.generations) // 2)
+        wanted["prefill_tokens"] = min(sizes.prefill_tokens, max(64, min(sizes.prefill_tokens, work.prompt) // 2))
+    else:
+        tile = next((tile for tile in _TILES if tile < tuple(sizes.head_tile)), sizes.head_tile)
+        in_use = min(sizes.micro_batch_tokens, work.prompts * work.generations * work.sequence)
+        halved = max(in_use // 2, work.sequence)
+        wanted["head_tile"] = tile
+        # Recomputing layers is cheaper than repeating a prompt that fills most of each pass.
+        if phase == "update" and not sizes.gradient_checkpointing and halved < max(2 * work.prompt, work.sequence + 1):
+            wanted["gradient_checkpointing"] = True
+        elif halved < in_use:
+            wanted["micro_batch_tokens"] = halved
+        elif sizes.mlp_slice_tokens is None or sizes.mlp_slice_tokens > 64:
+            wanted["mlp_slice_tokens"] = max(64, min(sizes.mlp_slice_tokens or 2 * MLP_SLICE, work.sequence) // 2)
+        elif phase == "update" and network.device.type != "cpu":
+            wanted["offload_activations"] = True
+    now = sizes.values()
+    return {name: value for name, value in wanted.items() if value != now[name]}

@@ -1,0 +1,78 @@
+"""A group as plain data, and its text made harmless."""
+
+import base64
+import io
+import math
+import re
+from typing import Any
+
+from lightning_grpo.records import Group, Messages
+
+Entry = dict[str, Any]  # one completion
+
+# Control characters but for new line and tab, those that reorder text, and lone surrogates.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_THUMBNAIL = (256, 256)
+_MAX_THUMBNAILS = 4
+
+
+def visible(text: str, limit: int | None = None) -> str:
+    """Spells out what a terminal would act on. A text over the limit loses its middle."""
+    if limit is not None and len(text) > limit:
+        text = f"{text[: limit // 2]} […] {text[len(text) - limit // 2 :]}"
+    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float | None) -> str:
+    return "–" if value is None else f"{value:.3g}"
+
+
+def _transcript(messages: str | Messages) -> str:
+    def content(message: dict[str, Any]) -> str:
+        parts = message.get("content", "")
+        return parts if isinstance(parts, str) else " ".join(part.get("text", "[image]") for part in parts)
+
+    return messages if isinstance(messages, str) else "\n".join(f"{m['role']}: {content(m)}" for m in messages)
+
+
+def _plain(value: Any) -> Any:
+    """Only what strict JSON holds."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def entries_of(group: Group, stage: str, step: int) -> list[Entry]:
+    row = group.prompt.row
+    shared = {"stage": stage, "step": step, "row": row.where, "prompt": _transcript(row.prompt)}
+    return [
+        _plain(
+            shared
+            | {
+                "completion": _transcript(completion.turns or completion.text),
+                "reward": group.rewards[i],
+                "rewards": {name: values[i] for name, values in group.scores.items()},
+                "advantage": group.advantages[i] if group.advantages else None,
+                "tokens": len(completion.ids),
+                "truncated": completion.truncated,
+                "extra": {name: values[i] for name, values in group.extras.items()},
+            }
+        )
+        for i, completion in enumerate(group.completions)
+    ]
+
+
+def thumbnails(group: Group) -> list[str]:
+    """JPEG, in base64."""
+    found = []
+    for load in group.prompt.row.images[:_MAX_THUMBNAILS]:
+        image, file = load(), io.BytesIO()
+        image.thumbnail(_THUMBNAIL)
+        image.save(file, "JPEG", quality=85)
+        found.append(base64.b64encode(file.getvalue()).decode())
+    return found
