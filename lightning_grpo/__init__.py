@@ -1,7 +1,7 @@
 """GRPO fine-tuning for Hugging Face language and vision-language models, on PyTorch Lightning."""
 
 from lightning_grpo.data import PromptDataModule
-from lightning_grpo.errors import DataError, NonFiniteError, RewardError, UnsupportedModelError
+from lightning_grpo.errors import DataError, EngineError, NonFiniteError, RewardError, UnsupportedModelError
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective import GRPOLoss, Tokens
 from lightning_grpo.policy.settings import Memory, Paths
@@ -10,6 +10,7 @@ from lightning_grpo.rollout import Environment, Episodes, Sampling
 
 __all__ = [
     "DataError",
+    "EngineError",
     "Environment",
     "Episodes",
     "GRPOLoss",

@@ -9,7 +9,7 @@ from jsonargparse import auto_cli
 from lightning.pytorch.cli import LightningCLI
 
 from lightning_grpo.data import PromptDataModule
-from lightning_grpo.errors import DataError
+from lightning_grpo.errors import DataError, EngineError
 from lightning_grpo.module import GRPOModule
 
 
@@ -72,5 +72,5 @@ def run(args: list[str] | None = None) -> GRPOCommand | None:
 def main() -> None:
     try:
         run()
-    except DataError as error:  # the message says it all; a traceback would bury it
+    except (DataError, EngineError) as error:  # the message says it all; a traceback would bury it
         sys.exit(f"Error: {error}")

@@ -22,6 +22,10 @@ class UnsupportedModelError(ValueError):
     """A model, or a path forced on it, failed its start-up check."""
 
 
+class EngineError(RuntimeError):
+    """A rollout engine is missing, unreachable, or out of step with the policy."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Only accelerators have an error class for it; the CPU allocator, oneDNN and MPS raise RuntimeError.
     signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "could not create a primitive")

@@ -224,7 +224,7 @@ class GRPOModule(L.LightningModule):
         groups = collect(assembly.rows_of(batch, self.trainer, batch_idx))
         if self.dynamic_sampling_rounds:
             groups = collector.replace_flat_groups(groups, batch, self.dynamic_sampling_rounds, collect, metrics)
-        self.rollout.rest()
+        collector.rest()
         attach_advantages(groups, self.loss, self.scorer.weights, self.ranks)
         self.groups = groups
         self._window += groups
@@ -273,7 +273,7 @@ class GRPOModule(L.LightningModule):
         self.groups = collector.collect(rows, self.val_sampling, self._seed, "val", self._val_metrics)
 
     def on_validation_epoch_end(self) -> None:
-        self.rollout.rest()
+        self.prepare().rest()
         self._log("val", self._val_metrics.drain(self.ranks))
 
     def teardown(self, stage: str) -> None:

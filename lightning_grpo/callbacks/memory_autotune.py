@@ -68,7 +68,7 @@ class MemoryAutotune(L.Callback):
             self._tune(trainer, pl_module, training=False)
 
     def _tune(self, trainer: L.Trainer, module: GRPOModule, training: bool) -> None:
-        free = free_bytes(module.device, trainer.num_devices) - module.rollout.reserved_bytes()
+        free = free_bytes(module.device, trainer.num_devices) - module.rollout.reserved_bytes("update")
         free = min(module.ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
         kept = sum(self._standing_bytes(trainer, module, training))
         room, work = free * (1 - self.headroom) - kept, self._workload(trainer, module, training)
@@ -79,6 +79,9 @@ class MemoryAutotune(L.Callback):
             module.sizes.suggest(vision_pixels=max(1, int(room / 2 / per_pixel)))
         if isinstance(module.rollout, TransformersRollout):
             self.predicted_bytes["generation"] = kept + self._tune_generation(module, module.rollout, work, room)
+        else:  # an engine that sleeps must find room beside the optimizer's state when it wakes
+            reserved = module.rollout.reserved_bytes
+            self.predicted_bytes["generation"] = kept + reserved("generation") - reserved("update")
         if training:
             peak, per_token = self._tune_update(module, work, room)
             self.predicted_bytes["update"] = kept + peak
@@ -86,6 +89,7 @@ class MemoryAutotune(L.Callback):
         needed = max(self.predicted_bytes.values(), default=0)
         if needed > free:
             pinned = "".join(f"unset {name}; " for name in sorted(module.sizes.chosen_by_user))
+            pinned += "" if isinstance(module.rollout, TransformersRollout) else "give the engine less memory; "
             raise torch.OutOfMemoryError(
                 f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {_size(needed)} "
                 f"({_size(kept)} of it for gradients and optimizer state), and {_size(free)} is free. What would help: "

@@ -15,7 +15,7 @@ from lightning_grpo.policy.dtypes import default_float32, is_quantised
 from lightning_grpo.policy.sharding import whole
 
 
-def _full_weights(model: Any, trainable_only: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
+def full_weights(model: Any, trainable_only: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Name, the model's own tensor, and its full value. Under FSDP2 all ranks must go through it."""
     buffers = {} if trainable_only else dict(model.named_buffers(remove_duplicate=False))
     persistent = model.state_dict().keys() & buffers.keys()
@@ -36,7 +36,7 @@ def host_state(
     """The weights in host memory, on the ranks that `keep` them. Tied weights stay one tensor."""
     copies: dict[int, Tensor] = {}
     state = {}
-    for name, own, value in _full_weights(model, trainable_only):
+    for name, own, value in full_weights(model, trainable_only):
         if keep:
             if id(own) not in copies:
                 copies[id(own)] = value.to("cpu", dtype if dtype and value.is_floating_point() else value.dtype)

@@ -5,6 +5,8 @@ from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
 from lightning_grpo.rollout.episodes import Environment, Episodes
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.transformers import TransformersRollout
+from lightning_grpo.rollout.vllm.engine import VLLMRollout
+from lightning_grpo.rollout.vllm.server import VLLMServerRollout
 
 __all__ = [
     "Completion",
@@ -15,4 +17,6 @@ __all__ = [
     "RolloutContext",
     "Sampling",
     "TransformersRollout",
+    "VLLMRollout",
+    "VLLMServerRollout",
 ]

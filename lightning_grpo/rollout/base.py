@@ -5,10 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_grpo.errors import EngineError
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Completion, Prompt
 from lightning_grpo.rollout.sampling import Sampling
+
+MAX_FIRST_GAP = 1.0
+MIN_GAP_LIMIT = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,9 @@ class Rollout(ABC):
 
     # True for an engine with its own copy of the weights: its log-probs are then compared with the trainer's.
     separate_weights = False
+    max_gap: float | None = None  # between the two, on average; by default from the first that is seen
     context: RolloutContext
+    _first_gap: float | None = None
 
     def check(self, sampling: Sampling, corrected: bool) -> None:  # noqa: B027
         """Refuses what this engine cannot do, before the model loads."""
@@ -62,14 +68,29 @@ class Rollout(ABC):
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, a completion for each seed. The text is filled in afterwards."""
 
-    def rest(self) -> None:  # noqa: B027
-        """Called when generation is over for this step, to free memory for the update."""
+    def rest(self) -> bool:
+        """Frees memory for the update. Returns whether that dropped the weights, so that a sync must follow."""
+        return False
 
-    def observe_gap(self, gap: float) -> None:  # noqa: B027
+    def observe_gap(self, gap: float) -> None:
         """Gets the mean distance between this engine's log-probs and the trainer's, before the optimizer steps."""
+        first = self._first_gap
+        limit = self.max_gap or (MAX_FIRST_GAP if first is None else max(5 * first, MIN_GAP_LIMIT))
+        if gap > limit:
+            then = (
+                "This is the first step, so it may hold another model"
+                if first is None
+                else f"At first it was {first:.2g}"
+            )
+            raise EngineError(
+                f"The engine's weights may be stale: its log-probs are {gap:.2g} from the trainer's on average, past "
+                f"the limit of {limit:.2g}. {then}. If the gap is honest (bf16, QLoRA, a mixture of experts), raise the "
+                "rollout's max_gap."
+            )
+        self._first_gap = gap if first is None else first
 
-    def reserved_bytes(self) -> int:
-        """Device memory that the engine will take during the update and has not taken yet."""
+    def reserved_bytes(self, phase: str) -> int:
+        """Device memory that the engine will take in "generation" or in the "update", and has not taken yet."""
         return 0
 
     def teardown(self) -> None:  # noqa: B027

@@ -85,6 +85,9 @@ class Collector:
             completion.text = self.encoder.tokenizer.decode(completion.ids, skip_special_tokens=True)
         return groups
 
+    def rest(self) -> None:
+        self.stale = bool(self.rollout.rest()) or self.stale
+
     def has_signal(self, group: Group) -> bool:
         return has_signal(group, self.loss, self.scorer.weights)
 

@@ -1,0 +1,1 @@
+"""Generation through vLLM, which is imported only once it is needed."""

@@ -1,0 +1,91 @@
+"""What an engine in this process and a server share: versions, sampling settings and the checks on what comes back."""
+
+from typing import Any
+
+from packaging.version import Version
+
+from lightning_grpo.errors import DataError, EngineError, require
+from lightning_grpo.records import Completion
+from lightning_grpo.rollout.base import Request, Rollout
+from lightning_grpo.rollout.sampling import Sampling
+
+OLDEST, FIRST_UNSUPPORTED = (0, 32), (0, 36)
+INSTALL = "pip install 'vllm>=0.32,<0.36'"
+_SET_BY_US = ("n", "seed", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "stop_token_ids", "logprobs")
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def check_version(version: str, whose: str) -> None:
+    if not OLDEST <= Version(version).release[:2] < FIRST_UNSUPPORTED:
+        raise EngineError(f"{whose} is version {version}, which is not supported. Run: {INSTALL}")
+
+
+def lora_room(model: Any) -> int:
+    """The smallest `max_lora_rank` that vLLM takes and this adapter fits."""
+    config = model.active_peft_config
+    rank = max([config.r, *config.rank_pattern.values()])
+    return next((room for room in _LORA_RANKS if room >= rank), rank)
+
+
+class VLLMBase(Rollout):
+    separate_weights = True
+
+    def __init__(self, sampling_kwargs: dict[str, Any] | None, max_gap: float | None) -> None:
+        require(max_gap is None or max_gap > 0, f"max_gap={max_gap} must be above 0.")
+        self.sampling_kwargs, self.max_gap = dict(sampling_kwargs or {}), max_gap
+        clashes = [name for name in _SET_BY_US if name in self.sampling_kwargs]
+        require(not clashes, f"sampling_kwargs must not set {', '.join(clashes)}. Use the module's sampling.")
+
+    def check(self, sampling: Sampling, corrected: bool) -> None:
+        require(
+            not (corrected and sampling.is_filtered),
+            "With top_p, top_k or min_p, vLLM reports log-probs of the filtered distribution, which would bias the "
+            "importance weights. Drop the filter, or set loss.vllm_importance_sampling_correction=False.",
+        )
+
+    def check_known(self, setting: str, given: dict[str, Any], known: Any) -> None:
+        unknown = sorted(given.keys() - set(known))
+        require(not unknown, f"{setting} has {', '.join(unknown)}, which this vLLM does not know. Mend or remove it.")
+
+    def parameters(self, request: Request, sampling: Sampling, max_length: int) -> dict[str, Any]:
+        """Arguments of `SamplingParams`. Every one that a checkpoint's generation config could set is given."""
+        if len(request.ids) + request.max_new_tokens > max_length:
+            raise DataError(
+                f"{request.prompt.row.where} needs {len(request.ids) + request.max_new_tokens} tokens, and vLLM's "
+                f"max_model_len is {max_length}. Raise that, or set max_prompt_length."
+            )
+        bias = dict.fromkeys(sorted(self.context.banned_ids), -100.0) | self.sampling_kwargs.get("logit_bias", {})
+        return {
+            "n": len(request.seeds) if sampling.temperature else 1,  # vLLM refuses several greedy ones
+            "seed": request.seeds[0] % 2**48,  # sample i uses seed + i
+            "max_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p or 1.0,
+            "top_k": sampling.top_k or 0,
+            "min_p": sampling.min_p or 0.0,
+            "repetition_penalty": 1.0,
+            "stop": sampling.stop_strings,
+            "stop_token_ids": sorted(self.context.stop_ids | set(sampling.stop_token_ids or ())),
+            "skip_special_tokens": False,  # or a stop string among them is never seen
+            "logprobs": 0,
+            **self.sampling_kwargs,
+            "logit_bias": bias or None,
+        }
+
+    @staticmethod
+    def prompt_ids(request: Request) -> list[int]:
+        """vLLM expands each image's placeholder itself."""
+        pictures = request.prompt.pictures
+        return request.ids if pictures is None else pictures.unexpanded_ids + request.prefix
+
+    def completions(
+        self, request: Request, seen: list[int] | None, outputs: list[tuple[list[int], list[float], str]]
+    ) -> list[Completion]:
+        """From the prompt as the engine saw it, and each output's ids, log-probs and reason to finish."""
+        if seen is not None and list(seen) != request.ids:
+            raise EngineError(
+                f"vLLM turned {request.prompt.row.where} into other tokens ({len(seen)}) than the processor did "
+                f"({len(request.ids)}). Give it the same image settings, as mm_processor_kwargs."
+            )
+        outputs = outputs * (len(request.seeds) // len(outputs))
+        return [Completion(list(ids), list(logprobs), reason == "length") for ids, logprobs, reason in outputs]

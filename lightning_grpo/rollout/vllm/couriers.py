@@ -1,0 +1,137 @@
+"""Three ways for weights to reach a server. Each can tell whether a server holds the latest, and deliver them again."""
+
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_grpo.rollout.base import RolloutContext
+from lightning_grpo.rollout.vllm import weights
+from lightning_grpo.rollout.vllm.client import Server, Unavailable
+
+
+class Courier(ABC):
+    routes: tuple[str, ...] = ("/pause", "/resume", "/weight_info", "/update_weight_version")
+
+    def __init__(self, context: RolloutContext, root: Path) -> None:
+        self.context, self.first = context, context.ranks.rank == 0
+        self.folder = context.ranks.gather(root.absolute() / f"lightning-grpo-{uuid.uuid4().hex[:12]}")[0]
+        self.count = 0
+
+    @property
+    def version(self) -> str:
+        return f"{self.folder.name}-{self.count}"
+
+    @property
+    def path(self) -> Path:
+        return self.folder / str(self.count)
+
+    def pack(self) -> None:
+        """Takes the policy's weights as they are now. All ranks must call it."""
+        self.discard()
+        self.count += 1
+        self._write()
+
+    def discard(self) -> None:
+        if self.first and self.folder.exists():
+            shutil.rmtree(self.folder)
+
+    @abstractmethod
+    def _write(self) -> None: ...
+
+    def model_on(self, server: Server) -> str:
+        return server.model
+
+    def has_reached(self, server: Server) -> bool:
+        return server.get("/weight_info")["weight_version"] == self.version
+
+    def deliver(self, server: Server) -> None:
+        server.call("/pause?mode=abort&clear_cache=true")  # the prefix, image and encoder caches
+        self._load(server)
+        server.call("/resume")
+        server.call("/update_weight_version", {"new_version": self.version})  # last: a restart or a failure undoes it
+
+    def _load(self, server: Server) -> None:
+        server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(self.path)}})
+
+    def withdraw(self, server: Server) -> None:  # noqa: B027
+        """Frees what a server keeps for this run."""
+
+
+class FolderCourier(Courier):
+    routes = (*Courier.routes, "/collective_rpc")
+
+    def _write(self) -> None:
+        policy = self.context.policy
+        weights.write_weights(weights.checkpoint_weights(policy.model), self.path, self.first, policy.network.autocast)
+
+
+class AdapterCourier(Courier):
+    """Each version has a name of its own, which keeps its entries in the server's caches apart too."""
+
+    routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+
+    def _write(self) -> None:
+        weights.write_adapter(self.context.policy.model, self.path, self.first)
+
+    def _loaded(self, server: Server) -> list[str]:
+        return [card["id"] for card in server.get("/v1/models")["data"] if card["id"].startswith(self.folder.name)]
+
+    def model_on(self, server: Server) -> str:
+        return self.version
+
+    def has_reached(self, server: Server) -> bool:
+        return self.version in self._loaded(server)
+
+    def deliver(self, server: Server) -> None:
+        self.withdraw(server, keep=self.version)
+        adapter = {"lora_name": self.version, "lora_path": str(self.path), "load_inplace": True}
+        server.call("/v1/load_lora_adapter", adapter)
+
+    def withdraw(self, server: Server, keep: str = "") -> None:
+        for name in set(self._loaded(server)) - {keep}:
+            server.call("/v1/unload_lora_adapter", {"lora_name": name})
+
+
+class NCCLCourier(Courier):
+    """Rank 0 broadcasts to each server's workers, through vLLM's own weight-transfer engine."""
+
+    routes = (*Courier.routes, "/init_weight_transfer_engine", "/update_weights")
+
+    def __init__(self, context: RolloutContext, root: Path) -> None:
+        super().__init__(context, root)
+        self._state: dict[str, Tensor] = {}
+        self._senders: dict[Server, tuple[Any, str]] = {}  # with the version that each last sent
+
+    def _write(self) -> None:
+        self._state = {}
+        for part in weights.checkpoint_weights(self.context.policy.model):
+            if self.first:  # gathered shards wait in host memory; whole weights are not copied
+                self._state |= {k: v.cpu() if self.context.policy.sharded else v for k, v in part.items()}
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """All that vLLM's `ModuleSource` asks of a module."""
+        return ((name, value.to(self.context.policy.network.device)) for name, value in self._state.items())
+
+    def deliver(self, server: Server) -> None:
+        if not self.first:
+            raise Unavailable(f"The server at {server.url} has restarted, and only rank 0 can send it the weights.")
+        super().deliver(server)
+
+    def _load(self, server: Server) -> None:
+        from vllm.distributed.weight_transfer.base import ModuleSource
+        from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+        from vllm.utils.network_utils import get_ip, get_open_port
+
+        sender, sent = self._senders.pop(server, (None, None))
+        if sent != server.get("/weight_info")["weight_version"]:  # a new server is in no group of ours
+            size = 1 + server.get("/get_world_size")["world_size"]
+            meeting = NCCLTrainerInitInfo(master_address=get_ip(), master_port=get_open_port(), world_size=size, rank=0)
+            sender = WeightTransferTrainerFactory.trainer_init(meeting, client=server, source=ModuleSource(self))
+        sender.send_weights()
+        self._senders[server] = sender, self.version

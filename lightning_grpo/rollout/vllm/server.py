@@ -1,0 +1,198 @@
+"""Stock vLLM servers, by URL."""
+
+import base64
+import io
+import shlex
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from lightning_grpo.errors import EngineError, require, require_choice, require_counts
+from lightning_grpo.messages import log
+from lightning_grpo.policy import anatomy
+from lightning_grpo.records import Completion
+from lightning_grpo.rollout.base import Request, RolloutContext
+from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.vllm import weights
+from lightning_grpo.rollout.vllm.client import Server, Unavailable
+from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
+from lightning_grpo.rollout.vllm.couriers import AdapterCourier, Courier, FolderCourier, NCCLCourier
+
+_MAX_IN_FLIGHT = 128  # requests from one rank to one server
+_RETRIES_AT_START = 2
+
+
+def _as_url(image: Any) -> dict[str, str]:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+class VLLMServerRollout(VLLMBase):
+    """Samples from vLLM servers that belong to this run alone: it replaces their weights.
+
+    Args:
+        url: A server's address, or a list of them, among which the prompts are spread.
+        sync_dir: A folder that the servers see under the same path. By default a temporary one, for this machine.
+        weight_transfer: How full weights travel: through the "folder", or by "nccl". An adapter takes the folder.
+        served_model: The server's name for the model, if that is not the trainer's.
+        timeout: Seconds for one request.
+        retries: Further tries when a server is down, after 1, 2, 4, … and at most 30 seconds each.
+        api_key: If the server asks for one.
+        sampling_kwargs: For the server's completion requests, beyond what `Sampling` sets.
+        max_gap: As for `VLLMRollout`.
+    """
+
+    def __init__(
+        self,
+        url: str | list[str] = "http://127.0.0.1:8000",
+        sync_dir: str | Path | None = None,
+        weight_transfer: Literal["folder", "nccl"] = "folder",
+        served_model: str | None = None,
+        timeout: float = 1200.0,
+        retries: int = 12,
+        api_key: str | None = None,
+        sampling_kwargs: dict[str, Any] | None = None,
+        max_gap: float | None = None,
+    ) -> None:
+        super().__init__(sampling_kwargs, max_gap)
+        urls = [url] if isinstance(url, str) else list(url)
+        valid = all(urlsplit(one).scheme in ("http", "https") and urlsplit(one).hostname for one in urls)
+        require(bool(urls) and valid, f"url={url!r} must be one or more addresses like http://127.0.0.1:8000.")
+        require(timeout > 0, f"timeout={timeout} must be above 0.")
+        require_choice("weight_transfer", weight_transfer, ("folder", "nccl"))
+        require_counts(0, retries=retries)
+        self.servers = [Server(one, timeout, api_key) for one in urls]
+        self.sync_dir, self.weight_transfer = sync_dir, weight_transfer
+        self.served_model, self.retries = served_model, retries
+        self._courier: Courier | None = None
+
+    def check(self, sampling: Sampling, corrected: bool) -> None:
+        super().check(sampling, corrected)
+        if self.weight_transfer == "nccl" and find_spec("vllm") is None:
+            raise EngineError(f"weight_transfer='nccl' needs vLLM beside the trainer too. Run: {INSTALL}")
+        self._scaled = sampling.temperature not in (0, 1)
+
+    def setup(self, context: RolloutContext) -> None:
+        super().setup(context)
+        full = NCCLCourier if self.weight_transfer == "nccl" else FolderCourier
+        kind = AdapterCourier if weights.adapter_travels_alone(context.policy.model) else full
+        self._courier = courier = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
+        for server in self.servers:
+            server.command = self._command(server, courier)
+            server.retried(partial(self._inspect, server, courier), min(self.retries, _RETRIES_AT_START))
+
+    def _command(self, server: Server, courier: Courier) -> str:
+        policy, address = self.context.policy, urlsplit(server.url)
+        switch, flags = "VLLM_SERVER_DEV_MODE=1", ["--logprobs-mode", "processed_logprobs"]
+        if isinstance(courier, AdapterCourier):
+            switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            flags += ["--enable-lora", "--max-lora-rank", str(lora_room(policy.model))]
+        if isinstance(courier, NCCLCourier):
+            flags += ["--weight-transfer-config", '{"backend": "nccl"}']
+        if anatomy.tower_of(policy.network.base):
+            flags.append("--enable-scale-out")  # for the one route that takes ids together with images
+        where = ["--host", str(address.hostname), "--port", str(address.port or 8000), "--generation-config", "vllm"]
+        return f"{switch} vllm serve {shlex.join([policy.network.base.name_or_path or 'MODEL', *where, *flags])}"
+
+    def _inspect(self, server: Server, courier: Courier) -> None:
+        def refuse(fault: str) -> EngineError:
+            return EngineError(f"The vLLM server at {server.url} {fault}. Start it with: {server.command}")
+
+        check_version(server.get("/version")["version"], f"The vLLM server at {server.url}")
+        cards = [card for card in server.get("/v1/models")["data"] if not card.get("parent")]
+        wanted = self.served_model or self.context.policy.network.base.name_or_path
+        same = (
+            c
+            for c in cards
+            if not wanted or any(Path(c[k]).resolve() == Path(wanted).resolve() for k in ("id", "root"))
+        )
+        if (card := next(same, None)) is None:
+            raise refuse(f"serves {cards[0]['id']}, not {wanted} (if those are the same, set served_model)")
+        server.model, server.max_length = card["id"], card["max_model_len"]
+        if server.max_length < self.context.max_length:
+            raise refuse(f"takes {server.max_length} tokens, and needs --max-model-len {self.context.max_length}")
+        api = server.get("/openapi.json")
+        if missing := [route for route in courier.routes if route not in api["paths"]]:
+            raise refuse(f"lacks the routes {', '.join(missing)}")
+        known = api["components"]["schemas"]["CompletionRequest"]["properties"]
+        self.check_known("sampling_kwargs", self.sampling_kwargs, known)
+        if "/resume" in courier.routes:  # a run that was killed may have left it paused
+            server.call("/resume")
+        # With one token left to choose, only log-probs from after the sampling settings are zero.
+        probe = {"model": server.model, "prompt": [4, 5], "max_tokens": 1, "top_k": 1, "temperature": 2, "logprobs": 0}
+        if (
+            self._scaled
+            and server.call("/v1/completions", probe)["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6
+        ):
+            raise refuse("leaves the temperature out of its log-probs")
+
+    def sync(self) -> None:
+        courier = self._courier
+        assert courier is not None
+        courier.pack()
+        if courier.first:
+            with ThreadPoolExecutor(1 if isinstance(courier, NCCLCourier) else len(self.servers)) as pool:
+                list(
+                    pool.map(
+                        lambda server: server.retried(partial(courier.deliver, server), self.retries), self.servers
+                    )
+                )
+        self.context.ranks.gather(None)  # the others wait for the delivery
+
+    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        count, rank = len(self.servers), self.context.ranks.rank
+        shares = [requests[(i + rank) % count :: count] for i in range(count)]
+        with ThreadPoolExecutor(count) as pool:
+            work = [partial(self._generate_on, *pair, sampling) for pair in zip(self.servers, shares, strict=True)]
+            results = list(pool.map(Server.retried, self.servers, work, [self.retries] * count))
+        groups: list[Any] = [None] * len(requests)
+        for i, result in enumerate(results):
+            groups[(i + rank) % count :: count] = result
+        return groups
+
+    def _generate_on(self, server: Server, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        """Any failure fails them all: what follows a restart would come from the server's own first weights."""
+        courier = self._courier
+        assert courier is not None
+        if not courier.has_reached(server):
+            log.warning("The server at %s has lost the current weights, so it gets them again.", server.url)
+            courier.deliver(server)
+        with ThreadPoolExecutor(_MAX_IN_FLIGHT) as pool:
+            groups = list(pool.map(partial(self._complete, server, courier.model_on(server), sampling), requests))
+        if not courier.has_reached(server):
+            raise Unavailable(f"The server at {server.url} changed its weights while it generated.")
+        return groups
+
+    def _complete(self, server: Server, model: str, sampling: Sampling, request: Request) -> list[Completion]:
+        settings, ids = self.parameters(request, sampling, server.max_length), self.prompt_ids(request)
+        body = {"model": model, "return_token_ids": True}
+        if request.prompt.pictures is None:
+            choices = server.call("/v1/completions", body | settings | {"prompt": ids})["choices"]
+            seen, logprobs = choices[0]["prompt_token_ids"], [c["logprobs"]["token_logprobs"] for c in choices]
+        else:
+            images = [_as_url(load()) for load in request.prompt.row.images]
+            body |= {"token_ids": ids, "content_parts": images, "sampling_params": settings}
+            reply = server.call("/inference/v1/generate", body)
+            choices, seen = reply["choices"], reply.get("prompt_token_ids")
+            logprobs = [[step["logprob"] for step in choice["logprobs"]["content"]] for choice in choices]
+        if len(choices) != settings["n"] or any(c["finish_reason"] not in ("stop", "length") for c in choices):
+            raise Unavailable(f"The server at {server.url} gave up on {request.prompt.row.where}.")
+        outputs = sorted(zip(choices, logprobs, strict=True), key=lambda pair: pair[0]["index"])
+        self.context.progress(sum(map(len, logprobs)))
+        return self.completions(request, seen, [(c["token_ids"], p, c["finish_reason"]) for c, p in outputs])
+
+    def teardown(self) -> None:
+        courier, self._courier = self._courier, None
+        if courier is None or not courier.first:
+            return
+        for server in self.servers:
+            try:
+                courier.withdraw(server)
+            except Unavailable as error:
+                log.warning("%s It may still hold this run's adapter.", error)
+        courier.discard()

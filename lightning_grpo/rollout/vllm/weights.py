@@ -1,0 +1,82 @@
+"""The policy's weights in the forms that vLLM reads. Nothing here changes the model. All ranks must call each."""
+
+import copy
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from lightning_grpo.messages import log
+from lightning_grpo.policy import anatomy
+from lightning_grpo.policy.export import full_weights, host_state, merged
+
+_BEYOND_VLLM = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "alpha_pattern", "rank_pattern")
+
+
+def adapter_travels_alone(model: Any) -> bool:
+    """Whether vLLM can apply this adapter. It ignores some kinds in silence, so only plain LoRA on the layers counts."""
+    if not isinstance(model, PeftModel):
+        return False
+    config, base = model.active_peft_config, anatomy.transformer_of(model)
+    in_layers = {weight for layer in anatomy.layers_of(base) for weight in layer.parameters()}
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    plain = (
+        type(config) is LoraConfig
+        and config.init_lora_weights in (True, False, "gaussian")  # the others change the base model
+        and not any(getattr(config, name) for name in _BEYOND_VLLM)
+        and all(".lora_" in name and weight in in_layers for name, weight in trained)
+    )
+    if not plain:
+        log.warning("vLLM cannot apply this adapter, so a merged copy of the model travels instead, which is slower.")
+    return plain
+
+
+def write_adapter(model: Any, folder: Path, write: bool) -> None:
+    state = host_state(model, write, trainable_only=True)
+    if write:
+        model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+
+
+def _in_checkpoint_form(base: Any, named: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A layer at a time, under the names and in the shapes of the model's files."""
+    for _, some in groupby(named, lambda item: re.match(r"(\D*\d+)?", item[0])[0]):  # type: ignore[index]
+        yield revert_weight_conversion(base, dict(some))
+
+
+def checkpoint_weights(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Every weight, a tied head included: vLLM's reload spoils any that it is not given."""
+    base = anatomy.transformer_of(model)
+    source = merged(model, host_state(model, True, dtype=torch.float32)) if isinstance(model, PeftModel) else model
+    return _in_checkpoint_form(base, ((name, value) for name, _, value in full_weights(source)))
+
+
+def write_weights(parts: Iterator[dict[str, Tensor]], folder: Path, write: bool, dtype: torch.dtype | None) -> None:
+    for index, part in enumerate(parts):
+        if write:
+            folder.mkdir(parents=True, exist_ok=True)
+            dtypes = {name: dtype if dtype and value.ndim > 1 else value.dtype for name, value in part.items()}
+            copies = {name: value.to("cpu", dtypes[name], copy=True).contiguous() for name, value in part.items()}
+            save_file(copies, folder / f"part-{index:05}.safetensors", {"format": "pt"})
+
+
+def write_base_model(model: Any, processor: Any, folder: Path) -> None:
+    """For a model that has no files of its own: the same without its adapter."""
+    base = anatomy.transformer_of(model)
+    bare = (
+        (re.sub(r"\.(base_layer|original_module)\.", ".", name), value)
+        for name, _, value in full_weights(base)
+        if not re.search(r"\.(lora_|modules_to_save)", name)
+    )
+    write_weights(_in_checkpoint_form(base, bare), folder, True, None)
+    config = copy.deepcopy(base.config)
+    vars(config).pop("quantization_config", None)
+    config.architectures = [type(base).__name__]
+    config.save_pretrained(folder)
+    processor.save_pretrained(folder)
