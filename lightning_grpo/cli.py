@@ -16,6 +16,21 @@ from lightning_grpo.module import GRPOModule
 class GRPOCommand(LightningCLI):
     """GRPO fine-tuning. See also `lightning-grpo export --help`."""
 
+    def __init__(self, args: list[str] | None = None, run: bool = True) -> None:
+        if os.getcwd() not in sys.path:  # so that `rewards: [my_rewards.correct]` finds my_rewards.py
+            sys.path.insert(0, os.getcwd())
+        super().__init__(
+            GRPOModule,
+            PromptDataModule,
+            args=args,
+            run=run,
+            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0},  # a step is a whole rollout
+            save_config_kwargs={"overwrite": True},
+            parser_kwargs={"prog": "lightning-grpo"},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
@@ -49,24 +64,13 @@ def export(
 
 def run(args: list[str] | None = None) -> GRPOCommand | None:
     words = sys.argv[1:] if args is None else args
-    if os.getcwd() not in sys.path:  # so that `rewards: [my_rewards.correct]` finds my_rewards.py
-        sys.path.insert(0, os.getcwd())
     if words[:1] == ["export"]:
         flags = [
             "--merge=true" if word == "--merge" and after[:2] in ("", "--") else word
             for word, after in zip(words, [*words[1:], ""], strict=True)
         ]
         return auto_cli(export, flags[1:], as_positional=False, prog="lightning-grpo export")
-    return GRPOCommand(
-        GRPOModule,
-        PromptDataModule,
-        args=args,
-        trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0},  # a step is a whole rollout
-        save_config_kwargs={"overwrite": True},
-        parser_kwargs={"prog": "lightning-grpo"},
-        auto_configure_optimizers=False,
-        load_from_checkpoint_support=False,
-    )
+    return GRPOCommand(args)
 
 
 def main() -> None:

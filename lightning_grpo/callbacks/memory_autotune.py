@@ -36,7 +36,7 @@ class MemoryAutotune(L.Callback):
     When a phase runs out of memory all the same, it shrinks the sizes, the user's too, and the work is repeated.
 
     Args:
-        budget_gib: The most that a step may take on each device, on top of the loaded model. By default all that is free.
+        budget_gib: What a step may take on each device, on top of the loaded model. By default all that is free.
         headroom: The share of that to leave for the allocator's waste and for kernels' scratch space.
     """
 

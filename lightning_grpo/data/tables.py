@@ -29,9 +29,7 @@ def _find_header(top: list[str], name: str, needed: Collection[str], delimiters:
         raise DataError(f"{name} is empty. It needs a header and at least one row.")
     found = [reading for reading in readings if wanted <= set(map(fold, reading[2]))]
     # The widest reading wins, then the first: a title may be the one word "Prompt".
-    index, delimiter, cells = max(
-        found or readings[: 5 * len(delimiters)], key=lambda reading: sum(map(bool, reading[2]))
-    )
+    _, delimiter, cells = max(found or readings[: 5 * len(delimiters)], key=lambda reading: sum(map(bool, reading[2])))
     if not found:
         raise missing_column(
             name, next(c for c in needed if fold(c) not in map(fold, cells)), list(filter(None, cells))

@@ -74,13 +74,16 @@ def _metered(network: Network, attention: str | None) -> Iterator[Meter]:
 
 def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
     peaks: list[int] = []
-    with torch.enable_grad(), checks.embeddings_as_leaves(network) as leaves:
-        with _metered(network, layout.attention) as meter:
-            states = layout.run(network, batch)
-            states.values.register_hook(lambda _: peaks.append(meter.take_peak()))
-            loss = network.score_states(states, batch, 1.0, entropy=True).logprobs.sum()
-            del states
-            loss.backward(inputs=leaves)
+    with (
+        torch.enable_grad(),
+        checks.embeddings_as_leaves(network) as leaves,
+        _metered(network, layout.attention) as meter,
+    ):
+        states = layout.run(network, batch)
+        states.values.register_hook(lambda _: peaks.append(meter.take_peak()))
+        loss = network.score_states(states, batch, 1.0, entropy=True).logprobs.sum()
+        del states
+        loss.backward(inputs=leaves)
     return [*peaks, meter.peak]
 
 

@@ -76,7 +76,7 @@ class CastOutputs(CastInputs):
 
 
 def settle_dtypes(model: Any, precision: Precision) -> None:
-    """Makes trainable weights float32, and frozen ones fit the precision. Buffers, rotary ones too, stay as they are."""
+    """Makes trainable weights float32, and frozen ones fit the precision. Buffers, rotary ones too, are left alone."""
     changed = set()
     for parameter in model.parameters():
         if not is_quantised(parameter):

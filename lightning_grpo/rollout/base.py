@@ -84,8 +84,8 @@ class Rollout(ABC):
             )
             raise EngineError(
                 f"The engine's weights may be stale: its log-probs are {gap:.2g} from the trainer's on average, past "
-                f"the limit of {limit:.2g}. {then}. If the gap is honest (bf16, QLoRA, a mixture of experts), raise the "
-                "rollout's max_gap."
+                f"the limit of {limit:.2g}. {then}. If the gap is honest (bf16, QLoRA, a mixture of experts), raise "
+                "the rollout's max_gap."
             )
         self._first_gap = gap if first is None else first
 

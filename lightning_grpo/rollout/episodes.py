@@ -113,7 +113,8 @@ class Episodes:
             first, *others = (world.reset(**columns) for world in worlds)
         if any(other != first for other in others):
             raise RewardError(
-                f"On {row.where}, reset gave different observations, but a group shares one prompt. Derive it from the row's columns."
+                f"On {row.where}, reset gave different observations, but a group shares one prompt. "
+                "Derive it from the row's columns."
             )
         if not first:
             return row, worlds

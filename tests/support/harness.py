@@ -1,9 +1,11 @@
 """Runs tiny models through the real Trainer, and records what each optimizer step saw."""
 
 import copy
+import json
 import random
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import dense
 import lightning as L
@@ -152,3 +154,15 @@ def error_of(run, step=0, old=None, lines=None, **settings):
         lines = lines_of(run.steps[step].groups, mask_truncated=settings.get("mask_truncated_completions", False))
     expected = dense.gradient(models["now"], lines, sampler, models["first"], max_new_tokens=MAX_NEW_TOKENS, **settings)
     return dense.relative_error(run.steps[step].gradient, expected)
+
+
+def shrink(folder, **data):
+    """Command-line arguments that put a tiny model and a small job into an example YAML."""
+    jobs = [{"question": words(6, n), "prompt": words(6, n), "answer": str(n), **data} for n in range(4)]
+    Path("tiny.jsonl").write_text("".join(json.dumps(job) + "\n" for job in jobs))
+    return [
+        f"--model.model={folder}",
+        "--model.sampling.max_new_tokens=6",
+        *("--data.train=tiny.jsonl", "--data.val=tiny.jsonl", "--data.val_size=null", "--data.batch_size=2"),
+        *("--trainer.max_steps=2", "--trainer.val_check_interval=1", "--trainer.accelerator=cpu"),
+    ]

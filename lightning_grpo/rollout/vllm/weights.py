@@ -21,7 +21,7 @@ _BEYOND_VLLM = ("use_dora", "lora_bias", "modules_to_save", "target_parameters",
 
 
 def adapter_travels_alone(model: Any) -> bool:
-    """Whether vLLM can apply this adapter. It ignores some kinds in silence, so only plain LoRA on the layers counts."""
+    """Whether vLLM can apply this adapter. It ignores some kinds in silence, so only plain LoRA counts."""
     if not isinstance(model, PeftModel):
         return False
     config, base = model.active_peft_config, anatomy.transformer_of(model)

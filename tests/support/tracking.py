@@ -1,0 +1,69 @@
+"""Trains through an engine with large steps, and measures how far the engine's log-probs are from the policy's."""
+
+from functools import partial
+
+import dense
+import harness
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from pictures import inputs_from, picture_rows
+from tiny_models import build, tiny_config
+from tiny_vlms import FAMILIES
+
+from lightning_grpo import PromptDataModule, Sampling
+
+TEMPERATURE = 0.7
+LORA = dict(r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
+# vLLM's CPU kernels take no head smaller than 32.
+SHAPE = dict(head_dim=32, hidden_size=128, intermediate_size=128, max_position_embeddings=512)
+ENGINE = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=64 << 20, max_model_len=512)
+LONG_PROMPTS = harness.rows(150, 9)  # the prefix cache holds blocks of 128 tokens
+
+
+def save_text_model(folder):
+    return harness.save_tiny(folder, tie_word_embeddings=True, **SHAPE)
+
+
+def save_vlm(folder):
+    processor, config, placeholder = FAMILIES["llava"]("llava")
+    tower = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+    config["text_config"] = tiny_config("llama", **SHAPE)
+    config["vision_config"] = transformers.CLIPVisionConfig(**tower, image_size=16, patch_size=8)
+    build(transformers.LlavaForConditionalGeneration, transformers.LlavaConfig(**config)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder), picture_rows(placeholder)
+
+
+def train(folder, rollout, rows=LONG_PROMPTS, steps=3, trainer=None, batch_size=None, **arguments):
+    settings = dict(
+        sampling=Sampling(num_generations=4, max_new_tokens=8, temperature=TEMPERATURE),
+        optimizer=partial(torch.optim.Adam, lr=0.01),
+        trainer={"max_steps": steps, **(trainer or {})},
+    )
+    data = PromptDataModule(rows, batch_size=batch_size or len(rows), shuffle=False)
+    return harness.fit(folder, data, rollout=rollout, **settings | arguments)
+
+
+def gaps(run, folder, lora=None, rows=None):
+    """The largest distance in any step, and the distance in the last from the untrained model, by plain transformers."""
+    auto = transformers.AutoModelForImageTextToText if rows else transformers.AutoModelForCausalLM
+    untrained = auto.from_pretrained(folder)
+    plain = get_peft_model(auto.from_pretrained(folder), LoraConfig(**lora)) if lora else untrained
+    inputs = inputs_from(transformers.AutoProcessor.from_pretrained(folder), rows) if rows else None
+
+    @torch.no_grad()
+    def distance(model, groups):
+        lines = harness.lines_of(groups, inputs=inputs)
+        sampled = torch.tensor([p for group in groups for completion in group.completions for p in completion.logprobs])
+        return float((torch.cat([dense.scores(model, line, TEMPERATURE)[0] for line in lines]) - sampled).abs().max())
+
+    worst = max(distance(dense.with_weights(plain, step.weights), step.groups) for step in run.steps)
+    return worst, distance(untrained, run.steps[-1].groups)
+
+
+def assert_tracks(found):
+    worst, from_untrained = found
+    print(f"largest gap {worst:.1e}; {from_untrained:.1f} from the untrained model")
+    assert worst < 1e-3
+    assert from_untrained > 0.3

@@ -1,0 +1,125 @@
+"""The real engine. Each test has processes of its own, since vLLM keeps global state."""
+
+import harness
+import launch
+import pytest
+import torch
+import tracking
+from tiny_models import tiny_model
+from tracking import ENGINE, LORA, assert_tracks
+
+from lightning_grpo import EngineError, Episodes, Sampling
+from lightning_grpo.rollout import VLLMRollout
+
+
+def engine(**options):
+    return VLLMRollout(engine_kwargs=ENGINE, sleep=True, **options)
+
+
+def track(folder, strategy, lora, rows=None):
+    options = dict(trainer=launch.spread(strategy), lora=lora, batch_size=None if strategy == "single" else 1)
+    run = tracking.train(folder, engine(), rows or tracking.LONG_PROMPTS, **options)
+    assert run.logged[-1]["train/sampler/weight"] == pytest.approx(1, abs=1e-3)
+    assert run.logged[-1]["train/sampler/capped"] == 0
+    return tracking.gaps(run, folder, lora, rows)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "lora"),
+    [("single", None), ("single", LORA), ("single", LORA | {"use_dora": True}), ("ddp", LORA), ("fsdp", None)],
+    ids=["tied head", "lora", "dora as a merged copy", "ddp", "fsdp"],
+)
+def test_the_sampler_tracks_large_updates(folder, tmp_path, strategy, lora):
+    for found in launch.results(track, tmp_path, folder, strategy, lora, ranks=1 if strategy == "single" else 2):
+        assert_tracks(found)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 8, "target_modules": r".*language_model.*_proj"}], ids=["full", "lora"])
+def test_the_sampler_tracks_a_vision_language_model(vlm, tmp_path, lora):
+    assert_tracks(*launch.results(track, tmp_path, vlm[0], "single", lora, vlm[1], ranks=1))
+
+
+def resume(folder):
+    run = tracking.train(folder, engine(), steps=4, ckpt_path="three.ckpt")
+    assert len(run.steps) == 1
+    return tracking.gaps(run, folder)
+
+
+def test_the_first_rollout_after_a_resume_has_the_trained_weights(folder, tmp_path):
+    tracking.train(folder, None).trainer.save_checkpoint(tmp_path / "three.ckpt")
+    assert_tracks(*launch.results(resume, tmp_path, folder, ranks=1))
+
+
+def without_sync(folder):
+    class Stale(VLLMRollout):
+        def sync(self):
+            pass
+
+    with pytest.raises(EngineError, match="weights may be stale"):
+        tracking.train(folder, Stale(engine_kwargs=ENGINE))
+
+
+def test_the_guard_fires_when_the_sync_is_disabled(folder, tmp_path):
+    assert launch.start(without_sync, tmp_path, folder, ranks=1)[0] == [0]
+
+
+def many_syncs():
+    model = harness.adapted(tiny_model("llama", **tracking.SHAPE).bfloat16())
+    frozen = {name: weight.clone() for name, weight in model.named_parameters() if not weight.requires_grad}
+    state = torch.get_rng_state()
+    run = tracking.train(model, rollout := engine(), steps=1)
+    assert torch.equal(state, torch.get_rng_state())
+    for _ in range(100):
+        rollout.sync()
+    assert len(rollout.llm.llm_engine.list_loras()) <= 1
+    return run.logged[0]["train/sampler/gap"], all(torch.equal(model.get_parameter(k), v) for k, v in frozen.items())
+
+
+def test_a_model_without_files_samples_and_its_bf16_weights_survive_100_syncs(tmp_path):
+    ((gap, untouched),) = launch.results(many_syncs, tmp_path, ranks=1)
+    assert untouched
+    assert gap < 0.1
+
+
+def quantised(folder):
+    options = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
+    return [
+        step["train/sampler/gap"] for step in tracking.train(folder, engine(), lora=LORA, model_kwargs=options).logged
+    ]
+
+
+def test_qlora_has_a_steady_gap_that_the_guard_accepts(folder, tmp_path):
+    (gaps,) = launch.results(quantised, tmp_path, folder, ranks=1)
+    assert 0 < max(gaps) < 3 * gaps[0]
+
+
+def turns_and_stops(folder):
+    class Echo:
+        def reset(self):
+            pass
+
+        def step(self, message):
+            return "w30 w31"
+
+        def reward(self):
+            return 0.0
+
+    sampling = Sampling(num_generations=4, max_new_tokens=40, temperature=tracking.TEMPERATURE, stop=["w1", "w2"])
+    episodes, greedy = Episodes(environment=Echo, max_turns=3), Sampling(2, 4, temperature=0)
+    run = tracking.train(folder, engine(), sampling=sampling, episodes=episodes, val_sampling=greedy)
+    run.trainer.validate(run.module, harness.PromptDataModule(val=harness.rows()), verbose=False)
+    first, second = run.module.groups[0].completions
+    assert first.ids == second.ids
+    return run.logged[-1]
+
+
+def test_episodes_stop_strings_and_greedy_validation(folder, tmp_path):
+    (logged,) = launch.results(turns_and_stops, tmp_path, folder, ranks=1)
+    assert logged["train/episode/turns"] > 1
+    assert logged["train/sampler/gap"] < 1e-3
+
+
+@pytest.mark.parametrize("setting", ["engine_kwargs", "sampling_kwargs"])
+def test_an_unknown_setting_is_an_error(folder, setting):
+    with pytest.raises(ValueError, match=f"{setting} has no_such_thing"):
+        tracking.train(folder, VLLMRollout(**{setting: {"no_such_thing": 1}}))

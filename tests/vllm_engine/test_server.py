@@ -1,0 +1,169 @@
+"""Real servers on 127.0.0.1."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import harness
+import launch
+import lightning as L
+import pytest
+import requests
+import tracking
+from tracking import LORA, assert_tracks
+
+from lightning_grpo import EngineError
+from lightning_grpo.cli import run as command
+from lightning_grpo.rollout import VLLMServerRollout
+
+SWITCHES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+PROCESSED = ["--logprobs-mode", "processed_logprobs"]
+
+
+class Served:
+    def __init__(self, folder, log, flags, switches):
+        port = launch.free_port()
+        self.url, self.log, self.switches = f"http://127.0.0.1:{port}", log, switches
+        self.words = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
+        self.words += f"--host 127.0.0.1 --port {port} --generation-config vllm --dtype float32 --enforce-eager".split()
+        self.words += f"--kv-cache-memory-bytes {64 << 20} --max-model-len 512".split()
+
+    def start(self):
+        environment = os.environ | self.switches | {"PYTHONPATH": str(launch.SUPPORT)}
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self.words, stdout=log, stderr=log, env=environment, start_new_session=True)
+
+    def wait(self):
+        for _ in range(600):
+            assert self.process.poll() is None, self.log.read_text()[-5000:]
+            with suppress(requests.ConnectionError):
+                return requests.get(f"{self.url}/health", timeout=30)
+            time.sleep(0.5)
+        raise TimeoutError(self.log.read_text()[-5000:])
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@contextmanager
+def serve(folder, log, *flags, switches=SWITCHES):
+    server = Served(folder, log, flags, switches)
+    server.start()
+    try:
+        server.wait()
+        yield server
+    finally:
+        server.kill()
+
+
+class Restart(L.Callback):
+    """Kills the server after it has been given the third step's weights."""
+
+    def __init__(self, server):
+        self.server = server
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_step == 2:
+            collector = module.prepare()
+            module.rollout.sync()
+            collector.stale = False
+            self.server.kill()
+            self.server.start()
+
+
+def track(folder, url, strategy, lora):
+    run = tracking.train(folder, VLLMServerRollout(url), trainer=launch.spread(strategy), lora=lora, batch_size=1)
+    return tracking.gaps(run, folder, lora)
+
+
+class TestAdapters:
+    @pytest.fixture(scope="class")
+    def server(self, folder, tmp_path_factory):
+        with serve(folder, tmp_path_factory.mktemp("log") / "server.log", *PROCESSED, "--enable-lora") as server:
+            yield server
+
+    def test_only_the_adapter_travels_and_a_restarted_server_gets_it_again(self, folder, server, tmp_path):
+        run = tracking.train(folder, VLLMServerRollout(server.url, tmp_path), lora=LORA, callbacks=[Restart(server)])
+        assert_tracks(tracking.gaps(run, folder, LORA))
+        assert len(requests.get(f"{server.url}/v1/models", timeout=30).json()["data"]) == 1
+        assert not list(tmp_path.iterdir())
+
+    def test_two_ddp_ranks(self, folder, server, tmp_path):
+        for found in launch.results(track, tmp_path, folder, server.url, "ddp", LORA):
+            assert_tracks(found)
+
+    def test_another_model_is_refused_with_the_command(self, server, tmp_path):
+        other = tracking.save_text_model(tmp_path)
+        with pytest.raises(EngineError, match=f"serves .*, not {other}.*vllm serve {other} --host 127.0.0.1"):
+            tracking.train(other, VLLMServerRollout(server.url))
+
+    def test_an_unknown_setting_is_an_error(self, folder, server):
+        with pytest.raises(ValueError, match="sampling_kwargs has no_such_thing"):
+            tracking.train(folder, VLLMServerRollout(server.url, sampling_kwargs={"no_such_thing": 1}))
+
+    def test_the_example_yaml(self, folder, server, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        example = launch.SUPPORT.parents[1] / "examples" / "vllm_server.yaml"
+        cli = command(["fit", f"--config={example}", *harness.shrink(folder), f"--model.rollout.url={server.url}"])
+        assert cli.trainer.callback_metrics["train/reward"] >= 0
+        assert isinstance(cli.model.rollout, VLLMServerRollout)
+
+
+class TestFullWeights:
+    @pytest.fixture(scope="class")
+    def server(self, folder, tmp_path_factory):
+        flags = "--weight-transfer-config", '{"backend": "nccl"}', "--worker-extension-cls", "cpu_transfer.Extension"
+        with serve(folder, tmp_path_factory.mktemp("log") / "server.log", *PROCESSED, *flags) as server:
+            yield server
+
+    def test_a_tied_head_a_restart_and_a_resume(self, folder, server, tmp_path):
+        run = tracking.train(folder, VLLMServerRollout(server.url), callbacks=[Restart(server)])
+        assert_tracks(tracking.gaps(run, folder))
+        run.trainer.save_checkpoint(tmp_path / "three.ckpt")
+        resumed = tracking.train(folder, VLLMServerRollout(server.url), steps=4, ckpt_path=tmp_path / "three.ckpt")
+        assert_tracks(tracking.gaps(resumed, folder))
+
+    def test_two_fsdp_ranks_and_two_servers(self, folder, server, tmp_path):
+        with serve(folder, tmp_path / "second.log", *PROCESSED) as second:
+            for found in launch.results(track, tmp_path, folder, [server.url, second.url], "fsdp", None):
+                assert_tracks(found)
+        assert "POST /v1/completions" in second.log.read_text()
+
+    def test_the_weight_transfer_routes(self, folder, server, tmp_path):
+        assert_tracks(*launch.results(transfer, tmp_path, folder, server.url, ranks=1))
+        assert server.log.read_text().count("POST /update_weights") == 3
+
+    def test_the_guard_fires_when_the_sync_is_disabled(self, folder, server):
+        class Stale(VLLMServerRollout):
+            def sync(self):
+                if self._courier.count == 0:
+                    super().sync()
+
+        with pytest.raises(EngineError, match="weights may be stale"):
+            tracking.train(folder, Stale(server.url))
+
+
+def transfer(folder, url):
+    import cpu_transfer  # noqa: F401
+
+    return tracking.gaps(tracking.train(folder, VLLMServerRollout(url, weight_transfer="nccl", retries=0)), folder)
+
+
+def test_a_vision_language_model(vlm, tmp_path):
+    folder, rows = vlm
+    with serve(folder, tmp_path / "server.log", *PROCESSED, "--enable-scale-out") as server:
+        run = tracking.train(folder, VLLMServerRollout(server.url, retries=0), rows)
+    assert_tracks(tracking.gaps(run, folder, rows=rows))
+
+
+def test_a_server_without_the_routes_or_the_right_log_probs_is_refused(folder, tmp_path):
+    with serve(folder, tmp_path / "server.log", switches={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        with pytest.raises(EngineError, match=r"lacks the routes.*VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve"):
+            tracking.train(folder, VLLMServerRollout(server.url), lora=LORA)
+        with pytest.raises(EngineError, match=r"leaves the temperature out.*--logprobs-mode processed_logprobs"):
+            tracking.train(folder, VLLMServerRollout(server.url))
