@@ -133,7 +133,10 @@ class PromptDataModule(L.LightningDataModule):
         return self._loader("train", self.batch_size)
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        return self._loader("val", self.val_batch_size or self.batch_size) if "val" in self.feeds else []
+        if "val" in self.feeds:
+            return self._loader("val", self.val_batch_size or self.batch_size)
+        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # no validation was asked for
+        return []
 
     def state_dict(self) -> dict[str, Any]:
         if (feed := self.feeds.get("train")) is None:

@@ -48,9 +48,8 @@ def first_that_holds(setting: str, wanted: str, ladder: Sequence[tuple[str, Call
             why = "; ".join(f"not {rung}: {reason}" for rung, reason in reasons.items() if rung != name)
             return found, f"{name} ({why})" if why else name
     advice = "This model is not supported." if wanted == "auto" else f'Set {setting}="auto".'
-    raise UnsupportedModelError(
-        f"{setting}={name!r} does not hold for this model: {reasons[name]}. {advice}"
-    ) from failure
+    name, reason = reasons.popitem()
+    raise UnsupportedModelError(f"{setting}={name!r} does not hold for this model: {reason}. {advice}") from failure
 
 
 def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -> list[Sample]:

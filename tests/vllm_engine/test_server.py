@@ -27,7 +27,7 @@ class Served:
     def __init__(self, folder, log, flags, switches):
         port = launch.free_port()
         self.url, self.log, self.switches = f"http://127.0.0.1:{port}", log, switches
-        self.words = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
+        self.words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags]
         self.words += f"--host 127.0.0.1 --port {port} --generation-config vllm --dtype float32 --enforce-eager".split()
         self.words += f"--kv-cache-memory-bytes {64 << 20} --max-model-len 512".split()
 
@@ -83,7 +83,8 @@ def track(folder, url, strategy, lora):
 
 class TestAdapters:
     @pytest.fixture(scope="class")
-    def server(self, folder, tmp_path_factory):
+    @classmethod
+    def server(cls, folder, tmp_path_factory):
         with serve(folder, tmp_path_factory.mktemp("log") / "server.log", *PROCESSED, "--enable-lora") as server:
             yield server
 
@@ -116,7 +117,8 @@ class TestAdapters:
 
 class TestFullWeights:
     @pytest.fixture(scope="class")
-    def server(self, folder, tmp_path_factory):
+    @classmethod
+    def server(cls, folder, tmp_path_factory):
         flags = "--weight-transfer-config", '{"backend": "nccl"}', "--worker-extension-cls", "cpu_transfer.Extension"
         with serve(folder, tmp_path_factory.mktemp("log") / "server.log", *PROCESSED, *flags) as server:
             yield server
