@@ -91,7 +91,7 @@ def measure_update(policy: Policy, ranks: Ranks) -> UpdateCost:
     """With the memory savings that are in force. Under FSDP2 all ranks must call it."""
     network, n = policy.network, _probe_length(policy.network)
     layout = SharedLayout(merge=False) if isinstance(network.layout, SharedLayout) else network.layout
-    shapes = [(2, n - 2), (2, 2 * n - 2), (n, *[n // 4] * 4)] + [(2, 3 * n - 2)] * network.eager_attention
+    shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
     batches = [[checks.probe_run(network, *shape)] for shape in shapes]
     batches[2][0][0].scored *= 5  # so that every probe scores about as many tokens as it has
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]

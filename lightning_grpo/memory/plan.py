@@ -75,7 +75,8 @@ def plan_update(network: Network, work: Workload, cost: UpdateCost, room: float)
     def plan(budget: int) -> UpdatePlan:
         loads = np.stack([load(network, batch) for batch in fill(samples, layout, budget)])
         terms, total = loads[loads[:, 1].argmax()], int(loads[:, 1].sum())
-        terms[1:] *= max(1, min(budget, total) / terms[1])  # shorter completions may fill the budget to the brim
+        most = total if layout.mixes_prompts else layout.tokens([samples[: work.generations]])
+        terms[1:] *= max(1, min(budget, most) / terms[1])  # shorter completions may fill the budget to the brim
         return UpdatePlan(budget, cost(terms, tile_bytes(network, sizes.head_tile, terms[1])), total)
 
     if "micro_batch_tokens" in sizes.chosen_by_user:

@@ -16,6 +16,12 @@ def cache_argument(model: Any) -> str:
     return next((name for name in ("cache", "past_key_values", "cache_params") if name in names), "past_key_values")
 
 
+def drop_inference_kernels(model: Any) -> None:
+    """From 5.27 a model loads with hub kernels by default, and those chosen for inference may have no backward pass."""
+    if "INFERENCE" in str(getattr(model, "kernels_mode", None)):
+        model.reset_kernels()
+
+
 @contextmanager
 def given_image_features(model: Any, features: Any, geometry: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Arguments for `forward` that make it use `features` and leave the tower alone."""

@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 
 from lightning_grpo.errors import require
 from lightning_grpo.messages import log
-from lightning_grpo.policy import anatomy
+from lightning_grpo.policy import anatomy, compat
 from lightning_grpo.policy.dtypes import Precision, is_quantised
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
@@ -66,7 +66,7 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
         base = _from_name(source, {k: v for k, v in options.items() if k not in where}, dtype, device, False)
         return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
     config = AutoConfig.from_pretrained(name, **hub)
-    options = dict(options) if "torch_dtype" in options else {"dtype": dtype, **options}
+    options = {"use_kernels": False} | ({} if "torch_dtype" in options else {"dtype": dtype}) | options
     sees = type(config) in AutoModelForImageTextToText._model_mapping
     remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
     auto = AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM
@@ -111,6 +111,7 @@ def load_model(
         model = anatomy.uncompiled(source)
     base = anatomy.transformer_of(model)
     require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
+    compat.drop_inference_kernels(base)
     if not _runs_on(base.config.get_text_config(decoder=True)._attn_implementation, device):
         fall_back_to_sdpa(base)
     if lora is not None:

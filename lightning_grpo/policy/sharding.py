@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.dtypes import is_quantised
@@ -27,11 +27,19 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def shaped_like(value: Tensor, like: Tensor) -> Tensor:
+    """This rank's part of a full tensor, if `like` is sharded and of its shape."""
+    if not isinstance(like, DTensor) or value.shape != like.shape:
+        return value
+    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+
 def _receive(tensor: Tensor, device: torch.device) -> None:
     """Brings rank 0's values to this rank's device, in the same tensor object, so that tied weights stay tied."""
     value = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device).contiguous()
     dist.broadcast(value, src=0)
     if tensor.is_meta:
+        value = value.detach()  # a new handle: the broadcast may still hold the first, which a swap refuses
         is_weight = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad) if is_weight else value)
     else:
@@ -51,12 +59,12 @@ class ShardedPolicy(Policy):
                 if not isinstance(tensor, DTensor) and tensor not in quantised:
                     _receive(tensor, device)
             fully_shard(unit, mesh=mesh, ignored_params=quantised, reshard_after_forward=unit is not self)
-        self._root.set_reshard_after_backward(False, recurse=False)
 
-    @property
-    def _root(self) -> FSDPModule:
+    def _hold_root(self, hold: bool) -> None:
+        """Keeps the root gathered, and its gradients unreduced, from one backward pass to the next."""
         assert isinstance(self, FSDPModule)
-        return self
+        self.set_requires_gradient_sync(not hold, recurse=False)
+        self.set_reshard_after_backward(not hold, recurse=False)
 
     def reshard(self) -> None:
         for unit in (*self.network.layers, self):
@@ -96,7 +104,7 @@ class ShardedPolicy(Policy):
     @contextmanager
     def _in_step(self, passes: int) -> Iterator[None]:
         # The root's gradients wait for the anchor: ranks without images have none for the tower until then.
-        self._root.set_requires_gradient_sync(False, recurse=False)
+        self._hold_root(True)
         missing = self._most(passes) - passes
         yield
         filler = [checks.probe_run(self.network, 2, 2)]
@@ -110,5 +118,5 @@ class ShardedPolicy(Policy):
                 (p.flatten()[:0].sum() for p in own), torch.zeros((), device=self.network.device).requires_grad_()
             )
 
-        self._root.set_requires_gradient_sync(True, recurse=False)
+        self._hold_root(False)
         return self(empty_sum)

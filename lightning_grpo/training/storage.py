@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlan
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
 from lightning_grpo.errors import require
+from lightning_grpo.policy.sharding import shaped_like
 
 _METADATA = "meta.pt"  # what Lightning writes beside the shards
 
@@ -95,13 +96,32 @@ def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, **optio
         _commit(draft, path)
 
 
+def _load_into_shards(strategy: Strategy, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's own way numbers the optimizer's weights among the frozen ones, and so mixes up their state."""
+    assert strategy.lightning_module is not None
+    own = strategy.lightning_module.state_dict()
+    for name, value in checkpoint.pop("state_dict").items():
+        if name in own:
+            own[name].copy_(shaped_like(value, own[name]))
+    for optimizer, saved in zip(strategy.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
+        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        for number, weight in zip(numbers, weights, strict=True):
+            state = saved["state"].get(number, {})
+            state.update({k: shaped_like(v, weight) for k, v in state.items() if isinstance(v, torch.Tensor)})
+        optimizer.load_state_dict(saved)
+    return checkpoint
+
+
 def _load(
     strategy: Strategy, check: Callable[[Any], None], path: Any, weights_only: bool | None = None
 ) -> dict[str, Any]:
     sharded = isinstance(strategy, ModelParallelStrategy)
     if "://" not in str(path):
         if sharded:  # this strategy loads the weights before any hook can refuse them
-            check(read_checkpoint(path, weights=False))
+            check(checkpoint := read_checkpoint(path, weights=False))
+            if Path(path).is_file():
+                return _load_into_shards(strategy, checkpoint)
         elif _existing(path).is_dir():
             return read_checkpoint(path)
     return type(strategy).load_checkpoint(strategy, path, weights_only)

@@ -80,7 +80,9 @@ def test_a_reference_that_follows_the_policy():
 
 def test_with_lora_the_reference_holds_only_the_adapter():
     run = fit(adapted(tiny_model("llama")), loss=GRPOLoss(beta=0.1))
-    assert sum(p.numel() for p in run.module.reference.parameters()) == sum(w.numel() for w in run.steps[0].weights.values())
+    assert sum(p.numel() for p in run.module.reference.parameters()) == sum(
+        w.numel() for w in run.steps[0].weights.values()
+    )
 
 
 def tokens_with(log_ratio, advantage=-1.0, **more):
@@ -161,7 +163,9 @@ def test_each_reward_can_be_normalised_alone():
     assert found == pytest.approx([x * math.sqrt(7 / 4) for x in (-1, 0, 0, 1)] * 2, abs=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{"loss_type": "ppo"}, {"beta": -1}, {"scale_rewards": "all"}, {"sync_ref_model": True}])
+@pytest.mark.parametrize(
+    "settings", [{"loss_type": "ppo"}, {"beta": -1}, {"scale_rewards": "all"}, {"sync_ref_model": True}]
+)
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         GRPOLoss(**settings)

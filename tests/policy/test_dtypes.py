@@ -34,7 +34,9 @@ def test_every_base_trains_an_adapter_under_every_precision(tiny_folder, weights
     assert all(gradient.any() for name, gradient in run.steps[0].gradient.items() if "lora_B" in name)
     if weights == "4-bit":
         config = transformers.BitsAndBytesConfig(**FOUR_BIT["quantization_config"])
-        base = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder, quantization_config=config, device_map="cpu")
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            tiny_folder, quantization_config=config, device_map="cpu"
+        )
     else:
         base = tiny_model("llama").to(getattr(torch, weights)).float()
     run.plain = adapted(base)

@@ -81,6 +81,12 @@ def test_attention_that_cannot_train_on_this_device_falls_back(tiny_folder, name
     assert "falls back to SDPA" in caplog.text
 
 
+def test_a_loaded_model_loses_the_hub_kernels_that_were_chosen_for_inference(tiny_folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    assert error_of(fit(model)) < 1e-4
+    assert not model.use_kernels
+
+
 def test_attention_that_fails_only_backward_falls_back(caplog):
     def forward_only(*args, **kwargs):
         def refuse(_):

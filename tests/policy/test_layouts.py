@@ -88,7 +88,9 @@ def test_a_prompt_is_computed_once_in_generation_and_once_in_training():
 def test_checkpointing_really_recomputes(layout):
     options = dict(rollout=Scripted(), paths=Paths(layout=layout))
     _, (_, plain) = tokens_through_first_layer(tiny_model("llama"), **options)
-    run, (_, again) = tokens_through_first_layer(tiny_model("llama"), memory={"gradient_checkpointing": True}, **options)
+    run, (_, again) = tokens_through_first_layer(
+        tiny_model("llama"), memory={"gradient_checkpointing": True}, **options
+    )
     assert sorted(again) == sorted(plain * 2)
     assert error_of(run) < 1e-4
 
@@ -122,7 +124,14 @@ def test_no_tensor_has_tokens_times_vocabulary_entries():
     model = adapted(tiny_model("llama", vocab_size=151_936, **shape))
     loss = GRPOLoss(beta=0.1, entropy_coef=0.01, top_entropy_quantile=0.5)
     with Largest():
-        fit(model, harness.rows(5), rollout=Scripted([256]), sampling=Sampling(2, 256), loss=loss, steps_per_generation=2)
+        fit(
+            model,
+            harness.rows(5),
+            rollout=Scripted([256]),
+            sampling=Sampling(2, 256),
+            loss=loss,
+            steps_per_generation=2,
+        )
     assert Largest.size <= 32 * 151_936  # a start-up check scores a few whole rows; the update has 512
 
 

@@ -77,7 +77,9 @@ def test_a_compiled_tile_agrees_and_other_lengths_do_not_recompile():
     def run(tokens):
         hidden, weight, targets = inputs(tokens, 80)
         ours = token_logprobs(hidden, weight, targets, entropy=True, tile=(16, 32), compile=True).logprobs
-        results = [[x, *torch.autograd.grad(x.sum(), (hidden, weight))] for x in (ours, dense(hidden, weight, targets)[0])]
+        results = [
+            [x, *torch.autograd.grad(x.sum(), (hidden, weight))] for x in (ours, dense(hidden, weight, targets)[0])
+        ]
         assert_close(*results, atol=1e-4, rtol=1e-4)
 
     run(20)

@@ -2,6 +2,7 @@ import copy
 import io
 
 import datasets
+import dense
 import harness
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def test_two_one_and_no_images_give_the_gradient_of_each_row_alone(family, train
     assert vision_error(run, processor, rows) < 1e-4
     if chunked and trainable:
         lines = harness.lines_of(run.groups[0], inputs=inputs_from(processor, rows))
-        plain = torch.cat([harness.dense.scores(run.plain, line)[0] for line in lines])
+        plain = torch.cat([dense.scores(run.plain, line)[0] for line in lines])
         sampled = [value for group in run.groups[0] for c in group.completions for value in c.logprobs]
         assert sampled == pytest.approx(plain.tolist(), abs=1e-4)
 

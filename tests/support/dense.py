@@ -36,7 +36,7 @@ def with_weights(model, weights):
     return twin
 
 
-def scores(model, line, temperature=1.0):
+def scores(model, line, temperature=1.0, banned=()):
     """The log-prob and the entropy at each token with loss."""
     ids = torch.tensor([line.prompt + line.ids])
     inputs = dict(line.inputs)
@@ -44,6 +44,7 @@ def scores(model, line, temperature=1.0):
         if name.endswith("type_ids"):
             inputs[name] = torch.nn.functional.pad(value, (0, len(line.ids)))
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs).logits
+    logits = logits.index_fill(-1, torch.tensor(banned, dtype=torch.long), -math.inf)
     table = (logits[0, len(line.prompt) - 1 : -1].float() / temperature).log_softmax(-1)
     keep = torch.tensor(line.mask or [True] * len(line.ids))
     entropy = -(table.exp() * table.clamp(min=-1e4)).sum(-1)

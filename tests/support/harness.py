@@ -162,7 +162,7 @@ def shrink(folder, **data):
     Path("tiny.jsonl").write_text("".join(json.dumps(job) + "\n" for job in jobs))
     return [
         f"--model.model={folder}",
-        "--model.sampling.max_new_tokens=6",
+        *("--model.sampling.max_new_tokens=6", "--model.val_sampling={max_new_tokens: 6, temperature: 0}"),
         *("--data.train=tiny.jsonl", "--data.val=tiny.jsonl", "--data.val_size=null", "--data.batch_size=2"),
         *("--trainer.max_steps=2", "--trainer.val_check_interval=1", "--trainer.accelerator=cpu"),
     ]

@@ -26,11 +26,10 @@ def save_text_model(folder):
 
 
 def save_vlm(folder):
-    processor, config, placeholder = FAMILIES["llava"]("llava")
-    tower = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+    processor, config, placeholder = FAMILIES["idefics3"]("idefics3")
     config["text_config"] = tiny_config("llama", **SHAPE)
-    config["vision_config"] = transformers.CLIPVisionConfig(**tower, image_size=16, patch_size=8)
-    build(transformers.LlavaForConditionalGeneration, transformers.LlavaConfig(**config)).save_pretrained(folder)
+    config["vision_config"] = config["vision_config"] | dict(hidden_size=64)
+    build(transformers.Idefics3ForConditionalGeneration, transformers.Idefics3Config(**config)).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder), picture_rows(placeholder)
 
@@ -51,12 +50,16 @@ def gaps(run, folder, lora=None, rows=None):
     untrained = auto.from_pretrained(folder)
     plain = get_peft_model(auto.from_pretrained(folder), LoraConfig(**lora)) if lora else untrained
     inputs = inputs_from(transformers.AutoProcessor.from_pretrained(folder), rows) if rows else None
+    # The engine reports the distribution that it drew from, in which the image token has no share.
+    banned = [untrained.config.image_token_id] if rows else []
 
     @torch.no_grad()
     def distance(model, groups):
         lines = harness.lines_of(groups, inputs=inputs)
         sampled = torch.tensor([p for group in groups for completion in group.completions for p in completion.logprobs])
-        return float((torch.cat([dense.scores(model, line, TEMPERATURE)[0] for line in lines]) - sampled).abs().max())
+        return float(
+            (torch.cat([dense.scores(model, line, TEMPERATURE, banned)[0] for line in lines]) - sampled).abs().max()
+        )
 
     worst = max(distance(dense.with_weights(plain, step.weights), step.groups) for step in run.steps)
     return worst, distance(untrained, run.steps[-1].groups)

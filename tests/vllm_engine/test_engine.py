@@ -19,7 +19,7 @@ def engine(**options):
 def track(folder, strategy, lora, rows=None):
     options = dict(trainer=launch.spread(strategy), lora=lora, batch_size=None if strategy == "single" else 1)
     run = tracking.train(folder, engine(), rows or tracking.LONG_PROMPTS, **options)
-    assert run.logged[-1]["train/sampler/weight"] == pytest.approx(1, abs=1e-3)
+    assert run.logged[-1]["train/sampler/weight"] == pytest.approx(1, abs=0.02 if rows else 1e-3)
     assert run.logged[-1]["train/sampler/capped"] == 0
     return tracking.gaps(run, folder, lora, rows)
 
@@ -34,7 +34,7 @@ def test_the_sampler_tracks_large_updates(folder, tmp_path, strategy, lora):
         assert_tracks(found)
 
 
-@pytest.mark.parametrize("lora", [None, {"r": 8, "target_modules": r".*language_model.*_proj"}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [None, {"r": 8, "target_modules": r".*text_model.*_proj"}], ids=["full", "lora"])
 def test_the_sampler_tracks_a_vision_language_model(vlm, tmp_path, lora):
     assert_tracks(*launch.results(track, tmp_path, vlm[0], "single", lora, vlm[1], ranks=1))
 

@@ -77,7 +77,8 @@ class VLLMRollout(VLLMBase):
         super().check(sampling, corrected)
         if find_spec("vllm") is None:
             raise EngineError(f"VLLMRollout needs vLLM, which is not installed. Run: {INSTALL}")
-        import vllm
+        with isolate_rng():
+            import vllm
 
         check_version(vllm.__version__, "The installed vLLM")
         known = [*inspect.signature(vllm.LLM.__init__).parameters, *(item.name for item in fields(vllm.EngineArgs))]

@@ -1,0 +1,197 @@
+import copy
+import itertools
+import resource
+
+import dense
+import harness
+import launch
+import lightning as L
+import psutil
+import pytest
+import torch
+import yaml
+from harness import Scripted, adapted, error_of, fit
+from pictures import inputs_from, picture_rows
+from tiny_models import tiny_model
+from tiny_vlms import tiny_vlm
+
+from lightning_grpo import GRPOLoss, Memory, PromptDataModule, Sampling, cli
+from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunking
+from lightning_grpo.memory.free import cgroup_room, free_bytes
+from lightning_grpo.rollout import TransformersRollout
+
+LONG = dict(rollout=Scripted([40]), sampling=Sampling(4, 40))
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        Memory(gradient_checkpointing=True),
+        Memory(offload_activations=True),
+        Memory(mlp_slice_tokens=7),
+        Memory(prefill_tokens=4, head_tile=(3, 50)),
+        Memory(True, True, 7, 4, (3, 50)),
+    ],
+    ids=["checkpointing", "offload", "slices", "prefill and tile", "all"],
+)
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "mixtral"])
+def test_every_memory_setting_leaves_the_samples_and_the_gradient_alone(family, memory):
+    run = fit(tiny_model(family), memory=memory)
+    assert error_of(run) < 1e-4
+    assert harness.lines_of(run.groups[0]) == harness.lines_of(fit(tiny_model(family)).groups[0])
+
+
+def test_every_subset_and_order_of_the_callbacks_gives_one_gradient():
+    model, processor, placeholder = tiny_vlm("llava")
+    rows, expected = picture_rows(placeholder), None
+    for count in range(4):
+        for kinds in itertools.permutations([MemoryAutotune, DtypeAlignment, VisionChunking], count):
+            run = fit(copy.deepcopy(model), rows, [kind() for kind in kinds], processor=processor, rollout=Scripted())
+            lines = harness.lines_of(run.groups[0], inputs=inputs_from(processor, rows))
+            expected = expected or dense.gradient(model, lines)
+            assert dense.relative_error(run.steps[0].gradient, expected) < 1e-4
+
+
+def tuned(budget_mib, **arguments):
+    callback = MemoryAutotune(budget_gib=budget_mib / 1024)
+    return fit(adapted(tiny_model("llama")), harness.rows(180, 100), [callback], **LONG | arguments)
+
+
+def test_slower_savings_come_only_when_they_are_needed():
+    roomy, tight = tuned(1000), tuned(4)
+    assert not roomy.module.sizes.gradient_checkpointing and roomy.module.sizes.micro_batch_tokens >= 600
+    assert tight.module.sizes.gradient_checkpointing and tight.module.sizes.micro_batch_tokens < 600
+    assert error_of(tight) < 1e-4
+
+
+def test_the_users_settings_stay_and_the_report_can_be_pasted(caplog, tiny_folder, tmp_path):
+    sizes = tuned(30, micro_batch_tokens=333, memory=Memory(head_tile=(9, 99)), rollout=None).module.sizes
+    assert (sizes.micro_batch_tokens, sizes.head_tile) == (333, (9, 99))
+    report = next(message for message in caplog.messages if message.startswith("MemoryAutotune")).partition("\n")[2]
+    assert yaml.safe_load(report)["model"]["micro_batch_tokens"] == 333
+    (tmp_path / "pasted.yaml").write_text(report)
+    pasted = cli.GRPOCommand(["--config=pasted.yaml", f"--model.model={tiny_folder}", "--data.train=a.csv"], run=False)
+    pasted.model.sizes.pin(generation_batch=pasted.model.rollout.max_batch_size)
+    assert pasted.model.sizes.values() == sizes.values()
+
+
+def test_probes_change_no_weight_gradient_or_random_state():
+    class Compare(L.Callback):
+        def on_train_start(self, trainer, module):
+            assert torch.equal(state, torch.get_rng_state())
+            assert all(weight.grad is None for weight in model.parameters())
+            torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    model = tiny_model("mixtral")
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    fit(model, callbacks=[MemoryAutotune(), Compare()])
+
+
+def test_a_sequence_that_cannot_fit_is_refused_at_the_start():
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"180 tokens with 40 new ones needs .*B .* is free.*max_new_tokens"
+    ):
+        tuned(0.5, rewards=[lambda completion: 1 / 0])
+
+
+def test_validation_alone_is_tuned_too():
+    module = harness.module_for(tiny_model("llama"), sampling=Sampling(16, 40))
+    trainer = harness.trainer_for(callbacks=[MemoryAutotune(budget_gib=2**-10)])
+    trainer.validate(module, PromptDataModule(val=harness.rows()), verbose=False)
+    assert 1 < module.sizes.generation_batch < 48
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "lfm2"])
+def test_the_predicted_peak_is_within_a_fifth_of_the_allocators(family, checkpointing):
+    class Profile(L.Callback):
+        def on_train_batch_start(self, *_):
+            self.profile = torch.profiler.profile(profile_memory=True)
+            self.profile.start()
+
+        def on_train_batch_end(self, *_):
+            self.profile.stop()
+
+    model = adapted(tiny_model(family, max_position_embeddings=2048))
+    options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150), memory=Memory(checkpointing))
+    fit(model, harness.rows(300, 300), [tuner := MemoryAutotune(), watcher := Profile()], **options)
+    events = [e for e in watcher.profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    print(tuner.predicted_bytes["update"] / measured)
+    assert tuner.predicted_bytes["update"] == pytest.approx(measured, rel=0.2)
+
+
+class Strike(L.Callback):
+    """Runs out of memory once in a phase, after some of its work is done."""
+
+    def __init__(self, phase):
+        self.phase, self.calls = phase, 0
+
+    def strike(self, phase):
+        self.calls += phase == self.phase
+        if phase == self.phase and self.calls == 2:
+            raise torch.OutOfMemoryError("out of memory")
+
+    def on_train_start(self, trainer, module):
+        def forward(layer, args, output):
+            if output.requires_grad:
+                output.register_hook(lambda _: self.strike("backward"))
+            self.strike("forward" if output.requires_grad else "scoring" if module.groups else "generation")
+
+        module.policy.network.layers[1].register_forward_hook(forward)
+
+
+@pytest.mark.parametrize("phase", ["generation", "scoring", "forward", "backward"])
+def test_running_out_in_any_phase_gives_the_undisturbed_update(phase, caplog):
+    options = dict(loss=GRPOLoss(beta=0.1), micro_batch_tokens=70)
+    calm = fit(tiny_model("llama"), **options)
+    run = fit(tiny_model("llama"), callbacks=[MemoryAutotune(), Strike(phase)], **options)
+    assert "Trying again" in caplog.text
+    assert harness.lines_of(run.groups[0]) == harness.lines_of(calm.groups[0])
+    assert dense.relative_error(run.steps[0].gradient, calm.steps[0].gradient) < 1e-5
+    assert run.logged[0]["train/entropy"] == pytest.approx(calm.logged[0]["train/entropy"])
+
+
+def test_without_the_callback_the_error_names_the_phase_and_the_setting():
+    with pytest.raises(torch.OutOfMemoryError, match="in generation. Lower the rollout's max_batch_size"):
+        fit(tiny_model("llama"), callbacks=[Strike("generation")], rollout=TransformersRollout(4))
+
+
+def test_recovery_gives_up_once_nothing_is_left_to_shrink():
+    class Always(GRPOLoss):
+        def token_loss(self, tokens):
+            raise torch.OutOfMemoryError("out of memory")
+
+    with pytest.raises(torch.OutOfMemoryError, match="Out of memory in update"):
+        fit(tiny_model("llama"), callbacks=[MemoryAutotune()], loss=Always())
+
+
+def squeezed():
+    class Squeeze(L.Callback):
+        """Takes the memory away after the sizes were tuned."""
+
+        def on_train_batch_start(self, *_):
+            limit = psutil.Process().memory_info().data + (100 << 20)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY if hard < 0 else hard))
+            assert free_bytes(torch.device("cpu")) <= 101 << 20
+
+        def on_before_optimizer_step(self, *_):
+            resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
+
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    model = adapted(tiny_model("llama", intermediate_size=4096))
+    return error_of(fit(model, harness.rows(*[100] * 6), [MemoryAutotune(), Squeeze()], **LONG))
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs RLIMIT_DATA")
+def test_a_real_allocation_failure_is_survived(tmp_path):
+    assert launch.results(squeezed, tmp_path, ranks=1)[0] < 1e-4
+    assert "Out of memory in" in (tmp_path / "rank-0.log").read_text()
+
+
+def test_a_parent_cgroups_limit_counts(tmp_path):
+    (tmp_path / "job" / "task").mkdir(parents=True)
+    files = {"own": "0::/job/task", "job/task/memory.max": "max", "job/memory.max": "1000", "job/memory.current": "700"}
+    for name, text in (files | {"job/memory.stat": "anon 500\ninactive_file 200"}).items():
+        (tmp_path / name).write_text(text + "\n")
+    assert list(cgroup_room(tmp_path, tmp_path / "own")) == [500]

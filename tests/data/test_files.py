@@ -1,0 +1,107 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pytest
+
+from lightning_grpo import DataError, PromptDataModule
+
+ROWS = [{"prompt": "Café, s'il vous plaît?", "answer": "007"}, {"prompt": 'Two\nlines; "quoted"', "answer": "None"}]
+CSV = 'prompt,answer\n"Café, s\'il vous plaît?",007\n"Two\nlines; ""quoted""",None\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def delimited(mark):
+    return CSV.replace("t,a", f"t{mark}a").replace('",', f'"{mark}')
+
+
+def read(source, content=None, **options):
+    if content is not None:
+        Path(source).write_bytes(content.encode() if isinstance(content, str) else content)
+    (data := PromptDataModule(source, shuffle=False, **options)).setup()
+    return [
+        {"prompt": row.prompt, "answer": row.columns["answer"]}
+        for batch in data.train_dataloader()
+        for row in batch.rows
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("blank.JSONL", "\n" + JSONL.replace("}\n", "}\n\n").rstrip()),
+        ("a.json", json.dumps(ROWS, indent=2, ensure_ascii=False)),
+        ("a.csv", CSV),
+        ("a.tsv", delimited("\t")),
+        ("semicolons.csv", delimited(";")),
+        ("hint.csv", "sep=;\n" + delimited(";")),
+        ("empty rows.csv", CSV.replace("007\n", "007\n\n,\n") + ",\n"),
+        ("title.CSV", "My questions,\n\n" + CSV.replace("prompt,answer", "Prompt, ANSWER ")),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_files_as_people_save_them_read_as_clean_ones(name, text, encoding, line_end):
+    assert read(name, text.replace("\n", line_end).encode(encoding)) == ROWS
+
+
+def test_datasets_in_every_form():
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet("a.PARQUET")
+    dataset.save_to_disk("saved")
+    datasets.DatasetDict(train=dataset).save_to_disk("splits")
+    Path("repo").mkdir()
+    dataset.to_parquet("repo/train.parquet")
+    for source in (ROWS, dataset, dataset.to_iterable_dataset(), "a.PARQUET", "saved", "splits", "repo"):
+        assert read(source) == ROWS
+    assert read("repo", dataset_kwargs={"streaming": True}) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            '{"question": "q", "answer": 1}',
+            r"no column 'prompt' \(it has: question, answer\). Set prompt_column=\"question\"",
+        ),
+        ("a.csv", "question,answer\nq,1", r"a.csv has no column 'prompt' \(it has: question, answer\)"),
+        ("a.jsonl", JSONL + '{"prompt": " "}', "a.jsonl, line 3: the prompt is empty"),
+        ("a.jsonl", JSONL + '{"prompt": 5}', "a.jsonl, line 3: the prompt is a int"),
+        ("a.jsonl", JSONL + '{"prompt": [{"text": "a"}]}', "a.jsonl, line 3: .* is not a message"),
+        ("a.jsonl", JSONL + "{oops}\n" + JSONL, "a.jsonl, line 3 is not valid JSON"),
+        ("a.json", json.dumps(ROWS)[:-1], "before its closing"),
+        ("a.jsonl", '{"prompt": "a", "b": ' + "[" * 50 + "]" * 50 + "}", "line 1 is nested over 32"),
+        ("a.jsonl", '{"b": ' + "[" * 200_000, "line 1 is nested over 32"),
+        ("a.jsonl", '{"prompt": "' + "a" * 9_000_000, "line 1: a row has over"),
+        ("a.csv", "prompt\n" + "a" * 9_000_000, "line 2: a row has over"),
+        ("a.csv", CSV + "one, two,3\n", "a.csv, line 5 has 3 cells, but the header has 2"),
+        ("a.csv", CSV + '"open,3\n', "a.csv, line 5 has a stray or unclosed double quote"),
+        ("a.csv", "prompt,Prompt\na,b", "two columns named 'prompt'"),
+        ("a.csv", "prompt\nСколько будет".encode("cp1251"), "a.csv, line 2 is not valid UTF-8.*encoding="),
+        ("a.csv", b"PK\x03\x04...", "a workbook or an archive"),
+        ("a.csv", "", "a.csv is empty"),
+        ("a.jsonl", "\n", "a.jsonl has no rows"),
+        ("a.parquet", "nothing", "not a readable Parquet file"),
+        ("a.xlsx", "cells", "unknown kind"),
+        ("gone.csv", None, "gone.csv does not exist"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_what_is_ambiguous_or_broken_gets_the_file_and_line(name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(name, content)
+
+
+def test_memory_does_not_hold_the_rows():
+    Path("a.jsonl").write_text((json.dumps({"prompt": "x" * 1000, "answer": "1"}) + "\n") * 30_000)
+    tracemalloc.start()
+    (data := PromptDataModule("a.jsonl")).setup()
+    assert len(next(iter(data.train_dataloader())).rows) == 8
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20
