@@ -47,7 +47,7 @@ def trial(name: str, checkpointing: bool) -> dict[str, object]:
     return {"error": harness.error_of(run), "sampler": gap, **paths}
 
 
-def in_child(limit: int, function, *arguments):  # type: ignore[no-untyped-def]
+def in_child(limit: int, function, *arguments):
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     torch.set_num_threads(1)
     for stream in (1, 2):

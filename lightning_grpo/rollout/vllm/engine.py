@@ -77,8 +77,7 @@ class VLLMRollout(VLLMBase):
         super().check(sampling, corrected)
         if find_spec("vllm") is None:
             raise EngineError(f"VLLMRollout needs vLLM, which is not installed. Run: {INSTALL}")
-        with isolate_rng():
-            import vllm
+        import vllm
 
         check_version(vllm.__version__, "The installed vLLM")
         known = [*inspect.signature(vllm.LLM.__init__).parameters, *(item.name for item in fields(vllm.EngineArgs))]
@@ -172,7 +171,8 @@ class VLLMRollout(VLLMBase):
                 prompt["multi_modal_data"] = {"image": [load() for load in request.prompt.row.images]}
         limit, quick = self.llm.model_config.max_model_len, {"detokenize": bool(sampling.stop_strings)}
         settings = [SamplingParams(**quick | self.parameters(request, sampling, limit)) for request in requests]
-        results = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter) if requests else []
+        with isolate_rng():
+            results = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter) if requests else []
         groups = []
         for request, result in zip(requests, results, strict=True):
             outputs = [

@@ -1,0 +1,70 @@
+"""Time and peak memory, each job in a fresh process."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MIB, GIB = 2**20, 2**30
+SUPPORT = Path(__file__).parents[1] / "tests" / "support"
+QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+
+
+def clock(device: str = "cpu") -> float:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def resident() -> int:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
+
+
+class Peak:
+    """Memory above what is held now: the process's resident set on a CPU (Linux), else the allocator's count."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.on_host = device == "cpu"
+        self.base = resident() if self.on_host else torch.accelerator.memory_allocated()
+        if self.on_host:
+            Path("/proc/self/clear_refs").write_text("5")
+        else:
+            torch.accelerator.reset_peak_memory_stats()
+
+    def __call__(self) -> int:
+        return (_status("VmHWM") if self.on_host else torch.accelerator.max_memory_allocated()) - self.base
+
+
+def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    sys.path.append(str(SUPPORT))
+    if "--verbose" not in sys.argv:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    return function(*arguments)
+
+
+def apart(function: Callable[..., Any], *arguments: Any, tight_heap: bool = False) -> Any:
+    """With `tight_heap`, glibc hands freed blocks back at once: slower, but the resident set is then what is in use."""
+    os.environ.pop("MALLOC_MMAP_THRESHOLD_", None)
+    os.environ.update({"MALLOC_MMAP_THRESHOLD_": "16384"} if tight_heap else {})
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(_quietly, function, *arguments).result()
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    print(f"| {' | '.join(map(str, cells))} |" + ("\n" + "|---" * len(cells) + "|" if header else ""), flush=True)

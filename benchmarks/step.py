@@ -1,0 +1,97 @@
+"""Whole steps (generate, score, update) beside TRL: LoRA r=16, 8 generations, rewards that differ in every group."""
+
+import argparse
+from functools import partial
+
+import torch
+import trainers
+import transformers
+from measure import GIB, apart, clock, print_row
+from PIL import Image
+
+TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def problem(n: int) -> str:
+    return (
+        f"A bakery makes {12 + n} trays of rolls each morning, with {8 + 2 * n} rolls on every tray. It sells a quarter "
+        f"of them before noon, gives {3 + n} to a school, and packs the rest in bags of 4. How many bags does it fill? "
+        "Explain each step."
+    )
+
+
+def chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def load(name: str, sees: bool, device: str, dtype: str):
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(name, dtype=dtype).to(device)
+    if sees:
+        return model, transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def job_for(workload: str, options: argparse.Namespace) -> trainers.Job:
+    shots = "".join(f"{problem(n)}\nFirst count all the rolls, then take away those that leave.\n\n" for n in range(7))
+    picture = Image.effect_mandelbrot((512, 512), (-2, -1.5, 1, 1.5), 100).convert("RGB")
+    rows, new_tokens = {
+        "math": ([{"prompt": chat(problem(n))} for n in range(2)], 128),
+        "few-shot": ([{"prompt": chat(shots + problem(9))}], 32),
+        "vision": ([{"prompt": chat("Describe this picture in detail."), "image": picture}], 16),
+    }[workload]
+    name = options.vision_model if workload == "vision" else options.model
+    loader = partial(load, name, workload == "vision", options.device, options.dtype)
+    return trainers.Job(loader, rows, new_tokens, steps=options.steps, device=options.device, bf16=options.dtype == "bfloat16")
+
+
+def product_speed(device: str, dtype: str) -> float:
+    """Floating-point operations a second in a large matrix product, at best."""
+    a = torch.randn(*[2048 if device == "cpu" else 8192] * 2, device=device, dtype=getattr(torch, dtype))
+    seconds = []
+    for _ in range(8):
+        start = clock(device)
+        a @ a
+        seconds.append(clock(device) - start)
+    return 2 * len(a) ** 3 / min(seconds)
+
+
+def needed_operations(job: trainers.Job, timing: trainers.Timing) -> float:
+    """Of the frozen linear layers, with each prompt once: one product in generation, and two in the update."""
+    model, _ = job.load()
+    sizes = {n: m.weight.numel() for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    head, tower = sizes.pop("lm_head"), sum(sizes.pop(name) for name in list(sizes) if "vis" in name)
+    vision = getattr(model.config, "vision_config", None)
+    patches = len(job.rows) * (512 // vision.patch_size) ** 2 if tower else 0
+    new = sum(timing.lengths)
+    return 2 * (3 * (sum(timing.details["prompts"]) + new) * sum(sizes.values()) + 3 * new * head + patches * tower)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["math", "few-shot", "vision"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--model", default=TEXT)
+    parser.add_argument("--vision-model", default=VISION)
+    parser.add_argument("--steps", type=int, default=2, help="the last is timed")
+    parser.add_argument("--trl-rows", type=int, nargs="*", default=[2, 4, 8], help="rows a pass to try; the fastest counts")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+
+    columns = "workload", "trainer", "step (rollout), s", "tokens", "peak, GiB", "our speed-up", "our memory"
+    print_row(*columns, "share of product speed", header=True)
+    for workload in options.workloads:
+        job = job_for(workload, options)
+        speed, ours = apart(product_speed, options.device, options.dtype), apart(trainers.ours, job)
+        operations = apart(needed_operations, job, ours)
+        theirs = {f"TRL, {rows} rows a pass": apart(trainers.trl, job, rows) for rows in options.trl_rows}
+        for name, timing in {"ours": ours, **dict(sorted(theirs.items(), key=lambda item: item[1].step))}.items():
+            ratios = ("", "") if timing is ours else (f"{timing.step / ours.step:.1f}×", f"{ours.peak / timing.peak:.0%}")
+            tokens = f"{sum(ours.details['prompts'])} + {sum(timing.lengths)}"
+            cells = f"{timing.step:.1f} ({timing.rollout:.1f})", tokens, f"{timing.peak / GIB:.2f}", *ratios
+            print_row(workload, name, *cells, f"{operations / timing.step / speed:.0%}" if timing is ours else "")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""One job, run through this package or through TRL's GRPOTrainer, with the same model, adapter and rewards."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+import lightning as L
+import transformers
+from measure import QUIET, Peak, clock
+from peft import LoraConfig
+
+from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+
+PROJECTIONS = r"(?!.*(vision|visual|connector)).*\.(q|k|v|o|gate|up|down)_proj"
+
+
+@dataclass
+class Job:
+    load: Callable[[], tuple[Any, Any]]  # the model and its processor
+    rows: list[dict[str, Any]]  # one step's prompts
+    new_tokens: int
+    generations: int = 8
+    steps: int = 2
+    device: str = "cpu"
+    bf16: bool = False
+
+
+@dataclass
+class Timing:
+    """Of the last step. The peak covers them all, and counts from the loaded model."""
+
+    step: float = 0.0
+    rollout: float = 0.0
+    peak: int = 0
+    lengths: list[int] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """Differs within every group, so that nothing can be skipped."""
+        self.lengths = [len(ids) for ids in completion_ids]
+        return [float(i) for i in range(len(completion_ids))]
+
+
+def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> Timing:
+    timing, (model, processor) = Timing(), job.load()
+
+    class Watch(L.Callback):
+        def on_train_batch_start(self, *_: Any) -> None:
+            self.start = clock(job.device)
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            timing.step = clock(job.device) - self.start
+
+    lora, sampling = LoraConfig(r=16, target_modules=PROJECTIONS), Sampling(job.generations, job.new_tokens)
+    module = GRPOModule(model, processor=processor, rewards=[timing.reward], lora=lora, sampling=sampling, seed=0, **settings)
+    precision = "bf16-mixed" if job.bf16 else "32-true"
+    options = dict(accelerator=job.device, devices=1, precision=precision, gradient_clip_val=1.0, **QUIET)
+    trainer, peak = L.Trainer(max_steps=job.steps, callbacks=[Watch(), *callbacks], **options), Peak(job.device)
+    trainer.fit(module, PromptDataModule(job.rows, batch_size=len(job.rows)))
+    timing.rollout, timing.peak = module.logged["time/rollout"], peak()
+    timing.details = {"prompts": [len(group.prompt.ids) for group in module.groups], "sizes": module.sizes.values()}
+    return timing
+
+
+def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: Any) -> Timing:
+    from trl import GRPOConfig, GRPOTrainer
+
+    timing, (model, processor) = Timing(), job.load()
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = clock(job.device)
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            timing.step = clock(job.device) - self.start
+
+    class Timed(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            start, result = clock(job.device), super()._generate(*args, **kwargs)
+            timing.rollout = clock(job.device) - start
+            return result
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            folder, use_cpu=job.device == "cpu", bf16=job.bf16, report_to="none", save_strategy="no",
+            max_steps=job.steps, num_generations=job.generations, max_completion_length=job.new_tokens,
+            gradient_checkpointing=checkpointing, per_device_train_batch_size=rows_a_pass,
+            gradient_accumulation_steps=len(job.rows) * job.generations // rows_a_pass,
+        )  # fmt: skip
+        parts = dict(processing_class=processor, callbacks=[Watch()], peft_config=LoraConfig(r=16, target_modules=PROJECTIONS))
+        peak = Peak(job.device)
+        Timed(model, [timing.reward], config, datasets.Dataset.from_list(job.rows), **parts, **arguments).train()
+    timing.peak = peak()
+    return timing
