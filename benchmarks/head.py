@@ -37,7 +37,9 @@ def dense(hidden, weight, targets):
 
 
 def trl(hidden, weight, targets):
-    logprobs, *_ = ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, 8192, None, 1.0, ("log_probs", "entropy"))
+    logprobs, *_ = ChunkedLogProbFunction.apply(
+        hidden, weight, None, targets, 1.0, 32768, None, 1.0, ("log_probs", "entropy")
+    )
     logprobs.mean().backward()
 
 
@@ -50,14 +52,19 @@ def liger(hidden, weight, targets):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", type=int, nargs=3, default=[2048, 896, 151_936], metavar=("TOKENS", "HIDDEN", "VOCABULARY"))
+    parser.add_argument(
+        "--shape", type=int, nargs=3, default=[2048, 896, 151_936], metavar=("TOKENS", "HIDDEN", "VOCABULARY")
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
     (tokens, size, vocabulary), device = options.shape, options.device
     like = dict(device=device, dtype=getattr(torch, options.dtype))
-    hidden, weight = torch.randn(tokens, size, **like).requires_grad_(), torch.randn(vocabulary, size, **like).mul_(0.03)
+    hidden, weight = (
+        torch.randn(tokens, size, **like).requires_grad_(),
+        torch.randn(vocabulary, size, **like).mul_(0.03),
+    )
     targets, methods = torch.randint(vocabulary, (tokens,), device=device), [ours, bare_products, dense, trl, liger]
 
     print_row("head", "method", "seconds", "time over ours", "extra MiB", header=True)

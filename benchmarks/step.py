@@ -16,7 +16,7 @@ def problem(n: int) -> str:
     return (
         f"A bakery makes {12 + n} trays of rolls each morning, with {8 + 2 * n} rolls on every tray. It sells a quarter "
         f"of them before noon, gives {3 + n} to a school, and packs the rest in bags of 4. How many bags does it fill? "
-        "Explain each step."
+        "Explain each step in plain words, check your work, and then give the final number."
     )
 
 
@@ -33,7 +33,7 @@ def load(name: str, sees: bool, device: str, dtype: str):
 
 
 def job_for(workload: str, options: argparse.Namespace) -> trainers.Job:
-    shots = "".join(f"{problem(n)}\nFirst count all the rolls, then take away those that leave.\n\n" for n in range(7))
+    shots = "".join(f"{problem(n)}\nCount them.\n\n" for n in range(8))
     picture = Image.effect_mandelbrot((512, 512), (-2, -1.5, 1, 1.5), 100).convert("RGB")
     rows, new_tokens = {
         "math": ([{"prompt": chat(problem(n))} for n in range(2)], 128),
@@ -42,7 +42,9 @@ def job_for(workload: str, options: argparse.Namespace) -> trainers.Job:
     }[workload]
     name = options.vision_model if workload == "vision" else options.model
     loader = partial(load, name, workload == "vision", options.device, options.dtype)
-    return trainers.Job(loader, rows, new_tokens, steps=options.steps, device=options.device, bf16=options.dtype == "bfloat16")
+    return trainers.Job(
+        loader, rows, new_tokens, steps=options.steps, device=options.device, bf16=options.dtype == "bfloat16"
+    )
 
 
 def product_speed(device: str, dtype: str) -> float:
@@ -75,7 +77,9 @@ def main() -> None:
     parser.add_argument("--model", default=TEXT)
     parser.add_argument("--vision-model", default=VISION)
     parser.add_argument("--steps", type=int, default=2, help="the last is timed")
-    parser.add_argument("--trl-rows", type=int, nargs="*", default=[2, 4, 8], help="rows a pass to try; the fastest counts")
+    parser.add_argument(
+        "--trl-rows", type=int, nargs="*", default=[2, 4, 8], help="rows a pass to try; the fastest counts"
+    )
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
 
@@ -87,7 +91,9 @@ def main() -> None:
         operations = apart(needed_operations, job, ours)
         theirs = {f"TRL, {rows} rows a pass": apart(trainers.trl, job, rows) for rows in options.trl_rows}
         for name, timing in {"ours": ours, **dict(sorted(theirs.items(), key=lambda item: item[1].step))}.items():
-            ratios = ("", "") if timing is ours else (f"{timing.step / ours.step:.1f}×", f"{ours.peak / timing.peak:.0%}")
+            ratios = (
+                ("", "") if timing is ours else (f"{timing.step / ours.step:.1f}×", f"{ours.peak / timing.peak:.0%}")
+            )
             tokens = f"{sum(ours.details['prompts'])} + {sum(timing.lengths)}"
             cells = f"{timing.step:.1f} ({timing.rollout:.1f})", tokens, f"{timing.peak / GIB:.2f}", *ratios
             print_row(workload, name, *cells, f"{operations / timing.step / speed:.0%}" if timing is ours else "")

@@ -54,7 +54,9 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
             timing.step = clock(job.device) - self.start
 
     lora, sampling = LoraConfig(r=16, target_modules=PROJECTIONS), Sampling(job.generations, job.new_tokens)
-    module = GRPOModule(model, processor=processor, rewards=[timing.reward], lora=lora, sampling=sampling, seed=0, **settings)
+    module = GRPOModule(
+        model, processor=processor, rewards=[timing.reward], lora=lora, sampling=sampling, seed=0, **settings
+    )
     precision = "bf16-mixed" if job.bf16 else "32-true"
     options = dict(accelerator=job.device, devices=1, precision=precision, gradient_clip_val=1.0, **QUIET)
     trainer, peak = L.Trainer(max_steps=job.steps, callbacks=[Watch(), *callbacks], **options), Peak(job.device)
@@ -89,7 +91,9 @@ def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: An
             gradient_checkpointing=checkpointing, per_device_train_batch_size=rows_a_pass,
             gradient_accumulation_steps=len(job.rows) * job.generations // rows_a_pass,
         )  # fmt: skip
-        parts = dict(processing_class=processor, callbacks=[Watch()], peft_config=LoraConfig(r=16, target_modules=PROJECTIONS))
+        parts = dict(
+            processing_class=processor, callbacks=[Watch()], peft_config=LoraConfig(r=16, target_modules=PROJECTIONS)
+        )
         peak = Peak(job.device)
         Timed(model, [timing.reward], config, datasets.Dataset.from_list(job.rows), **parts, **arguments).train()
     timing.peak = peak()

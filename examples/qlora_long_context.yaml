@@ -19,6 +19,7 @@ trainer:
   precision: bf16-mixed
   max_steps: 200
   val_check_interval: 50
+  check_val_every_n_epoch: null
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning_grpo.callbacks.MemoryAutotune

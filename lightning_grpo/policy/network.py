@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_grpo.policy import anatomy, attention, compat, savings
+from lightning_grpo.policy import anatomy, attention, compat, lean, savings
 from lightning_grpo.policy.dtypes import default_float32
 from lightning_grpo.policy.head import Head
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, States
@@ -48,8 +48,14 @@ class Network:
         return self.base.config.get_text_config(decoder=True)._attn_implementation
 
     @contextmanager
-    def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
-        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers."""
+    def running(
+        self, implementation: str | None = None, autocast: bool = True, keep_casts: bool = False
+    ) -> Iterator[None]:
+        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers.
+
+        With `keep_casts`, autocast narrows each trainable weight once. Only for generation: a cast that was made without
+        gradients would cut them off in a training pass under the same autocast.
+        """
         sizes, grad = self.sizes, torch.is_grad_enabled()
         with ExitStack() as stack:
             enter = stack.enter_context
@@ -62,12 +68,16 @@ class Network:
             if implementation is not None:
                 enter(attention.implementation(self._configs, implementation))
             enter(default_float32())
-            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
+            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, keep_casts))
+            recomputes = sizes.gradient_checkpointing or sizes.offload_activations
+            halve_mlps = grad and not (recomputes or sizes.mlp_slice_tokens or self.compiled)
+            for module, forward in list(lean.forwards(self.layers, halve_mlps)):
+                enter(shadow(module, forward=forward))
             if sizes.mlp_slice_tokens and not self.router_loss:
                 enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
             for layer, forward in self.compiled.items() if grad else ():
                 enter(shadow(layer, forward=forward))
-            if grad and (sizes.gradient_checkpointing or sizes.offload_activations):
+            if grad and recomputes:
                 enter(savings.wrapped(self.layers, savings.recomputed))
             if grad and sizes.offload_activations:
                 enter(savings.offloaded())

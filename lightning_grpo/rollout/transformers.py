@@ -86,7 +86,7 @@ class TransformersRollout(Rollout):
             self._choose()  # a longer row failed the layout's check
         groups = [[Draft(request, random.Random(seed)) for seed in request.seeds] for request in requests]
         if groups:
-            with network.running(self.decoder.attention):
+            with network.running(self.decoder.attention, keep_casts=not self.context.policy.sharded):
                 self.decoder.run(network, groups, Sampler(sampling, self.context))
         return [[Completion(draft.ids, draft.logprobs, not draft.stopped) for draft in group] for group in groups]
 

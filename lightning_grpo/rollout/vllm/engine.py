@@ -172,7 +172,9 @@ class VLLMRollout(VLLMBase):
         limit, quick = self.llm.model_config.max_model_len, {"detokenize": bool(sampling.stop_strings)}
         settings = [SamplingParams(**quick | self.parameters(request, sampling, limit)) for request in requests]
         with isolate_rng():
-            results = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter) if requests else []
+            results = (
+                self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter) if requests else []
+            )
         groups = []
         for request, result in zip(requests, results, strict=True):
             outputs = [

@@ -1,0 +1,110 @@
+"""Peak memory of one update on long sequences, beside TRL with checkpointing, and a projection for Qwen3-8B.
+
+The model has Qwen3-8B's proportions, depth and whole vocabulary, at a sixteenth of its width. The completions are
+given, since generating 20,000 tokens would take hours on a CPU.
+"""
+
+import argparse
+import random
+from functools import partial
+
+import torch
+import trainers
+import transformers
+from measure import GIB, MIB, apart, print_row
+
+from lightning_grpo import GRPOModule, Memory
+from lightning_grpo.memory import costs
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.ranks import Ranks
+from lightning_grpo.rollout import Completion, Rollout
+from lightning_grpo.rollout.shared_decoder import SharedDecoder
+
+PROMPT, NARROWER = 100, 16
+SAVINGS = Memory(gradient_checkpointing=True, mlp_slice_tokens=1024)
+
+
+def qwen3(narrower: int, layers: int = 36) -> transformers.Qwen3Config:
+    heads = dict(num_attention_heads=4, num_key_value_heads=1, head_dim=1024 // narrower)
+    sizes = dict(hidden_size=4096 // narrower, intermediate_size=12288 // narrower, num_hidden_layers=layers)
+    return transformers.Qwen3Config(vocab_size=151_936, max_position_embeddings=1 << 18, **heads, **sizes)
+
+
+def load(layers: int, device: str):
+    from tiny_vlms import word_tokenizer
+
+    torch.manual_seed(0)
+    return transformers.Qwen3ForCausalLM(qwen3(NARROWER, layers)).to(device), word_tokenizer()
+
+
+def ids(count: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(10, 151_000), k=count)
+
+
+class Given(Rollout):
+    def generate(self, requests, sampling):
+        count = sampling.max_new_tokens
+        return [[Completion(ids(count, seed), [0.0] * count, True) for seed in r.seeds] for r in requests]
+
+
+def given_to_trl(prompts, trainer):
+    completions = [ids(trainer.max_completion_length, seed) for seed in range(len(prompts))]
+    return {"prompt_ids": [[5] * PROMPT] * len(prompts), "completion_ids": completions, "logprobs": None}
+
+
+def ours(job: trainers.Job) -> trainers.Timing:
+    return trainers.ours(job, rollout=Given(), memory=SAVINGS, micro_batch_tokens=PROMPT + job.new_tokens)
+
+
+def theirs(job: trainers.Job) -> trainers.Timing:
+    return trainers.trl(job, 1, checkpointing=True, rollout_func=given_to_trl)
+
+
+def bytes_a_token(layers: int) -> tuple[float, float]:
+    """In the update and in the generation cache, with 4-bit Qwen3-8B's activations: full width, in bf16."""
+    from tiny_vlms import word_tokenizer
+
+    config = qwen3(1, layers)
+    config.vocab_size = 256  # it adds nothing to a token's cost
+    model = transformers.Qwen3ForCausalLM(config).bfloat16()
+    lora = {"r": 16, "target_modules": "all-linear"}
+    policy = GRPOModule(model, processor=word_tokenizer(), lora=lora, memory=SAVINGS).loaded_policy()
+    policy.network.autocast = torch.bfloat16
+    policy.choose_paths()
+    with shadow(costs, PROBE_SLICE=4):
+        update = costs.measure_update(policy, Ranks()).per_token
+    return update, costs.measure_generation(policy, SharedDecoder()).cache_per_token
+
+
+def project() -> None:
+    (update_2, cache_2), (update_3, cache_3) = (apart(bytes_a_token, layers) for layers in (2, 3))
+    update, cache = update_2 + 34 * (update_3 - update_2), cache_2 + 34 * (cache_3 - cache_2)
+    saved = 36 * (update_3 - update_2)
+    # 6.95 B weights at 4.5 bits, embeddings and head in bf16, and an adapter of 44 M with gradient and Adam's moments.
+    standing = 6.95e9 * 4.5 / 8 + 2 * 151_936 * 4096 * 2 + 43.6e6 * 16
+    room = 80e9 * 0.8 - standing  # MemoryAutotune's default headroom
+    print(f"\nProjection for Qwen3-8B with QLoRA: {standing / GIB:.1f} GiB stand, and {room / GIB:.1f} GiB are left.\n")
+    print_row("limit", "KiB a token", "longest sequence on 80 GB", header=True)
+    limits = {"update": update, "update, with offloading": update - saved, "generation cache, one row": cache}
+    for name, cost in limits.items():
+        print_row(name, round(cost / 1024), f"{int(round(room / cost, -3)):,}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lengths", type=int, nargs="*", default=[2000, 20_000])
+    parser.add_argument("--layers", type=int, default=36)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+    print_row("tokens", "ours, MiB", "TRL, MiB", "ours over TRL", "ours, s", "TRL, s", header=True)
+    for length in options.lengths:
+        loader, rows = partial(load, options.layers, options.device), [{"prompt": "w5 " * PROMPT}]
+        job = trainers.Job(loader, rows, length - PROMPT, generations=2, steps=1, device=options.device)
+        a, b = (apart(trainer, job, tight_heap=True) for trainer in (ours, theirs))
+        print_row(f"{length:,}", a.peak // MIB, b.peak // MIB, f"{a.peak / b.peak:.0%}", round(a.step), round(b.step))
+    project()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+import contextlib
+
+import pytest
+import torch
+from harness import adapted, error_of, fit
+from tiny_models import tiny_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from lightning_grpo.policy import lean
+from lightning_grpo.policy.shadow import shadow
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"lora_alpha": 32, "lora_dropout": 0.5}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.filterwarnings("ignore:.*lora_bias", "ignore:fan_in_fan_out")
+def test_each_kind_of_adapter_has_pefts_own_gradient(family, options):
+    run = fit(adapted(tiny_model(family), **options), trainer={"max_steps": 2})
+    assert error_of(run, 1) < 1e-4
+
+
+def test_a_users_hook_inside_an_adapted_layer_still_acts():
+    model = adapted(tiny_model("llama"))
+    mlp = model.get_base_model().model.layers[0].mlp
+    for inner in (mlp.up_proj.base_layer, mlp.down_proj.lora_B["default"]):
+        inner.register_forward_hook(lambda _, args, output: output * 2)
+    assert error_of(fit(model)) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_gated_mlp_saves_half_and_repeats_no_large_product(lora):
+    model = tiny_model("llama", intermediate_size=1024)
+    mlp = (adapted(model).get_base_model() if lora else model).model.layers[0].mlp
+    x = torch.randn(1, 50, 64, requires_grad=True)
+
+    def cost():
+        wide = set()
+
+        def pack(tensor):
+            wide.update([tensor.data_ptr()] if tensor.numel() == 50 * 1024 else [])
+            return tensor
+
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                output = mlp(x)
+            output.sum().backward()
+        return len(wide), counter.get_total_flops()
+
+    plain = cost()
+    with contextlib.ExitStack() as stack:
+        for module, forward in list(lean.forwards([mlp], halve_mlps=True)):
+            stack.enter_context(shadow(module, forward=forward))
+        assert cost() == (plain[0] / 2, pytest.approx(plain[1], rel=0.03))

@@ -1,0 +1,80 @@
+"""Runs the Python and the YAML in the README and the docs, with a tiny model and a small job put in."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import harness
+import pytest
+import yaml
+
+from lightning_grpo import GRPOModule, PromptDataModule, cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALLER = {"max_new_tokens=512": "max_new_tokens=6", "max_steps=200": "max_steps=2"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def job(tiny_folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", sys.argv[:1])
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    words = harness.shrink(tiny_folder)
+    Path("train.jsonl").write_text(Path("tiny.jsonl").read_text())
+    Path("my_rewards.py").write_text(blocks(PAGES[0], "python")[0])
+    return words
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python(page, tiny_folder):
+    names = {"GRPOModule": GRPOModule}
+    exec(Path("my_rewards.py").read_text(), names)
+    for code in blocks(page, "python"):
+        for old, new in (SMALLER | {"Qwen/Qwen3-0.6B": tiny_folder}).items():
+            code = code.replace(old, new)
+        exec(code, names)
+        if (module := names.pop("module", None)) is not None:
+            module.sampling = replace(module.sampling, max_new_tokens=6)
+            (trainer := harness.trainer_for()).fit(module, PromptDataModule("train.jsonl"))
+            assert trainer.callback_metrics["train/reward"].isfinite()
+    if "AdaptiveEntropy" in names:
+        assert harness.fit(tiny_folder, callbacks=[names["AdaptiveEntropy"]()]).trainer.global_step == 1
+
+
+def test_the_new_objective_is_short_and_has_its_own_gradient():
+    (code,) = blocks(ROOT / "docs" / "objectives.md", "python")
+    exec(code, names := {"GRPOModule": GRPOModule, "correct": harness.varied})
+    run = harness.fit(harness.tiny_model("llama"), loss=names["TrustRegionLoss"](), num_iterations=2)
+    assert len(code.splitlines()) < 30
+    assert harness.error_of(run, 0) < 1e-4 < harness.error_of(run, 1, old=0)  # the penalty acts only off policy
+
+
+@pytest.mark.parametrize(
+    "text", [pytest.param(text, id=f"{page.name} {i}") for page in PAGES for i, text in enumerate(blocks(page, "yaml"))]
+)
+def test_yaml(text, job):
+    Path("page.yaml").write_text(text)
+    words = ["--model.rewards=[my_rewards.correct]", "--config=page.yaml", *job]
+    if "VLLM" in text or "strategy" in text:  # built here; tests/vllm_engine and test_cli.py run them
+        command = cli.GRPOCommand([word for word in words if "val_check" not in word], run=False)
+        assert (
+            "VLLM" in type(command.model.rollout).__name__
+            or command.trainer.num_devices == yaml.safe_load(text)["trainer"]["devices"]
+        )
+    else:
+        assert cli.run(["fit", *words]).trainer.global_step == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
