@@ -10,13 +10,15 @@ from measure import GIB, apart, clock, print_row
 from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+# TRL's fastest on a CPU, among 2, 4 and 8. On another device, try them all.
+TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [2, 4, 8]}
 
 
 def problem(n: int) -> str:
     return (
-        f"A bakery makes {12 + n} trays of rolls each morning, with {8 + 2 * n} rolls on every tray. It sells a quarter "
-        f"of them before noon, gives {3 + n} to a school, and packs the rest in bags of 4. How many bags does it fill? "
-        "Explain each step in plain words, check your work, and then give the final number."
+        f"A bakery makes {12 + n} trays of rolls each morning, with {8 + 2 * n} rolls on every tray. It sells a "
+        f"quarter of them before noon, gives {3 + n} to a school, and packs the rest in bags of 4. How many "
+        "bags does it fill? Explain each step in plain words, check your work, and then give the final number."
     )
 
 
@@ -77,9 +79,7 @@ def main() -> None:
     parser.add_argument("--model", default=TEXT)
     parser.add_argument("--vision-model", default=VISION)
     parser.add_argument("--steps", type=int, default=2, help="the last is timed")
-    parser.add_argument(
-        "--trl-rows", type=int, nargs="*", default=[2, 4, 8], help="rows a pass to try; the fastest counts"
-    )
+    parser.add_argument("--trl-rows", type=int, nargs="*", help="rows a pass to try for TRL")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
 
@@ -89,7 +89,8 @@ def main() -> None:
         job = job_for(workload, options)
         speed, ours = apart(product_speed, options.device, options.dtype), apart(trainers.ours, job)
         operations = apart(needed_operations, job, ours)
-        theirs = {f"TRL, {rows} rows a pass": apart(trainers.trl, job, rows) for rows in options.trl_rows}
+        tried = TRL_ROWS[workload] if options.trl_rows is None else options.trl_rows
+        theirs = {f"TRL, {rows} rows a pass": apart(trainers.trl, job, rows) for rows in tried}
         for name, timing in {"ours": ours, **dict(sorted(theirs.items(), key=lambda item: item[1].step))}.items():
             ratios = (
                 ("", "") if timing is ours else (f"{timing.step / ours.step:.1f}×", f"{ours.peak / timing.peak:.0%}")

@@ -210,4 +210,4 @@ class GRPOLoss:
             yield "sampler/gap", (tokens.old_logprobs - tokens.sampler_logprobs).abs()
         if (weights := self.sampler_weights(tokens)) is not None:
             yield "sampler/weight", weights
-            yield "sampler/capped", weights != self._raw_sampler_weights(tokens)
+            yield "sampler/capped", weights.ne(self._raw_sampler_weights(tokens))  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
 
-T = TypeVar("T")
+Ladder = Sequence[tuple[str, Callable[[], Any]]]  # each rung's name, and what checks and builds it
 
 # How models say that they cannot take a call.
 REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
@@ -30,7 +30,7 @@ REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, As
 TOLERANCE = 2e-4
 
 
-def first_that_holds(setting: str, wanted: str, ladder: Sequence[tuple[str, Callable[[], T]]]) -> tuple[T, str]:
+def first_that_holds(setting: str, wanted: str, ladder: Ladder) -> tuple[Any, str]:
     """Builds the first rung that passes its check, and says why each one above it did not."""
     reasons: dict[str, str] = {}
     for name, build in ladder:
@@ -133,9 +133,8 @@ def check_attention(network: Network) -> None:
                 inputs=leaves
             )
 
-    _, chosen = first_that_holds(
-        "attn_implementation", "auto", [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
-    )
+    ladder: Ladder = [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
+    _, chosen = first_that_holds("attn_implementation", "auto", ladder)
     if chosen != name:
         log.warning("Attention falls back to %s.", chosen)
 
@@ -154,7 +153,7 @@ def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
     for candidate in (head, Head()):
         with torch.no_grad(), shadow(network, head=candidate), exactly(network):
             results.append(network.score(batch, 1.0, layout=PaddedLayout())[0].logprobs)
-    require_close(*results, "hooking the head changes the log-probs")  # type: ignore[call-arg]
+    require_close(results[0], results[1], "hooking the head changes the log-probs")
     return head
 
 
@@ -168,7 +167,8 @@ def check_row_length(network: Network, length: int) -> None:
         logprobs = network.score([twin, *filler, twin], 1.0, layout=SharedLayout())[0].logprobs
     if not logprobs.isfinite().all():
         raise NonFiniteError("The model's log-probs are not finite.")
-    if not torch.allclose(*logprobs.chunk(2), rtol=2e-5, atol=1e-4):
+    first, last = logprobs.chunk(2)
+    if not torch.allclose(first, last, rtol=2e-5, atol=1e-4):
         network.reads_row_index = True
         raise UnsupportedModelError("a token's score depends on its place in the row")
 
@@ -245,7 +245,8 @@ def check_pictures(network: Network, prompt: Prompt) -> None:
         if hasattr(owner, "rope_deltas"):
             stack.enter_context(shadow(owner, rope_deltas=None))
         with exactly(network):
-            states, _ = network.states(ids, **{name: value.to(ids.device) for name, value in inputs.items()})
+            moved: dict[str, Any] = {name: value.to(ids.device) for name, value in inputs.items()}
+            states, _ = network.states(ids, **moved)
             theirs = network.head.logits(states[0, -4:-1], 1.0).log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
     require_close(
         ours,

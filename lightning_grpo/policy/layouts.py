@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -154,7 +154,7 @@ class PaddedLayout(Layout):
         samples = [sample for run in batch for sample in run]
         width, first = self.tokens(batch) // len(samples), samples[0].prompt
         ids, mask = _pad([sample.prompt.ids + sample.ids for sample in samples], width, network.device)
-        inputs = {}
+        inputs: dict[str, Any] = {}
         positions = network.positions(first, width - len(first.ids))
         if positions.ndim == 3:  # with one axis, the model's own positions are right
             inputs["position_ids"] = positions.repeat_interleave(len(samples), dim=1).to(network.device)

@@ -53,7 +53,7 @@ class Network:
     ) -> Iterator[None]:
         """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers.
 
-        With `keep_casts`, autocast narrows each trainable weight once. Only for generation: a cast that was made without
+        With `keep_casts`, autocast narrows each trainable weight once. Only for generation: a cast made without
         gradients would cut them off in a training pass under the same autocast.
         """
         sizes, grad = self.sizes, torch.is_grad_enabled()

@@ -61,7 +61,7 @@ class Policy(nn.Module):
         checks.check_finite(network)
         checks.check_causal(network)
         hooked = partial(checks.hooked_head, network, compile=paths.compile_head)
-        heads = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
+        heads: checks.Ladder = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
         network.head, head = checks.first_that_holds("paths.head", paths.head, heads)
         if self.float32_head and isinstance(network.head, FusedHead):
             network.head.dtype = torch.float32
@@ -72,7 +72,7 @@ class Policy(nn.Module):
         network.layout, layout = checks.first_that_holds("paths.layout", paths.layout, self._layouts())
         return {"head": head, "layout": layout}
 
-    def _layouts(self) -> list[tuple[str, Callable[[], Any]]]:
+    def _layouts(self) -> checks.Ladder:
         shared, cached = partial(checks.shared_layout, self.network), partial(checks.cached_layout, self.network)
         return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
 
@@ -88,7 +88,7 @@ class Policy(nn.Module):
                 network.layout, self.chosen["layout"] = self.probe(choose)
                 log.warning("In rows of %d tokens %s, so the layout is now %s.", row_length, error, network.layout.name)
         if network.sizes.mlp_slice_tokens and not self._checked_slices:
-            ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
+            ladder: checks.Ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
             holds, why = self.probe(partial(checks.first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
             self._checked_slices = True
             if not holds:

@@ -106,7 +106,8 @@ class _Compiled:
 
         self.fused = self.fused or torch.compile(self.plain, dynamic=True)
         try:
-            with shapes.patch(use_duck_shape=False):  # or a square first tile would tie the two sides together
+            # Without this, a square first tile would tie the two sides together.
+            with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
                 return self.fused(x, targets, *rest)
         except TorchDynamoException as error:
             log.warning("torch.compile cannot fuse the head's tile, so it runs unfused: %s", str(error).split("\n")[0])

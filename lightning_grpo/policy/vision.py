@@ -38,7 +38,8 @@ class Vision:
             yield list(range(count)), pixels(range(count))
             return
         chunk: list[int] = []
-        used, first = 0, {}
+        first: dict[str, Tensor] = {}
+        used = 0
         for index in range(count):
             alone = pixels([index])
             cost = alone["pixel_values"].numel() // 3
@@ -88,7 +89,7 @@ class Vision:
             live = [(new, gradient) for new, gradient in pairs if new.requires_grad and gradient is not None]
             if live:
                 with torch.autocast(live[0][0].device.type, enabled=False):
-                    torch.autograd.backward(*zip(*live, strict=True))
+                    torch.autograd.backward([new for new, _ in live], [gradient for _, gradient in live])
 
     def drop_gradients(self) -> None:
         for leaf in tree_leaves([features for chunks in self._encoded.values() for _, features in chunks]):

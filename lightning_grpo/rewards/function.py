@@ -33,7 +33,8 @@ def resolve(given: Any) -> Callable[..., Any]:
     if isinstance(given, PreTrainedModel):
         return RewardModel(given)
     require(callable(given), f"{given!r} is not callable. Give a function, or its import path.")
-    return given() if inspect.isclass(given) else given
+    function: Any = given() if inspect.isclass(given) else given
+    return function
 
 
 def _name_of(function: Any) -> str:

@@ -43,7 +43,7 @@ class TransformersRollout(Rollout):
         context.policy.inference(self._choose)
 
     def _choose(self) -> None:
-        ladder = [
+        ladder: checks.Ladder = [
             ("shared", partial(self._checked, SharedDecoder())),
             ("cached", partial(self._checked, CachedDecoder(mix=True))),
             ("cached", partial(self._checked, CachedDecoder(mix=False))),

@@ -80,7 +80,9 @@ def _by_index(optimizer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, **options: Any) -> None:
-    save = partial(type(strategy).save_checkpoint, strategy, checkpoint, **options)
+    def save(path: Any) -> None:
+        type(strategy).save_checkpoint(strategy, checkpoint, path, **options)
+
     if "://" in str(filepath):  # an object store replaces whole objects by itself
         return save(filepath)
     path = Path(strategy.broadcast(str(filepath)))

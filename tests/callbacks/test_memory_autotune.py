@@ -153,7 +153,7 @@ def test_running_out_in_any_phase_gives_the_undisturbed_update(phase, caplog):
 
 
 def test_without_the_callback_the_error_names_the_phase_and_the_setting():
-    with pytest.raises(torch.OutOfMemoryError, match="in generation. Lower the rollout's max_batch_size"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"in generation. Lower the rollout's max_batch_size"):
         fit(tiny_model("llama"), callbacks=[Strike("generation")], rollout=TransformersRollout(4))
 
 

@@ -38,13 +38,13 @@ def test_the_policies_for_long_prompts():
     assert prompts(PromptDataModule(rows, long_prompts="truncate", **options)) == [whole[0], whole[1][-5:]]
     with pytest.warns(UserWarning, match="are skipped"):
         assert prompts(PromptDataModule(rows, long_prompts="skip", **options)) == whole[:1]
-    with pytest.raises(DataError, match="train, row 1: the prompt is too long.*max_prompt_length=5"):
+    with pytest.raises(DataError, match=r"train, row 1: the prompt is too long.*max_prompt_length=5"):
         prompts(PromptDataModule(rows, **options))
 
 
 def test_a_prompt_too_long_for_the_model_is_found_before_the_first_step():
     data = PromptDataModule(harness.rows(*[3] * 200, 250), batch_size=1, shuffle=False)
-    with pytest.raises(DataError, match="row 200: the prompt is too long.*context of 256 less max_new_tokens=12"):
+    with pytest.raises(DataError, match=r"row 200: the prompt is too long.*context of 256 less max_new_tokens=12"):
         prompts(data)
 
 

@@ -1,5 +1,6 @@
 """Our gradient beside that of TRL's GRPOTrainer, on the same model, completions and rewards."""
 
+import inspect
 from functools import partial
 from pathlib import Path
 
@@ -121,5 +122,5 @@ def test_the_defaults_that_differ_on_purpose():
 
 def test_the_docs_name_every_setting_of_trls():
     page = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
-    own = GRPOConfig.__dict__["__annotations__"]
+    own = inspect.get_annotations(GRPOConfig)
     assert [name for name in own if not name.startswith("_") and f"`{name}`" not in page] == []

@@ -112,13 +112,13 @@ def test_a_chat_and_a_string_each_get_one_bos():
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_without_vllm_the_error_has_the_command():
-    with pytest.raises(EngineError, match="not installed. Run: pip install 'vllm"):
+    with pytest.raises(EngineError, match=r"not installed. Run: pip install 'vllm"):
         fit("never/loaded", rollout=VLLMRollout())
 
 
 def test_an_unsupported_vllm_is_refused():
     check_version("0.35.1.dev3+cpu", "vLLM")
-    with pytest.raises(EngineError, match="0.11.0, which is not supported. Run: pip install"):
+    with pytest.raises(EngineError, match=r"0.11.0, which is not supported. Run: pip install"):
         check_version("0.11.0", "vLLM")
 
 

@@ -45,7 +45,7 @@ def train(folder, rollout, rows=LONG_PROMPTS, steps=3, trainer=None, batch_size=
 
 
 def gaps(run, folder, lora=None, rows=None):
-    """The largest distance in any step, and the distance in the last from the untrained model, by plain transformers."""
+    """The largest distance in any step, and the last step's from the untrained model, by plain transformers."""
     auto = transformers.AutoModelForImageTextToText if rows else transformers.AutoModelForCausalLM
     untrained = auto.from_pretrained(folder)
     plain = get_peft_model(auto.from_pretrained(folder), LoraConfig(**lora)) if lora else untrained

@@ -129,7 +129,9 @@ class NCCLCourier(Courier):
         from vllm.utils.network_utils import get_ip, get_open_port
 
         sender, sent = self._senders.pop(server, (None, None))
-        if sent != server.get("/weight_info")["weight_version"]:  # a new server is in no group of ours
+        if (
+            sender is None or sent != server.get("/weight_info")["weight_version"]
+        ):  # a new server is in no group of ours
             size = 1 + server.get("/get_world_size")["world_size"]
             meeting = NCCLTrainerInitInfo(master_address=get_ip(), master_port=get_open_port(), world_size=size, rank=0)
             sender = WeightTransferTrainerFactory.trainer_init(meeting, client=server, source=ModuleSource(self))

@@ -107,7 +107,7 @@ class VLLMRollout(VLLMBase):
         can_sleep = current_platform.is_sleep_mode_available()
         self._sleeps = can_sleep if self.sleep is None else self.sleep
         half = None if network.device.type == "cpu" else "auto"  # vLLM's GPU kernels are made for half precision
-        arguments = {
+        arguments: dict[str, Any] = {
             "model": name or str(own),
             "dtype": network.autocast or half or network.base.get_input_embeddings().weight.dtype,
             "distributed_executor_backend": "external_launcher",
