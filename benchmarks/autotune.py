@@ -2,7 +2,6 @@
 
 import argparse
 import resource
-from dataclasses import replace
 from functools import partial
 
 import lightning as L
@@ -59,10 +58,9 @@ def main() -> None:
 
     print()
     print_row("few-shot workload", "step, s", "micro_batch_tokens", "checkpointing", header=True)
-    job = replace(few_shot, steps=3)
-    runs = {"tuned": partial(trainers.ours, job, (MemoryAutotune(),))}
-    runs |= {f"by hand, {n}": partial(trainers.ours, job, micro_batch_tokens=n) for n in (900, 1024, 4096)}
-    for name, run in (runs | {"tuned, under ulimit -d of 4 GiB": partial(under_limit, job, 4)}).items():
+    runs = {"tuned": partial(trainers.ours, few_shot, (MemoryAutotune(),))}
+    runs |= {f"by hand, {n}": partial(trainers.ours, few_shot, micro_batch_tokens=n) for n in (900, 2048)}
+    for name, run in (runs | {"tuned, under ulimit -d of 4 GiB": partial(under_limit, few_shot, 4)}).items():
         timing = apart(run)
         sizes = timing.details["sizes"]
         print_row(name, f"{timing.step:.1f}", sizes["micro_batch_tokens"], sizes["gradient_checkpointing"])

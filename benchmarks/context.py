@@ -1,7 +1,7 @@
 """Peak memory of one update on long sequences, beside TRL with checkpointing, and a projection for Qwen3-8B.
 
-The model has Qwen3-8B's proportions, depth and whole vocabulary, at a sixteenth of its width. The completions are
-given, since generating 20,000 tokens would take hours on a CPU.
+The model has Qwen3-8B's proportions and whole vocabulary, at a 32nd of its width. Half of each sequence is the prompt.
+The two completions are given, since generating them would take hours on a CPU.
 """
 
 import argparse
@@ -20,11 +20,11 @@ from lightning_grpo.ranks import Ranks
 from lightning_grpo.rollout import Completion, Rollout
 from lightning_grpo.rollout.shared_decoder import SharedDecoder
 
-PROMPT, NARROWER = 100, 16
+NARROWER = 32
 SAVINGS = Memory(gradient_checkpointing=True, mlp_slice_tokens=1024)
 
 
-def qwen3(narrower: int, layers: int = 36) -> transformers.Qwen3Config:
+def qwen3(narrower: int, layers: int) -> transformers.Qwen3Config:
     heads = dict(num_attention_heads=4, num_key_value_heads=1, head_dim=1024 // narrower)
     sizes = dict(hidden_size=4096 // narrower, intermediate_size=12288 // narrower, num_hidden_layers=layers)
     return transformers.Qwen3Config(vocab_size=151_936, max_position_embeddings=1 << 18, **heads, **sizes)
@@ -49,11 +49,15 @@ class Given(Rollout):
 
 def given_to_trl(prompts, trainer):
     completions = [ids(trainer.max_completion_length, seed) for seed in range(len(prompts))]
-    return {"prompt_ids": [[5] * PROMPT] * len(prompts), "completion_ids": completions, "logprobs": None}
+    return {
+        "prompt_ids": [[5] * trainer.max_completion_length] * len(prompts),
+        "completion_ids": completions,
+        "logprobs": None,
+    }
 
 
 def ours(job: trainers.Job) -> trainers.Timing:
-    return trainers.ours(job, rollout=Given(), memory=SAVINGS, micro_batch_tokens=PROMPT + job.new_tokens)
+    return trainers.ours(job, rollout=Given(), memory=SAVINGS, micro_batch_tokens=2 * job.new_tokens)
 
 
 def theirs(job: trainers.Job) -> trainers.Timing:
@@ -93,15 +97,15 @@ def project() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lengths", type=int, nargs="*", default=[2000, 20_000])
-    parser.add_argument("--layers", type=int, default=36)
+    parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     print_row("tokens", "ours, MiB", "TRL, MiB", "ours over TRL", "ours, s", "TRL, s", header=True)
     for length in options.lengths:
-        loader, rows = partial(load, options.layers, options.device), [{"prompt": "w5 " * PROMPT}]
-        job = trainers.Job(loader, rows, length - PROMPT, generations=2, steps=1, device=options.device)
-        a, b = (apart(trainer, job, tight_heap=True) for trainer in (ours, theirs))
+        loader, rows = partial(load, options.layers, options.device), [{"prompt": "w5 " * (length // 2)}]
+        job = trainers.Job(loader, rows, length // 2, generations=2, steps=1, device=options.device)
+        a, b = (apart(trainer, job) for trainer in (ours, theirs))
         print_row(f"{length:,}", a.peak // MIB, b.peak // MIB, f"{a.peak / b.peak:.0%}", round(a.step), round(b.step))
     project()
 

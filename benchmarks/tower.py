@@ -35,7 +35,7 @@ def peak_of(images: int, chunked: bool, trainable: bool, device: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", type=int, nargs="*", default=[2, 8, 20])
+    parser.add_argument("counts", type=int, nargs="*", default=[2, 20])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
