@@ -48,9 +48,9 @@ def main() -> None:
     few_shot = step.job_for("few-shot", options)
 
     print_row("model", "predicted, MiB", "measured, MiB", "ratio", header=True)
-    jobs = {"SmolLM2-135M": (few_shot, {}), "SmolVLM-256M": (step.job_for("vision", options), {})}
-    for family in ("gemma2", "lfm2", "qwen3_moe"):
-        job = trainers.Job(partial(random_model, family), [{"prompt": "w5 " * 400}], 200)
+    jobs = {"SmolLM2-135M": (few_shot, {})}
+    for family in ("lfm2", "qwen3_moe"):
+        job = trainers.Job(partial(random_model, family), [{"prompt": "w5 " * 400}], 100)
         jobs[f"{family}, random, 512 wide"] = job, {"rollout": Given()}
     for name, (job, settings) in jobs.items():
         predicted, measured = apart(partial(predicted_and_measured, job, **settings), tight_heap=True)

@@ -37,10 +37,10 @@ if __name__ == "__main__":
         sampling=Sampling(num_generations=8, max_new_tokens=8),
         learning_rate=3e-4,
     )
-    data = PromptDataModule([draw(seed) for seed in range(120)], val_size=24, batch_size=4, chat=True)
+    data = PromptDataModule([draw(seed) for seed in range(120)], val_size=16, batch_size=4, chat=True)
     callbacks = [VisionChunking(), CompletionLogger()]
     trainer = L.Trainer(
-        max_steps=20, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks
+        max_steps=12, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks
     )
     before = trainer.validate(module, data, verbose=False)[0]["val/reward"]
     trainer.fit(module, data)

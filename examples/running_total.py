@@ -38,7 +38,7 @@ if __name__ == "__main__":
     data = PromptDataModule(rows, val_size=16, batch_size=4, val_batch_size=16, chat=True)
     callbacks = [CompletionLogger()]
     trainer = L.Trainer(
-        max_steps=20, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks
+        max_steps=12, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks
     )
     before = trainer.validate(module, data, verbose=False)[0]["val/reward"]
     trainer.fit(module, data)
