@@ -30,6 +30,10 @@ class Vision:
         self._encoded: WeakKeyDictionary[Prompt, list[tuple[list[int], Features]]] = WeakKeyDictionary()
         self._output_type: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lightning pickles the module to spawn ranks. The encodings stay behind."""
+        return Vision, (self.model, self.sizes)
+
     def _chunks(self, prompt: Prompt) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         """Images that fit the budget together, with their pixels. One that exceeds it goes alone."""
         assert prompt.pictures is not None

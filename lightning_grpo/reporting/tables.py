@@ -12,27 +12,28 @@ from lightning_grpo.reporting.entries import Entry, number, visible
 _FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![\d.,\s]*$))")
 
 
-def _columns(entries: list[Entry], limit: int | None) -> tuple[list[str], list[list[str]]]:
-    names = list(entries[0]["rewards"]) if len(entries[0]["rewards"]) > 1 else []
-    totals = ["reward"] if entries[0]["advantage"] is None else ["reward", "advantage"]
-    rows = [
-        [
-            visible(entry["completion"], limit) + (" [cut off]" if entry["truncated"] else ""),
-            *(number(entry["rewards"][name]) for name in names),
-            *(number(entry[name]) for name in totals),
-        ]
-        for entry in entries
-    ]
-    return ["completion", *names, *totals], rows
+def _parts(entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
+    """Each reward, where there are several, and the totals."""
+    each = entry["rewards"] if len(entry["rewards"]) > 1 else {}
+    totals = ["reward"] if entry["stage"] == "val" else ["reward", "advantage"]
+    return {name: number(value) for name, value in each.items()}, {name: number(entry[name]) for name in totals}
+
+
+def _completion(entry: Entry, limit: int | None = None) -> str:
+    return visible(entry["completion"], limit) + (" [cut off]" if entry["truncated"] else "")
 
 
 def print_group(entries: list[Entry], limit: int) -> None:
-    first, (header, rows) = entries[0], _columns(entries, limit)
-    table = Table(box=box.SIMPLE_HEAD, row_styles=["", "dim"], pad_edge=False)
-    for index, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))  # a plain string would be read as markup
+    """Everything goes in as `Text`: a plain string would be read as markup."""
+    first, table = entries[0], Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False)
+    table.add_column("completion", overflow="fold")
+    for name in _parts(first)[1]:
+        table.add_column(name, justify="right", no_wrap=True)
+    for entry in entries:
+        (each, totals), text = _parts(entry), Text(_completion(entry, limit))
+        if each:  # below the text, which a column for each would squeeze
+            text.append("\n" + ", ".join(f"{name} {value}" for name, value in each.items()), style="dim")
+        table.add_row(text, *map(Text, totals.values()))
     title = Text(visible(f"\n{first['stage']} step {first['step']} · {first['row']}"), style="bold")
     get_console().print(title, Text(visible(first["prompt"], limit)), table, sep="\n")
 
@@ -43,8 +44,9 @@ def _inert(text: str) -> str:
 
 
 def log_table(logger: Logger, entries: list[Entry]) -> None:
-    (header, rows), key, step = _columns(entries, None), f"{entries[0]['stage']}/completions", entries[0]["step"]
-    header, rows = ["prompt", *header], [[visible(e["prompt"]), *row] for e, row in zip(entries, rows, strict=True)]
+    key, step = f"{entries[0]['stage']}/completions", entries[0]["step"]
+    header = ["prompt", "completion", *(name for part in _parts(entries[0]) for name in part)]
+    rows = [[visible(e["prompt"]), _completion(e), *(v for part in _parts(e) for v in part.values())] for e in entries]
     if isinstance(logger, TensorBoardLogger):
         lines = [header, ["---"] * len(header), *rows]
         text = "\n".join(f"| {' | '.join(line if i == 1 else map(_inert, line))} |" for i, line in enumerate(lines))

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import warnings
 from functools import partial
 
@@ -156,6 +157,13 @@ def test_the_guard_stops_an_engine_whose_gap_widens_before_it_trains_on_it():
 
     with pytest.raises(EngineError, match=r"weights may be stale.*max_gap"):
         fit(tiny_model("llama"), rollout=Stale(), trainer={"max_steps": 3})
+
+
+def test_a_loaded_module_can_be_pickled_for_spawned_ranks(tiny_folder):
+    module = harness.module_for(tiny_folder, lora={"r": 2, "target_modules": ["q_proj"]})
+    weights = harness.weights_of(module.model)
+    harness.trainer_for().fit(twin := pickle.loads(pickle.dumps(module)), PromptDataModule(harness.rows()))
+    assert harness.weights_of(twin.model).keys() == weights.keys() and twin.logged["grad_norm"] > 0
 
 
 def test_a_users_own_data_loader():
