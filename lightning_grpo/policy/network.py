@@ -37,7 +37,7 @@ class Network:
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
         self._configs = anatomy.text_configs(self.base)
         self._cache_argument = compat.cache_argument(self.base)
-        self._parameters = inspect.signature(self.base.forward).parameters
+        self._parameters = set(inspect.signature(self.base.forward).parameters)
 
     @property
     def device(self) -> torch.device:
