@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
+# Tiny models gain nothing from threads, so the cores go to two test processes.
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # Without bytecode every process compiles transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -30,7 +32,7 @@ demo-vllm: .venv-vllm/ready
 		--model.rollout=VLLMRollout --model.rollout.engine_kwargs='{enforce_eager: true, kv_cache_memory_bytes: 536870912}'
 
 test: .venv/ready
-	$(BIN)/pytest -q
+	$(IN_PARALLEL)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -45,8 +47,8 @@ test-vllm: .venv-vllm/ready
 
 # The model-facing tests again, with the oldest supported transformers in front of the installed one.
 test-oldest: .venv/ready
-	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest transformers==5.17.0
-	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/policy tests/rollout tests/training/test_export.py
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) tests/policy tests/rollout tests/training/test_export.py
 
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/install
