@@ -48,7 +48,7 @@ test-vllm: .venv-vllm/ready
 # The model-facing tests again, with the oldest supported transformers in front of the installed one.
 test-oldest: .venv/ready
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) tests/policy tests/rollout tests/training/test_export.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub tests/policy tests/rollout tests/training/test_export.py
 
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/install

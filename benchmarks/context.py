@@ -1,7 +1,7 @@
 """Peak memory of one update on long sequences, beside TRL with checkpointing, and a projection for Qwen3-8B.
 
-The model has Qwen3-8B's proportions and whole vocabulary, at a 32nd of its width. Half of each sequence is the prompt.
-The two completions are given, since generating them would take hours on a CPU.
+The model has Qwen3-8B's proportions and whole vocabulary, at a 32nd of its width. A prompt has two completions of up
+to 2,500 tokens. They are given, since generating them would take hours on a CPU.
 """
 
 import argparse
@@ -50,14 +50,15 @@ class Given(Rollout):
 def given_to_trl(prompts, trainer):
     completions = [ids(trainer.max_completion_length, seed) for seed in range(len(prompts))]
     return {
-        "prompt_ids": [[5] * trainer.max_completion_length] * len(prompts),
+        "prompt_ids": [[5] * len(prompt.split()) for prompt in prompts],
         "completion_ids": completions,
         "logprobs": None,
     }
 
 
 def ours(job: trainers.Job) -> trainers.Timing:
-    return trainers.ours(job, rollout=Given(), memory=SAVINGS, micro_batch_tokens=2 * job.new_tokens)
+    """One sequence a pass, as for TRL."""
+    return trainers.ours(job, rollout=Given(), memory=SAVINGS, micro_batch_tokens=1)
 
 
 def theirs(job: trainers.Job) -> trainers.Timing:
@@ -103,8 +104,9 @@ def main() -> None:
     options = parser.parse_args()
     print_row("tokens", "ours, MiB", "TRL, MiB", "ours over TRL", "ours, s", "TRL, s", header=True)
     for length in options.lengths:
-        loader, rows = partial(load, options.layers, options.device), [{"prompt": "w5 " * (length // 2)}]
-        job = trainers.Job(loader, rows, length // 2, generations=2, steps=1, device=options.device)
+        new_tokens = min(length // 2, 2500)
+        loader, rows = partial(load, options.layers, options.device), [{"prompt": "w5 " * (length - new_tokens)}]
+        job = trainers.Job(loader, rows, new_tokens, generations=2, steps=1, device=options.device)
         a, b = (apart(trainer, job) for trainer in (ours, theirs))
         print_row(f"{length:,}", a.peak // MIB, b.peak // MIB, f"{a.peak / b.peak:.0%}", round(a.step), round(b.step))
     project()
