@@ -28,7 +28,7 @@ def peak_of(images: int, chunked: bool, trainable: bool, device: str) -> int:
     with torch.enable_grad(), network.running():
         features = network.vision.features(prompt).pooler_output
         if trainable:
-            features.sum().backward()
+            sum(image.sum() for image in features).backward()
             network.vision.backward(prompt)
     return peak()
 
