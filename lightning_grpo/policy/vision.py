@@ -81,7 +81,10 @@ class Vision:
         if "deepstack_features" in parts[0]:
             levels = zip(*(part["deepstack_features"] for part in parts), strict=True)
             joined["deepstack_features"] = [_join(level) for level in levels]
-        return self._output_type(**joined)
+        output = self._output_type()
+        for name, value in joined.items():  # some releases add these to a class that has no such field
+            output[name] = value
+        return output
 
     def backward(self, prompt: Prompt) -> None:
         """Carries the gradient collected on a prompt's features through the tower, one chunk at a time."""

@@ -17,11 +17,12 @@ from lightning_grpo.callbacks import ExportModel
 LORA = {"r": 4, "target_modules": "all-linear"}
 IDS = [[5, 60, 7, 80, 9]]
 READER = f"""
-import json, sys, torch, transformers
+import json, os, sys, peft, torch, transformers
 found = {{}}
 for folder in sys.argv[1:]:
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    is_adapter = os.path.exists(folder + "/adapter_config.json")
+    model = (peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM).from_pretrained(folder)
     found[folder] = model(torch.tensor({IDS})).logits.log_softmax(-1).tolist()
 assert "lightning_grpo" not in sys.modules
 print(json.dumps(found))
