@@ -186,7 +186,11 @@ def shared_layout(network: Network) -> Layout:
     gradient = leaves[0].grad
     if gradient is None or gradient[0, 19:31].any() or not gradient[0, :19].any():
         raise UnsupportedModelError("tokens also mix outside the attention interface")
-    require_close(logprobs.detach(), _plain_logprobs(network, [run]), "one row scores differently from separate rows")
+    with torch.no_grad(), exactly(network, ROUTED):  # long completions attend one by one, on CUDA with another kernel
+        one_by_one = network.score([run], 1.0, layout=SharedLayout(merge=False))[0].logprobs
+    plain = _plain_logprobs(network, [run])
+    for found in (logprobs.detach(), one_by_one):
+        require_close(found, plain, "one row scores differently from separate rows")
     check_row_length(network, 0)
     return layout
 

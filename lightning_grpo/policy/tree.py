@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.policy.attention import Kernel, Rule, additive
@@ -35,6 +35,13 @@ class Branches:
         return additive(related & rule.allows(position[queries, None], position[None, keys]), like.dtype)[None, None]
 
 
+def _lower_right(queries: int, keys: int) -> CausalBias:
+    """Torch's `causal_lower_right` allocates queries × keys floats on the host, and fails under a dispatch mode."""
+    bias = Tensor._make_subclass(CausalBias, torch.empty(0))
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
+
+
 def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor, branches: Branches) -> Tensor:
     """`key` and `value` cover the trunk and the branches, `query` only the branches."""
     trunk, total = branches.trunk, key.shape[2]
@@ -45,7 +52,7 @@ def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor
         if query.device.type in LOWER_RIGHT_DEVICES:
             # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
             query, key = query.to(value.dtype), key.to(value.dtype)
-            return kernel(query, key, value, causal_lower_right(total - trunk, total))
+            return kernel(query, key, value, _lower_right(total - trunk, total))
 
     step = max(MIN_BLOCK_QUERIES, BLOCK_ENTRIES // total)
     if (total - trunk) * total <= BLOCK_ENTRIES:

@@ -11,7 +11,9 @@ from tiny_models import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import GRPOLoss, Memory, Paths, Sampling, UnsupportedModelError
+from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.policy import tree
+from lightning_grpo.policy.attention import Rule
 
 FAMILIES = {
     "llama": "shared", "gpt2": "shared", "qwen3": "shared", "gemma2": "shared", "cohere": "shared",
@@ -52,12 +54,27 @@ def test_attention_in_blocks(family, monkeypatch):
     assert error_of(fit(tiny_model(family))) < 1e-4
 
 
-def test_the_lower_right_kernel_that_cuda_takes(monkeypatch):
-    monkeypatch.setattr(tree, "LOWER_RIGHT_DEVICES", ("cpu",))
-    monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 1)
-    run = fit(tiny_model("llama"), memory=Memory(prefill_tokens=6))
-    assert run.module.rollout.describe() == "shared"
-    assert error_of(run) < 1e-4
+class TestTheLowerRightKernelThatCudaTakes:
+    @pytest.fixture(autouse=True)
+    def _on_a_cpu(self, monkeypatch):
+        monkeypatch.setattr(tree, "LOWER_RIGHT_DEVICES", ("cpu",))
+        monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 1)
+
+    def test_it_can_be_tuned_and_gives_the_dense_gradient(self):
+        run = fit(tiny_model("llama"), callbacks=[MemoryAutotune()], memory=Memory(prefill_tokens=6))
+        assert run.module.rollout.describe() == "shared"
+        assert error_of(run) < 1e-4
+
+    def test_half_precision_keeps_the_shared_paths(self):
+        module = fit(adapted(tiny_model("llama").bfloat16()), trainer={"precision": "bf16-mixed"}).module
+        assert module.policy.chosen["layout"] == module.rollout.describe() == "shared"
+
+    def test_its_mask_takes_no_memory(self):
+        def kernel(query, key, value, mask):
+            return mask.untyped_storage().nbytes()
+
+        kernel.eager, rule, x = False, Rule(None, causal=True, window=None), torch.zeros(1, 1, 3000, 1)
+        assert tree.attend(kernel, rule, x[:, :, :1000], x, x, tree.Branches(2000, (1000,))) == 0
 
 
 def tokens_through_first_layer(model, **arguments):
