@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ import lightning as L
 import torch
 
 from lightning_grpo.data import PromptDataModule
-from lightning_grpo.errors import is_out_of_memory, require
-from lightning_grpo.memory import costs, plan
+from lightning_grpo.errors import require
+from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.messages import log
 from lightning_grpo.module import GRPOModule
@@ -19,7 +20,6 @@ from lightning_grpo.policy.settings import Sizes
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.policy.sharding import local
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.shared_decoder import SharedDecoder
 
 GIB = 2**30
 UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
@@ -28,6 +28,21 @@ UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
 def _size(count: float) -> str:
     unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
     return f"{count / unit:.1f} {name}"
+
+
+@dataclass(frozen=True)
+class _Forecast:
+    """Bytes on top of the loaded model."""
+
+    work: plan.Workload
+    free: int
+    kept: int  # for gradients and optimizer state
+    needed: float  # at the peak, `kept` included
+    per_token: float | None  # in the update
+
+    @property
+    def in_words(self) -> tuple[str, str]:
+        return _size(self.needed), _size(self.free)
 
 
 class MemoryAutotune(L.Callback):
@@ -57,46 +72,60 @@ class MemoryAutotune(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         pl_module.prepare()
-        if self._saved:  # other sizes would round differently from the run that is resumed
-            pl_module.sizes.suggest(**self._saved)
-        else:
-            self._tune(trainer, pl_module, training=True)
+        if not (self._saved and self._keep_saved(trainer, pl_module)):
+            self._report(trainer, pl_module, self._tune(trainer, pl_module, training=True))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
             pl_module.prepare()
-            self._tune(trainer, pl_module, training=False)
+            self._report(trainer, pl_module, self._tune(trainer, pl_module, training=False))
 
-    def _tune(self, trainer: L.Trainer, module: GRPOModule, training: bool) -> None:
-        free = free_bytes(module.device, trainer.num_devices) - module.rollout.reserved_bytes("update")
+    def _keep_saved(self, trainer: L.Trainer, module: GRPOModule) -> bool:
+        """Takes a checkpoint's sizes if they still fit: others would round differently from the run that is resumed."""
+        module.sizes.suggest(**self._saved)
+        with shadow(module.sizes, chosen_by_user=set(module.sizes.values())):
+            forecast = self._tune(trainer, module, training=True)
+        # Half of the headroom may go, since what is free is never quite the same twice.
+        fits = forecast.needed <= forecast.free * (1 - self.headroom / 2)
+        if not fits and trainer.is_global_zero:
+            log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", *forecast.in_words)
+        return fits
+
+    def _tune(self, trainer: L.Trainer, module: GRPOModule, training: bool) -> _Forecast:
+        policy, rollout, attempt = module.loaded_policy(), module.rollout, partial(module.recovery.attempt, "start-up")
+        free = free_bytes(module.device, trainer.num_devices) - rollout.reserved_bytes("update")
         free = min(module.ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
-        kept = sum(self._standing_bytes(trainer, module, training))
+        kept = max(module.ranks.gather(sum(self._standing_bytes(trainer, module, training))))
         room, work = free * (1 - self.headroom) - kept, self._workload(trainer, module, training)
-        notes = [f"{_size(free)} free, {_size(kept)} of it for gradients and optimizer state"]
-        policy, self.predicted_bytes = module.loaded_policy(), {}
         if shown := next((prompt for prompt in module.known_prompts if prompt.pictures is not None), None):
-            per_pixel = module.recovery.attempt("start-up", partial(costs.measure_pixel, policy, shown))
-            module.sizes.suggest(vision_pixels=max(1, int(room / 2 / per_pixel)))
-        if isinstance(module.rollout, TransformersRollout):
-            self.predicted_bytes["generation"] = kept + self._tune_generation(module, module.rollout, work, room)
+            attempt(partial(tuning.tune_tower, policy, shown, room))
+        if isinstance(rollout, TransformersRollout):
+            peaks = {"generation": attempt(partial(tuning.tune_generation, policy, rollout.decoder, work, room))}
         else:  # an engine that sleeps must find room beside the optimizer's state when it wakes
-            reserved = module.rollout.reserved_bytes
-            self.predicted_bytes["generation"] = kept + reserved("generation") - reserved("update")
+            peaks = {"generation": rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")}
+        per_token = None
         if training:
-            peak, per_token = self._tune_update(module, work, room)
-            self.predicted_bytes["update"] = kept + peak
-            notes.append(f"a token costs {_size(per_token)} in the update")
-        needed = max(self.predicted_bytes.values(), default=0)
-        if needed > free:
+            peaks["update"], per_token = attempt(partial(tuning.tune_update, policy, module.ranks, work, room))
+        self.predicted_bytes = {phase: kept + peak for phase, peak in peaks.items()}
+        return _Forecast(work, free, kept, max(module.ranks.gather(kept + max(peaks.values()))), per_token)
+
+    @staticmethod
+    def _report(trainer: L.Trainer, module: GRPOModule, forecast: _Forecast) -> None:
+        work, (needed, free) = forecast.work, forecast.in_words
+        kept = f"{_size(forecast.kept)} of it for gradients and optimizer state"
+        if forecast.needed > forecast.free:
             pinned = "".join(f"unset {name}; " for name in sorted(module.sizes.chosen_by_user))
             pinned += "" if isinstance(module.rollout, TransformersRollout) else "give the engine less memory; "
             raise torch.OutOfMemoryError(
-                f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {_size(needed)} "
-                f"({_size(kept)} of it for gradients and optimizer state), and {_size(free)} is free. What would help: "
-                f"{pinned}lower max_new_tokens or max_prompt_length; use lora, 4-bit weights or bf16; shard with FSDP2."
+                f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {needed} ({kept}), and {free} "
+                f"is free. What would help: {pinned}lower max_new_tokens or max_prompt_length; use lora, 4-bit weights "
+                "or bf16; shard with FSDP2."
             )
         if trainer.is_global_zero:
-            log.info("MemoryAutotune: %s; predicted peak %s.\n%s", "; ".join(notes), _size(needed), as_yaml(module))
+            token = "" if forecast.per_token is None else f"a token costs {_size(forecast.per_token)} in the update; "
+            log.info(
+                "MemoryAutotune: %s free, %s; %spredicted peak %s.\n%s", free, kept, token, needed, as_yaml(module)
+            )
 
     @staticmethod
     def _workload(trainer: L.Trainer, module: GRPOModule, training: bool) -> plan.Workload:
@@ -122,51 +151,6 @@ class MemoryAutotune(L.Callback):
             ]
             everything, *layers = map(sum, units)
             yield everything - sum(layers) + 2 * max(layers, default=0)
-
-    @staticmethod
-    def _tune_generation(module: GRPOModule, rollout: TransformersRollout, work: plan.Workload, room: float) -> float:
-        policy, sizes = module.loaded_policy(), module.sizes
-        cost = module.recovery.attempt("start-up", partial(costs.measure_generation, policy, rollout.decoder))
-        peak = partial(plan.generation_peak, policy.network, work, cost, isinstance(rollout.decoder, SharedDecoder))
-        sizes.suggest(prefill_tokens=plan.largest(lambda tokens: tokens * cost.prefill_per_token <= room / 4, 64, 8192))
-        rows = work.prompts * work.generations
-        sizes.suggest(generation_batch=plan.largest(lambda n: peak(n, sizes.prefill_tokens) <= room, 1, rows))
-        return peak(min(rows, sizes.generation_batch), sizes.prefill_tokens)
-
-    @staticmethod
-    def _tune_update(module: GRPOModule, work: plan.Workload, room: float) -> tuple[float, float]:
-        """Goes down the savings only while a slower one could fit at all, or win by repeating fewer prompts."""
-        policy, sizes = module.loaded_policy(), module.sizes
-        network, off = policy.network, {name: Sizes().values()[name] for name in plan.SAVINGS[-1][0]}
-        sizes.suggest(head_tile=plan.choose_tile(network, room))
-        fewest = network.layout.tokens([work.samples()[: work.generations]]) * min(work.prompts, 64)
-        found: list[tuple[tuple[bool, float], dict[str, Any], plan.UpdatePlan, float]] = []
-        for savings, slowdown in plan.SAVINGS:
-            settings = {name: value for name, value in (off | savings).items() if name not in sizes.chosen_by_user}
-            offloads = settings.get("offload_activations")
-            useless = offloads and (
-                module.device.type == "cpu" or not settings.get("gradient_checkpointing", sizes.gradient_checkpointing)
-            )
-            if useless or any(settings == tried or score <= (False, fewest * slowdown) for score, tried, *_ in found):
-                continue
-            with shadow(sizes, **settings):
-                try:
-                    policy.check_for(0)
-                    cost = costs.measure_update(policy, module.ranks)
-                except (RuntimeError, MemoryError) as error:
-                    if policy.sharded or not is_out_of_memory(error) or (savings is plan.SAVINGS[-2][0] and not found):
-                        raise
-                    continue
-                # The probe's slices are tiny. A real one is no larger than the same tokens in a layer that is whole.
-                sliced = min(sizes.mlp_slice_tokens or 0, work.sequence)
-                wide = max(0.0, found[-1][3] - cost.per_token) * sliced if found else 0.0
-                update = plan.plan_update(network, work, cost, room - wide)
-            update = plan.UpdatePlan(update.micro_batch_tokens, update.peak + wide, update.tokens_computed)
-            score = (True, update.peak) if update.peak > room else (False, update.tokens_computed * slowdown)
-            found.append((score, settings, update, cost.per_token))
-        _, settings, update, per_token = min(found, key=lambda option: option[0])
-        sizes.suggest(**settings, micro_batch_tokens=update.micro_batch_tokens)
-        return update.peak, per_token
 
     def _shrink(self, module: GRPOModule, phase: str) -> bool:
         if phase == "start-up":

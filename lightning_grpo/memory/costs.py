@@ -32,10 +32,12 @@ class UpdateCost:
     """Bytes for each term of `load`, at two moments: as the head runs, and as the layers run backward."""
 
     phases: np.ndarray  # [2, terms]
+    slice_tokens: int = 0
+    per_sliced_token: float = 0.0  # an MLP's wide activations, which exist for one slice at a time
 
     def __call__(self, terms: np.ndarray, tile_bytes: int) -> float:
         at_head, in_layers = self.phases @ terms
-        return max(at_head + tile_bytes, in_layers)
+        return max(at_head + tile_bytes, in_layers + min(self.slice_tokens, terms[1]) * self.per_sliced_token)
 
     @property
     def per_token(self) -> float:
@@ -89,6 +91,16 @@ def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[i
 
 def measure_update(policy: Policy, ranks: Ranks) -> UpdateCost:
     """With the memory savings that are in force. Under FSDP2 all ranks must call it."""
+    phases, sizes = _fit_phases(policy, ranks), policy.network.sizes
+    if not (sizes.mlp_slice_tokens and policy.network.mlps):
+        return UpdateCost(phases)
+    # The probes' slices are tiny. A token in a real one costs no more than in a layer that is whole.
+    with shadow(sizes, mlp_slice_tokens=None):
+        whole = _fit_phases(policy, ranks)
+    return UpdateCost(phases, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
+
+
+def _fit_phases(policy: Policy, ranks: Ranks) -> np.ndarray:
     network, n = policy.network, _probe_length(policy.network)
     layout = SharedLayout(merge=False) if isinstance(network.layout, SharedLayout) else network.layout
     shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
@@ -98,7 +110,7 @@ def measure_update(policy: Policy, ranks: Ranks) -> UpdateCost:
     if policy.sharded:  # the ranks must come to the same choices
         peaks = ranks.gather(peaks)[0]
     terms = np.stack([load(network, batch, layout) for batch in batches])
-    return UpdateCost(np.linalg.lstsq(terms, np.array(peaks, dtype=float), rcond=None)[0].T.clip(min=0))
+    return np.linalg.lstsq(terms, np.array(peaks, dtype=float), rcond=None)[0].T.clip(min=0)
 
 
 def measure_generation(policy: Policy, decoder: Decoder) -> GenerationCost:

@@ -14,13 +14,6 @@ from lightning_grpo.policy.network import Network
 from lightning_grpo.records import Prompt, Row, Sample
 
 MLP_SLICE = 1024
-# Each saving, with about how much longer it makes a token take.
-SAVINGS: list[tuple[dict[str, Any], float]] = [
-    ({}, 1.0),
-    ({"gradient_checkpointing": True}, 1.45),
-    ({"gradient_checkpointing": True, "mlp_slice_tokens": MLP_SLICE}, 1.75),
-    ({"gradient_checkpointing": True, "mlp_slice_tokens": MLP_SLICE, "offload_activations": True}, 2.0),
-]
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
 _LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
 
@@ -38,9 +31,14 @@ class Workload:
     def sequence(self) -> int:
         return self.prompt + self.completion
 
+    @property
+    def planned_prompts(self) -> int:
+        """More would only repeat the same micro-batches."""
+        return min(self.prompts, 64)
+
     def samples(self) -> list[Sample]:
         ids = [0] * self.completion
-        prompts = [Prompt(Row("", ""), [0] * self.prompt) for _ in range(min(self.prompts, 64))]
+        prompts = [Prompt(Row("", ""), [0] * self.prompt) for _ in range(self.planned_prompts)]
         return [Sample(prompt, ids, []) for prompt in prompts for _ in range(self.generations)]
 
 

@@ -94,6 +94,17 @@ def test_a_sequence_that_cannot_fit_is_refused_at_the_start():
         tuned(0.5, rewards=[lambda completion: 1 / 0])
 
 
+def test_a_resumed_run_keeps_its_sizes_unless_they_no_longer_fit(caplog):
+    first = tuned(8)
+    first.trainer.save_checkpoint("one.ckpt")
+    roomy, tight = (tuned(mib, ckpt_path="one.ckpt", trainer={"max_steps": 2}).module.sizes for mib in (1000, 4))
+    assert roomy.values() == first.module.sizes.values() != tuned(1000).module.sizes.values()
+    assert tight.values() == tuned(4).module.sizes.values() != roomy.values()
+    assert caplog.text.count("tuned again") == 1
+    with pytest.raises(torch.OutOfMemoryError, match="needs .* is free. What would help"):
+        tuned(0.5, ckpt_path="one.ckpt", trainer={"max_steps": 2})
+
+
 def test_validation_alone_is_tuned_too():
     module = harness.module_for(tiny_model("llama"), sampling=Sampling(16, 40))
     trainer = harness.trainer_for(callbacks=[MemoryAutotune(budget_gib=2**-10)])
