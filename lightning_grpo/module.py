@@ -20,7 +20,7 @@ from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.objective.advantages import attach_advantages
 from lightning_grpo.policy.dtypes import Precision
 from lightning_grpo.policy.export import export
-from lightning_grpo.policy.loading import load_processor, lora_config
+from lightning_grpo.policy.loading import load_processor, lora_config, outline
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.settings import Memory, Paths, Sizes
@@ -179,6 +179,10 @@ class GRPOModule(L.LightningModule):
         require(bool(self.preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
         for role, rows in self.preview.items():
             self.scorer.check_columns(rows[0], with_metrics=role == "val")
+        if self.policy is None and isinstance(self.source, str | PathLike):
+            self.rollout.check_model(
+                partial(outline, str(self.source), self.model_kwargs, self.lora, self.train_vision)
+            )
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self._seed = self.ranks.gather(torch.initial_seed())[0] if self.seed is None else self.seed
         self._collector: Collector | None = None

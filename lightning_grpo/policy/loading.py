@@ -58,6 +58,12 @@ def fall_back_to_sdpa(model: Any) -> None:
             module.config._attn_implementation = name
 
 
+def _auto_class(config: Any) -> Any:
+    sees = type(config) in AutoModelForImageTextToText._model_mapping
+    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM
+
+
 def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, skeleton: bool) -> Any:
     hub = hub_options(options)
     if is_adapter(name, options):
@@ -67,9 +73,7 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
         return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
     config = AutoConfig.from_pretrained(name, **hub)
     options = {"use_kernels": False} | ({} if "torch_dtype" in options else {"dtype": dtype}) | options
-    sees = type(config) in AutoModelForImageTextToText._model_mapping
-    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
-    auto = AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM
+    auto = _auto_class(config)
     if not _runs_on(options.get("attn_implementation"), device, auto._model_mapping.get(type(config), None)):
         del options["attn_implementation"]
     if isinstance(options.get("quantization_config"), dict):  # from a YAML
@@ -131,6 +135,20 @@ def load_model(
         "The model has no trainable weight. Set lora=..., or load its adapter with is_trainable=True.",
     )
     return model
+
+
+def outline(name: str, model_kwargs: dict[str, Any], lora: PeftConfig | None, train_vision: bool | None) -> Any:
+    """The modules of a named model and its adapter, from the configs alone. No weight is read or allocated."""
+    hub = hub_options(model_kwargs)
+    if is_adapter(name, model_kwargs):
+        where = {key: hub.pop(key) for key in ("revision", "subfolder") if key in hub}
+        lora = PeftConfig.from_pretrained(name, **where)
+        name, lora.inference_mode = lora.base_model_name_or_path, False
+    config = AutoConfig.from_pretrained(name, **hub)
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(config, trust_remote_code=hub.get("trust_remote_code"))
+        needs_weights = getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian")
+        return model if lora is None or needs_weights else _add_adapter(model, lora, train_vision)
 
 
 def load_processor(given: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:

@@ -57,6 +57,9 @@ class Rollout(ABC):
     def check(self, sampling: Sampling, corrected: bool) -> None:  # noqa: B027
         """Refuses what this engine cannot do, before the model loads."""
 
+    def check_model(self, outline: Callable[[], Any]) -> None:  # noqa: B027
+        """Called before a named model loads. `outline` builds its modules, without weights."""
+
     def setup(self, context: RolloutContext) -> None:
         """Called on every rank, with the model on its device."""
         self.context = context

@@ -101,7 +101,7 @@ def test_a_resumed_run_keeps_its_sizes_unless_they_no_longer_fit(caplog):
     assert roomy.values() == first.module.sizes.values() != tuned(1000).module.sizes.values()
     assert tight.values() == tuned(4).module.sizes.values() != roomy.values()
     assert caplog.text.count("tuned again") == 1
-    with pytest.raises(torch.OutOfMemoryError, match="needs .* is free. What would help"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"needs .* is free. What would help"):
         tuned(0.5, ckpt_path="one.ckpt", trainer={"max_steps": 2})
 
 

@@ -1,9 +1,7 @@
 import collections
-import importlib.util
 
 import dense
 import harness
-import launch
 import lightning as L
 import pytest
 import torch
@@ -11,9 +9,8 @@ from harness import fit
 from tiny_models import tiny_model
 from tokenizers.processors import TemplateProcessing
 
-from lightning_grpo import EngineError, PromptDataModule, Sampling
-from lightning_grpo.rollout import TransformersRollout, VLLMRollout, VLLMServerRollout
-from lightning_grpo.rollout.vllm.common import check_version
+from lightning_grpo import PromptDataModule, Sampling
+from lightning_grpo.rollout import TransformersRollout
 
 
 def sample(model=None, rows=None, rollout=None, **sampling):
@@ -108,26 +105,3 @@ def test_a_chat_and_a_string_each_get_one_bos():
     rows = [{"prompt": prompt} for prompt in ("w20", "<s> w20", [{"role": "user", "content": "w20"}])]
     run = fit(tiny_model("llama"), rows, processor=words)
     assert [group.prompt.ids for group in run.groups[0]] == [[1, 20], [1, 20], [1, 5, 20, 2, 6]]
-
-
-@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
-def test_without_vllm_the_error_has_the_command():
-    with pytest.raises(EngineError, match=r"not installed. Run: pip install 'vllm"):
-        fit("never/loaded", rollout=VLLMRollout())
-
-
-def test_an_unsupported_vllm_is_refused():
-    check_version("0.35.1.dev3+cpu", "vLLM")
-    with pytest.raises(EngineError, match=r"0.11.0, which is not supported. Run: pip install"):
-        check_version("0.11.0", "vLLM")
-
-
-def test_a_server_that_is_down_gets_the_command_that_starts_it(tiny_folder):
-    rollout = VLLMServerRollout(f"http://127.0.0.1:{launch.free_port()}", retries=0)
-    with pytest.raises(EngineError, match=f"does not answer.*VLLM_SERVER_DEV_MODE=1 vllm serve {tiny_folder} --host"):
-        fit(tiny_folder, rollout=rollout)
-
-
-def test_filtered_sampling_is_refused_where_it_would_bias_the_correction():
-    with pytest.raises(ValueError, match="would bias the importance weights"):
-        fit("never/loaded", rollout=VLLMServerRollout(), sampling=Sampling(top_p=0.8))

@@ -3,11 +3,14 @@
 from typing import Any
 
 from packaging.version import Version
+from peft import PeftModel
 
 from lightning_grpo.errors import DataError, EngineError, require
+from lightning_grpo.messages import log
 from lightning_grpo.records import Completion
-from lightning_grpo.rollout.base import Request, Rollout
+from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
 
 OLDEST, FIRST_UNSUPPORTED = (0, 32), (0, 36)
 INSTALL = "pip install 'vllm>=0.32,<0.36'"
@@ -42,6 +45,12 @@ class VLLMBase(Rollout):
             "With top_p, top_k or min_p, vLLM reports log-probs of the filtered distribution, which would bias the "
             "importance weights. Drop the filter, or set loss.vllm_importance_sampling_correction=False.",
         )
+
+    def setup(self, context: RolloutContext) -> None:
+        super().setup(context)
+        self._adapter_only = adapter_travels_alone(context.policy.model)
+        if isinstance(context.policy.model, PeftModel) and not self._adapter_only:
+            log.warning("vLLM cannot apply this adapter, so a merged copy of the model travels, which is slower.")
 
     def check_known(self, setting: str, given: dict[str, Any], known: Any) -> None:
         unknown = sorted(given.keys() - set(known))

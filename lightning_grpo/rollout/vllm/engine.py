@@ -92,7 +92,6 @@ class VLLMRollout(VLLMBase):
             import vllm
 
             self._folder = tempfile.TemporaryDirectory(prefix="lightning-grpo-")
-            self._adapter_only = weights.adapter_travels_alone(context.policy.model)
             with _launcher_variables(context), isolate_rng(), torch.inference_mode(False):  # it reseeds everything
                 self.llm = vllm.LLM(**self._engine_arguments(context) | self.engine_kwargs)
             self.rest()

@@ -4,6 +4,7 @@ import base64
 import io
 import shlex
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -23,13 +24,27 @@ from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version,
 from lightning_grpo.rollout.vllm.couriers import AdapterCourier, Courier, FolderCourier, NCCLCourier
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
-_RETRIES_AT_START = 2
 
 
 def _as_url(image: Any) -> dict[str, str]:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+def _command(url: str, model: Any, kind: type[Courier]) -> str:
+    """The one that starts a server that fits."""
+    base, address = anatomy.transformer_of(model), urlsplit(url)
+    switch, flags = "VLLM_SERVER_DEV_MODE=1", ["--logprobs-mode", "processed_logprobs"]
+    if kind is AdapterCourier:
+        switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+        flags += ["--enable-lora", "--max-lora-rank", str(lora_room(model))]
+    if kind is NCCLCourier:
+        flags += ["--weight-transfer-config", '{"backend": "nccl"}']
+    if anatomy.tower_of(base):
+        flags.append("--enable-scale-out")  # for the one route that takes ids together with images
+    where = ["--host", str(address.hostname), "--port", str(address.port or 8000), "--generation-config", "vllm"]
+    return f"{switch} vllm serve {shlex.join([base.name_or_path or 'MODEL', *where, *flags])}"
 
 
 class VLLMServerRollout(VLLMBase):
@@ -45,6 +60,7 @@ class VLLMServerRollout(VLLMBase):
         api_key: If the server asks for one.
         sampling_kwargs: For the server's completion requests, beyond what `Sampling` sets.
         max_gap: As for `VLLMRollout`.
+        start_retries: As `retries`, before the model loads. Raise it when a script starts server and trainer together.
     """
 
     def __init__(
@@ -58,6 +74,7 @@ class VLLMServerRollout(VLLMBase):
         api_key: str | None = None,
         sampling_kwargs: dict[str, Any] | None = None,
         max_gap: float | None = None,
+        start_retries: int = 2,
     ) -> None:
         super().__init__(sampling_kwargs, max_gap)
         urls = [url] if isinstance(url, str) else list(url)
@@ -65,10 +82,10 @@ class VLLMServerRollout(VLLMBase):
         require(bool(urls) and valid, f"url={url!r} must be one or more addresses like http://127.0.0.1:8000.")
         require(timeout > 0, f"timeout={timeout} must be above 0.")
         require_choice("weight_transfer", weight_transfer, ("folder", "nccl"))
-        require_counts(0, retries=retries)
+        require_counts(0, retries=retries, start_retries=start_retries)
         self.servers = [Server(one, timeout, api_key) for one in urls]
         self.sync_dir, self.weight_transfer = sync_dir, weight_transfer
-        self.served_model, self.retries = served_model, retries
+        self.served_model, self.retries, self.start_retries = served_model, retries, start_retries
         self._courier: Courier | None = None
 
     def check(self, sampling: Sampling, corrected: bool) -> None:
@@ -77,35 +94,36 @@ class VLLMServerRollout(VLLMBase):
             raise EngineError(f"weight_transfer='nccl' needs vLLM beside the trainer too. Run: {INSTALL}")
         self._scaled = sampling.temperature not in (0, 1)
 
+    def check_model(self, outline: Callable[[], Any]) -> None:
+        self._vet_servers(outline())
+
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
-        full = NCCLCourier if self.weight_transfer == "nccl" else FolderCourier
-        kind = AdapterCourier if weights.adapter_travels_alone(context.policy.model) else full
-        self._courier = courier = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
+        kind = self._vet_servers(context.policy.model)
         for server in self.servers:
-            server.command = self._command(server, courier)
-            server.retried(partial(self._inspect, server, courier), min(self.retries, _RETRIES_AT_START))
+            if server.max_length < context.max_length:
+                raise EngineError(
+                    f"The vLLM server at {server.url} takes {server.max_length} tokens, and the longest prompt needs "
+                    f"more. Start it with: {server.command} --max-model-len {context.max_length}"
+                )
+        self._courier = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
 
-    def _command(self, server: Server, courier: Courier) -> str:
-        policy, address = self.context.policy, urlsplit(server.url)
-        switch, flags = "VLLM_SERVER_DEV_MODE=1", ["--logprobs-mode", "processed_logprobs"]
-        if isinstance(courier, AdapterCourier):
-            switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-            flags += ["--enable-lora", "--max-lora-rank", str(lora_room(policy.model))]
-        if isinstance(courier, NCCLCourier):
-            flags += ["--weight-transfer-config", '{"backend": "nccl"}']
-        if anatomy.tower_of(policy.network.base):
-            flags.append("--enable-scale-out")  # for the one route that takes ids together with images
-        where = ["--host", str(address.hostname), "--port", str(address.port or 8000), "--generation-config", "vllm"]
-        return f"{switch} vllm serve {shlex.join([policy.network.base.name_or_path or 'MODEL', *where, *flags])}"
+    def _vet_servers(self, model: Any) -> type[Courier]:
+        """Refuses a server that cannot train this model. Returns the way that the weights will take."""
+        full = NCCLCourier if self.weight_transfer == "nccl" else FolderCourier
+        kind = AdapterCourier if weights.adapter_travels_alone(model) else full
+        name = self.served_model or anatomy.transformer_of(model).name_or_path
+        for server in self.servers:
+            server.command = _command(server.url, model, kind)
+            server.retried(partial(self._inspect, server, name, kind.routes), self.start_retries)
+        return kind
 
-    def _inspect(self, server: Server, courier: Courier) -> None:
+    def _inspect(self, server: Server, wanted: str, routes: tuple[str, ...]) -> None:
         def refuse(fault: str) -> EngineError:
             return EngineError(f"The vLLM server at {server.url} {fault}. Start it with: {server.command}")
 
         check_version(server.get("/version")["version"], f"The vLLM server at {server.url}")
         cards = [card for card in server.get("/v1/models")["data"] if not card.get("parent")]
-        wanted = self.served_model or self.context.policy.network.base.name_or_path
         same = (
             c
             for c in cards
@@ -114,14 +132,12 @@ class VLLMServerRollout(VLLMBase):
         if (card := next(same, None)) is None:
             raise refuse(f"serves {cards[0]['id']}, not {wanted} (if those are the same, set served_model)")
         server.model, server.max_length = card["id"], card["max_model_len"]
-        if server.max_length < self.context.max_length:
-            raise refuse(f"takes {server.max_length} tokens, and needs --max-model-len {self.context.max_length}")
         api = server.get("/openapi.json")
-        if missing := [route for route in courier.routes if route not in api["paths"]]:
+        if missing := [route for route in routes if route not in api["paths"]]:
             raise refuse(f"lacks the routes {', '.join(missing)}")
         known = api["components"]["schemas"]["CompletionRequest"]["properties"]
         self.check_known("sampling_kwargs", self.sampling_kwargs, known)
-        if "/resume" in courier.routes:  # a run that was killed may have left it paused
+        if "/resume" in routes:  # a run that was killed may have left it paused
             server.call("/resume")
         # With one token left to choose, only log-probs from after the sampling settings are zero.
         probe = {"model": server.model, "prompt": [4, 5], "max_tokens": 1, "top_k": 1, "temperature": 2, "logprobs": 0}

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from lightning_grpo.messages import log
 from lightning_grpo.policy import anatomy
 from lightning_grpo.policy.export import full_weights, host_state, merged
 
@@ -27,15 +26,12 @@ def adapter_travels_alone(model: Any) -> bool:
     config, base = model.active_peft_config, anatomy.transformer_of(model)
     in_layers = {weight for layer in anatomy.layers_of(base) for weight in layer.parameters()}
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    plain = (
+    return (
         type(config) is LoraConfig
         and config.init_lora_weights in (True, False, "gaussian")  # the others change the base model
         and not any(getattr(config, name) for name in _BEYOND_VLLM)
         and all(".lora_" in name and weight in in_layers for name, weight in trained)
     )
-    if not plain:
-        log.warning("vLLM cannot apply this adapter, so a merged copy of the model travels instead, which is slower.")
-    return plain
 
 
 def write_adapter(model: Any, folder: Path, write: bool) -> None:
