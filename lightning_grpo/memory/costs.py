@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_grpo.memory.meter import Meter
 from lightning_grpo.policy import anatomy, checks
@@ -53,10 +53,19 @@ class GenerationCost:
 
 
 def load(network: Network, batch: MicroBatch, layout: Layout | None = None) -> np.ndarray:
-    """What memory grows with: nothing, tokens, copies of keys, and scores where attention stores them."""
+    """What memory grows with: nothing, tokens, copies of keys, and attention's stored scores or else its mask."""
     layout = layout or network.layout
-    scores = layout.scores(batch) if network.eager_attention else 0
-    return np.array([1, layout.tokens(batch), layout.copied_keys(batch, network.eager_attention), scores], dtype=float)
+    entries = layout.scores(batch) if network.eager_attention else layout.masked(batch)
+    return np.array([1, layout.tokens(batch), layout.copied_keys(batch, network.eager_attention), entries], dtype=float)
+
+
+def _mask_entry_bytes(network: Network) -> int:
+    """SDPA makes floats of a boolean mask, which each layer saves. In a probe that is too little to measure."""
+    if network.eager_attention or network.own_attention != "sdpa":
+        return 0
+    recomputes = network.sizes.gradient_checkpointing or network.sizes.offload_activations
+    dtype = network.autocast or network.base.get_input_embeddings().weight.dtype
+    return 1 + dtype.itemsize * (1 if recomputes else anatomy.attention_layers(network.base))
 
 
 def _probe_length(network: Network) -> int:
@@ -74,11 +83,19 @@ def _metered(network: Network, attention: str | None) -> Iterator[Meter]:
         yield meter
 
 
+def _below_training(network: Network) -> nn.Module:
+    """Where the backward pass ends. Frozen layers under the first adapter save nothing."""
+    counts = [sum(weight.requires_grad for weight in layer.parameters()) for layer in network.layers]
+    first = next((index for index, count in enumerate(counts) if count), 0)
+    only_layers = sum(counts) == sum(weight.requires_grad for weight in network.base.parameters())
+    return network.layers[first - 1] if first and only_layers else network.base.get_input_embeddings()
+
+
 def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
     peaks: list[int] = []
     with (
         torch.enable_grad(),
-        checks.embeddings_as_leaves(network) as leaves,
+        checks.leaves_after(_below_training(network)) as leaves,
         _metered(network, layout.attention) as meter,
     ):
         states = layout.run(network, batch)
@@ -106,11 +123,15 @@ def _fit_phases(policy: Policy, ranks: Ranks) -> np.ndarray:
     shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
     batches = [[checks.probe_run(network, *shape)] for shape in shapes]
     batches[2][0][0].scored *= 5  # so that every probe scores about as many tokens as it has
+    for (run,) in batches:  # padding is what makes padded rows take a mask
+        run[-1].ids, run[-1].scored = run[-1].ids[:-1], run[-1].scored[:-1]
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
     if policy.sharded:  # the ranks must come to the same choices
         peaks = ranks.gather(peaks)[0]
     terms = np.stack([load(network, batch, layout) for batch in batches])
-    return np.linalg.lstsq(terms, np.array(peaks, dtype=float), rcond=None)[0].T.clip(min=0)
+    known, fitted = np.array([0, 0, 0, _mask_entry_bytes(network)]), np.array([1, 1, 1, network.eager_attention])
+    unexplained = np.array(peaks, dtype=float) - (terms @ known)[:, None]
+    return known + np.linalg.lstsq(terms * fitted, unexplained, rcond=None)[0].T.clip(min=0)
 
 
 def measure_generation(policy: Policy, decoder: Decoder) -> GenerationCost:

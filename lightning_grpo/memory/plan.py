@@ -16,6 +16,7 @@ from lightning_grpo.records import Prompt, Row, Sample
 MLP_SLICE = 1024
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
 _LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
+_SCORE_COPIES, _MASK_BYTES = 3, 8  # in the shared decoder's attention, for each row and key
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def generation_peak(
     prompts = min(work.prompts, -(-rows // work.generations) + 1) + (0 if shared else rows)
     cache = cost.cache_per_token * (prompts * work.prompt + rows * work.completion) + rows * cost.state_per_row
     logits = rows * vocabulary_of(network) * 4 * _LOGIT_COPIES
-    return cache + max(cost.fixed + logits, min(prefill, work.prompt) * cost.prefill_per_token)
+    heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
+    scores = rows * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
+    return cache + max(cost.fixed + max(logits, scores), min(prefill, work.prompt) * cost.prefill_per_token)
 
 
 def shrunk(network: Network, phase: str, work: Workload) -> dict[str, Any]:

@@ -64,6 +64,12 @@ def mlps_of(layers: list[nn.Module]) -> list[nn.Module]:
     return [child for layer in layers for name, child in layer.named_children() if name in names]
 
 
+def attention_layers(model: Any) -> int:
+    """How many layers have softmax attention. A hybrid's others are recurrent."""
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    return sum("attention" in kind and "linear" not in kind for kind in kinds) if kinds else len(layers_of(model))
+
+
 def text_configs(model: Any) -> list[Any]:
     """Every config object from which the language model reads its attention implementation."""
     configs = [vars(module).get("config") for module in text_modules(model)]

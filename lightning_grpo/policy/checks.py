@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -86,16 +86,22 @@ def exactly(network: Network, implementation: str | None = None) -> Iterator[Non
 
 
 @contextmanager
-def embeddings_as_leaves(network: Network) -> Iterator[list[Tensor]]:
-    """Collects zeros that are added to the input embeddings: a backward pass to them touches no weight's gradient."""
+def leaves_after(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Collects zeros that are added to the module's output: a backward pass to them touches no weight's gradient."""
     leaves: list[Tensor] = []
 
-    def add_leaf(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def add_leaf(_: nn.Module, args: tuple[Tensor, ...], output: Any) -> Any:
+        if not isinstance(output, Tensor):  # some layers return more than their states
+            return add_leaf(_, args, output[0]), *output[1:]
         leaves.append(torch.zeros_like(output, requires_grad=True))
         return output + leaves[-1]
 
-    with network.base.get_input_embeddings().register_forward_hook(add_leaf):
+    with module.register_forward_hook(add_leaf):
         yield leaves
+
+
+def embeddings_as_leaves(network: Network) -> AbstractContextManager[list[Tensor]]:
+    return leaves_after(network.base.get_input_embeddings())
 
 
 def _weighted(logprobs: Tensor) -> Tensor:
@@ -163,12 +169,17 @@ def check_row_length(network: Network, length: int) -> None:
     filler = [probe_run(network, 8, *[15] * 8, seed=i + 1) for i in range(max(1, -(-length // 128)))]
     for sample in (sample for run in filler for sample in run):
         sample.scored = []
-    with torch.no_grad(), network.running(ROUTED):
-        logprobs = network.score([twin, *filler, twin], 1.0, layout=SharedLayout())[0].logprobs
-    if not logprobs.isfinite().all():
-        raise NonFiniteError("The model's log-probs are not finite.")
-    first, last = logprobs.chunk(2)
-    if not torch.allclose(first, last, rtol=2e-5, atol=1e-4):
+
+    def agree(running: AbstractContextManager[None]) -> bool:
+        with torch.no_grad(), running:
+            logprobs = network.score([twin, *filler, twin], 1.0, layout=SharedLayout())[0].logprobs
+        if not logprobs.isfinite().all():
+            raise NonFiniteError("The model's log-probs are not finite.")
+        first, last = logprobs.chunk(2)
+        return torch.allclose(first, last, rtol=2e-5, atol=1e-4)
+
+    # A GPU's half-precision products may round by the place in the row too, so float32 has the last word.
+    if not (agree(network.running(ROUTED)) or agree(exactly(network, ROUTED))):
         network.reads_row_index = True
         raise UnsupportedModelError("a token's score depends on its place in the row")
 
@@ -195,11 +206,11 @@ def shared_layout(network: Network) -> Layout:
     return layout
 
 
-def cached_layout(network: Network) -> Layout:
+def cached_layout(network: Network, in_step: bool) -> Layout:
     """Compares log-probs and the prompt's gradient with separate rows in float32, then follows each recurrent state."""
     if network.router_loss or anatomy.rope_switch(network.base.config):
         raise UnsupportedModelError("the router loss and longrope need whole sequences")
-    layout, run = CachedLayout(), probe_run(network, 19, 12, 5)
+    layout, run = CachedLayout(in_step), probe_run(network, 19, 12, 5)
     results = []
     for candidate in (layout, PaddedLayout()):
         with torch.enable_grad(), exactly(network), embeddings_as_leaves(network) as leaves:

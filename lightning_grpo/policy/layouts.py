@@ -50,6 +50,10 @@ class Layout(ABC):
         """How many attention scores each head stores, if its kernel stores them."""
         return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for run in batch for s in run)
 
+    def masked(self, batch: MicroBatch) -> int:
+        """How many entries the model's own attention mask may have. A lone sequence needs none."""
+        return 0
+
     @abstractmethod
     def run(self, network: "Network", batch: MicroBatch) -> States: ...
 
@@ -106,6 +110,13 @@ class CachedLayout(Layout):
     name = "cached"
     mixes_prompts = False
 
+    def __init__(self, in_step: bool) -> None:
+        self.in_step = in_step  # with other ranks, so every micro-batch must take two passes
+
+    def _is_plain(self, run: list[Sample]) -> bool:
+        """A lone completion has nothing to share, and going on from a cache would take a dense mask."""
+        return len(run) == 1 and not self.in_step
+
     def tokens(self, batch: MicroBatch) -> int:
         (run,) = batch
         return len(run[0].prompt.ids) + len(run) * max(len(sample.ids) for sample in run)
@@ -114,8 +125,15 @@ class CachedLayout(Layout):
         (run,) = batch
         return (len(run) - 1) * len(run[0].prompt.ids)
 
+    def masked(self, batch: MicroBatch) -> int:
+        (run,) = batch
+        prompt, width = len(run[0].prompt.ids), max(len(sample.ids) for sample in run)
+        return 0 if self._is_plain(run) else len(run) * width * (prompt + width)
+
     def run(self, network: "Network", batch: MicroBatch) -> States:
         (run,) = batch
+        if self._is_plain(run):
+            return PaddedLayout().run(network, batch)
         return self.continue_from(*self.prefill(network, run[0].prompt, len(run)), network, run)
 
     def prefill(self, network: "Network", prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
@@ -149,6 +167,9 @@ class PaddedLayout(Layout):
     def tokens(self, batch: MicroBatch) -> int:
         lengths = [len(sample.prompt.ids) + len(sample.ids) for run in batch for sample in run]
         return len(lengths) * max(lengths)
+
+    def masked(self, batch: MicroBatch) -> int:
+        return self.scores(batch) if sum(map(len, batch)) > 1 else 0
 
     def run(self, network: "Network", batch: MicroBatch) -> States:
         samples = [sample for run in batch for sample in run]

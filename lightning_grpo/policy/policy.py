@@ -73,8 +73,8 @@ class Policy(nn.Module):
         return {"head": head, "layout": layout}
 
     def _layouts(self) -> checks.Ladder:
-        shared, cached = partial(checks.shared_layout, self.network), partial(checks.cached_layout, self.network)
-        return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
+        cached = partial(checks.cached_layout, self.network, in_step=self.sharded)
+        return [("shared", partial(checks.shared_layout, self.network)), ("cached", cached), ("padded", PaddedLayout)]
 
     def check_for(self, row_length: int) -> None:
         """Checks that wait for their need. Some models read a token's index in the row only in long rows."""

@@ -23,18 +23,22 @@ def recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     before = None if cache is None else cache.snapshot()
     calls = 0
 
-    def run(*args: Any) -> Any:
+    # Only the states are saved, and so offloaded. A copy of the mask would lose the handler that it carries.
+    first, rest = args[:1], args[1:]
+
+    def run(*states: Any) -> Any:
         nonlocal calls
         calls += 1
         if before is None or calls == 1:
-            return forward(*args, **kwargs)
+            return forward(*states, *rest, **kwargs)
         replay = before.snapshot()  # the real cache has moved on
         return forward(
-            *(replay if value is cache else value for value in args),
+            *states,
+            *(replay if value is cache else value for value in rest),
             **{name: replay if value is cache else value for name, value in kwargs.items()},
         )
 
-    return checkpoint(run, *args, use_reentrant=False)
+    return checkpoint(run, *first, use_reentrant=False)
 
 
 def sliced(tokens: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunk
 from lightning_grpo.memory.free import cgroup_room, free_bytes
 from lightning_grpo.rollout import TransformersRollout
 
+LAST_LAYER = {"target_modules": r".*\.3\..*_proj"}
 LONG = dict(rollout=Scripted([40]), sampling=Sampling(4, 40))
 
 
@@ -80,7 +81,7 @@ def test_probes_change_no_weight_gradient_or_random_state():
         def on_train_start(self, trainer, module):
             assert torch.equal(state, torch.get_rng_state())
             assert all(weight.grad is None for weight in model.parameters())
-            torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+            torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_device=False)
 
     model = tiny_model("mixtral")
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -112,9 +113,10 @@ def test_validation_alone_is_tuned_too():
     assert 1 < module.sizes.generation_batch < 48
 
 
+@pytest.mark.skipif(harness.DEVICE != "cpu", reason="counts the host's allocations")
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "lfm2"])
-def test_the_predicted_peak_is_within_a_fifth_of_the_allocators(family, checkpointing):
+@pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("gpt_oss", {}), ("lfm2", {}), ("llama", LAST_LAYER)])
+def test_the_predicted_peak_is_within_a_fifth_of_the_allocators(family, lora, checkpointing):
     class Profile(L.Callback):
         def on_train_batch_start(self, *_):
             self.profile = torch.profiler.profile(profile_memory=True)
@@ -123,7 +125,7 @@ def test_the_predicted_peak_is_within_a_fifth_of_the_allocators(family, checkpoi
         def on_train_batch_end(self, *_):
             self.profile.stop()
 
-    model = adapted(tiny_model(family, max_position_embeddings=2048))
+    model = adapted(tiny_model(family, max_position_embeddings=2048), **lora)
     options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150), memory=Memory(checkpointing))
     fit(model, harness.rows(300, 300), [tuner := MemoryAutotune(), watcher := Profile()], **options)
     events = [e for e in watcher.profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -194,7 +196,7 @@ def squeezed():
     return error_of(fit(model, harness.rows(*[100] * 6), [MemoryAutotune(), Squeeze()], **LONG))
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="needs RLIMIT_DATA")
+@pytest.mark.skipif(not psutil.LINUX or harness.DEVICE != "cpu", reason="limits the host's memory, by RLIMIT_DATA")
 def test_a_real_allocation_failure_is_survived(tmp_path):
     assert launch.results(squeezed, tmp_path, ranks=1)[0] < 1e-4
     assert "Out of memory in" in (tmp_path / "rank-0.log").read_text()

@@ -159,6 +159,23 @@ def test_a_model_that_reads_its_row_index_only_in_long_rows_steps_aside_in_time(
     assert error_of(run) < 1e-4
 
 
+def test_rounding_that_depends_on_the_place_in_the_row_does_not_cost_the_shared_layout():
+    def like_a_split_product(layer, args, output):
+        """A GPU may sum the last rows of a half-precision product in another order."""
+        place = torch.arange(output.shape[1], device=output.device)[:, None]
+        return output * (1 + (place > 100) * 2**-7).to(output.dtype) if output.dtype == torch.bfloat16 else output
+
+    model = adapted(tiny_model("llama").bfloat16())
+    model.get_base_model().model.layers[0].mlp.register_forward_hook(like_a_split_product)
+    assert fit(model, rollout=Scripted()).module.policy.chosen["layout"] == "shared"
+
+
+def test_offloading_keeps_the_mask_of_a_model_that_passes_it_by_position():
+    run = fit(tiny_model("gpt2"), memory=Memory(offload_activations=True))
+    assert run.module.policy.chosen["layout"] == "shared"
+    assert error_of(run) < 1e-4
+
+
 def test_longrope_scores_each_sequence_by_its_own_length():
     rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
