@@ -98,6 +98,17 @@ def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any
     return get_peft_model(model, lora)
 
 
+def _forbid_repacking(model: Any) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks 4-bit weights in eval mode, for a kernel with no gradient."""
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            repacked = getattr(module.weight.quant_state, "packing_format_for_cpu", False)
+            require(
+                not repacked, "This 4-bit model has run, and was repacked for inference. Load it again to train it."
+            )
+            module.support_avx512bf16_for_cpu = False
+
+
 def load_model(
     source: Any,
     model_kwargs: dict[str, Any],
@@ -116,6 +127,7 @@ def load_model(
     base = anatomy.transformer_of(model)
     require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
     compat.drop_inference_kernels(base)
+    _forbid_repacking(base)
     if not _runs_on(base.config.get_text_config(decoder=True)._attn_implementation, device):
         fall_back_to_sdpa(base)
     if lora is not None:

@@ -16,7 +16,7 @@ FOUR_BIT = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type":
 
 
 def under(precision, **options):
-    if precision == "16-mixed":
+    if precision == "16-mixed" and harness.DEVICE == "cpu":
         return {"plugins": [MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", init_scale=256))], **options}
     return {"precision": precision, **options}
 
@@ -85,7 +85,7 @@ def test_bf16_log_probs_are_no_further_from_float32_than_the_models_own(family):
         with torch.no_grad():
             lines = harness.lines_of(run.groups[0])
             own, exact = (torch.cat([dense.scores(m, line)[0] for line in lines]) for m in (half, run.plain.float()))
-        distances.append((run.module.loss.seen - exact).norm() / (own - exact).norm())
+        distances.append((run.module.loss.seen.cpu() - exact).norm() / (own - exact).norm())
     print(distances)
     assert distances[1] <= distances[0] <= 1.05  # the layers round differently in other shapes: noise either way
 
@@ -134,3 +134,22 @@ def test_an_overflowing_gemma_in_four_bits(tmp_path):
     options = dict(model_kwargs=FOUR_BIT | {"dtype": "float16"}, lora={"r": 4, "target_modules": "all-linear"})
     run = fit(str(tmp_path), trainer=under("16-mixed"), callbacks=[DtypeAlignment()], **options)
     assert 0 < run.logged[0]["train/grad_norm"] < float("inf")
+
+
+def test_a_cpu_with_bf16_instructions_does_not_repack_4_bit_weights(tiny_folder, monkeypatch):
+    """There bitsandbytes would move to a kernel that has no backward pass."""
+    options = dict(model_kwargs=FOUR_BIT, lora={"r": 4, "target_modules": "all-linear", "init_lora_weights": False})
+
+    def gradient():
+        torch.manual_seed(0)
+        return fit(tiny_folder, **options).steps[0].gradient
+
+    expected = gradient()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    assert dense.relative_error(gradient(), expected) < 1e-6
+
+    config = transformers.BitsAndBytesConfig(**FOUR_BIT["quantization_config"])
+    used = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder, quantization_config=config, device_map="cpu")
+    used.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(ValueError, match=r"repacked for inference\. Load it again"):
+        fit(used, lora=options["lora"])
