@@ -42,6 +42,7 @@ def under_limit(job: trainers.Job, gib: float) -> trainers.Timing:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=2, help="interleaved; the fastest counts")
     parser.add_argument("--verbose", action="store_true")
     parser.set_defaults(model=step.TEXT, vision_model=step.VISION, device="cpu", dtype="float32", steps=2)
     options = parser.parse_args()
@@ -60,8 +61,9 @@ def main() -> None:
     print_row("few-shot workload", "step, s", "micro_batch_tokens", "checkpointing", header=True)
     runs = {"tuned": partial(trainers.ours, few_shot, (MemoryAutotune(),))}
     runs |= {f"by hand, {n}": partial(trainers.ours, few_shot, micro_batch_tokens=n) for n in (900, 2048)}
-    for name, run in (runs | {"tuned, under ulimit -d of 4 GiB": partial(under_limit, few_shot, 4)}).items():
-        timing = apart(run)
+    rounds = [{name: apart(run) for name, run in runs.items()} for _ in range(options.repeats)]
+    best = {name: min((timings[name] for timings in rounds), key=lambda timing: timing.step) for name in runs}
+    for name, timing in (best | {"tuned, under ulimit -d of 4 GiB": apart(under_limit, few_shot, 4)}).items():
         sizes = timing.details["sizes"]
         print_row(name, f"{timing.step:.1f}", sizes["micro_batch_tokens"], sizes["gradient_checkpointing"])
 

@@ -8,6 +8,7 @@ import argparse
 import random
 from functools import partial
 
+import numpy as np
 import torch
 import trainers
 import transformers
@@ -65,26 +66,26 @@ def theirs(job: trainers.Job) -> trainers.Timing:
     return trainers.trl(job, 1, checkpointing=True, rollout_func=given_to_trl)
 
 
-def bytes_a_token(layers: int) -> tuple[float, float]:
-    """In the update and in the generation cache, with 4-bit Qwen3-8B's activations: full width, in bf16."""
+def bytes_a_token(layers: int) -> np.ndarray:
+    """Of Qwen3-8B in bf16, in the update and in the generation cache. Both are proportional to the width."""
     from tiny_vlms import word_tokenizer
 
-    config = qwen3(1, layers)
+    config = qwen3(8, layers)  # an eighth of the heads, each of the real size
     config.vocab_size = 256  # it adds nothing to a token's cost
     model = transformers.Qwen3ForCausalLM(config).bfloat16()
-    lora = {"r": 16, "target_modules": "all-linear"}
+    lora = {"r": 16 // 8, "target_modules": "all-linear"}
     policy = GRPOModule(model, processor=word_tokenizer(), lora=lora, memory=SAVINGS).loaded_policy()
     policy.network.autocast = torch.bfloat16
     policy.choose_paths()
     with shadow(costs, PROBE_SLICE=4):
         update = costs.measure_update(policy, Ranks()).per_token
-    return update, costs.measure_generation(policy, SharedDecoder()).cache_per_token
+    return 8 * np.array([update, costs.measure_generation(policy, SharedDecoder()).cache_per_token])
 
 
 def project() -> None:
-    (update_2, cache_2), (update_3, cache_3) = (apart(bytes_a_token, layers) for layers in (2, 3))
-    update, cache = update_2 + 34 * (update_3 - update_2), cache_2 + 34 * (cache_3 - cache_2)
-    saved = 36 * (update_3 - update_2)
+    two, three = (apart(bytes_a_token, layers) for layers in (2, 3))
+    update, cache = two + (36 - 2) * (three - two)
+    saved = 35 * (three - two)[0]  # the inputs of all layers but the one that is running
     # 6.95 B weights at 4.5 bits, embeddings and head in bf16, and an adapter of 44 M with gradient and Adam's moments.
     standing = 6.95e9 * 4.5 / 8 + 2 * 151_936 * 4096 * 2 + 43.6e6 * 16
     room = 80e9 * 0.8 - standing  # MemoryAutotune's default headroom
@@ -93,6 +94,7 @@ def project() -> None:
     limits = {"update": update, "update, with offloading": update - saved, "generation cache, one row": cache}
     for name, cost in limits.items():
         print_row(name, round(cost / 1024), f"{int(round(room / cost, -3)):,}")
+    print(f"\nOffloading takes {saved / 1024:.0f} KiB a token on the host.")
 
 
 def main() -> None:
