@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,11 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %} w6 {% endif %}"
 )
 MAX_NEW_TOKENS = 12
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # or "cuda", or "sim"; several ranks always run on the CPU
 QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+
+if DEVICE == "sim":  # before any backward pass, which counts the devices once
+    import simulated_device
 
 
 def tokenizer():
@@ -119,7 +124,12 @@ def module_for(model, **arguments):
 
 
 def trainer_for(**options):
-    return L.Trainer(**{"max_steps": 1, "accelerator": "cpu", "num_sanity_val_steps": 0, **QUIET} | options)
+    options = {"max_steps": 1, "accelerator": "cpu", "num_sanity_val_steps": 0, **QUIET} | options
+    if DEVICE == "cpu" or options.keys() & {"strategy", "devices", "plugins"}:
+        return L.Trainer(**options)
+    if DEVICE == "sim":
+        return L.Trainer(**simulated_device.on_device(options))
+    return L.Trainer(**options | {"accelerator": DEVICE, "devices": 1})
 
 
 def fit(model, data=None, callbacks=(), trainer=None, ckpt_path=None, **arguments):

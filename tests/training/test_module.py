@@ -146,7 +146,7 @@ def test_the_guard_stops_an_engine_whose_gap_widens_before_it_trains_on_it():
         separate_weights = True
 
         def sync(self):
-            self.frozen = getattr(self, "frozen", None) or copy.deepcopy(self.context.policy.model)
+            self.frozen = getattr(self, "frozen", None) or copy.deepcopy(self.context.policy.model).cpu()
 
         def generate(self, requests, sampling):
             groups = Scripted().generate(requests, sampling)
