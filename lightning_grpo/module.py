@@ -191,6 +191,8 @@ class GRPOModule(L.LightningModule):
         self._part: list[Sample] | None = None
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
+        # On one device, Lightning takes the process group that vLLM starts for its own.
+        warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('val/")
 
     def configure_model(self) -> None:
         self.policy = assembly.build_policy(self, self._trainer)

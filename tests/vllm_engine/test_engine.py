@@ -117,6 +117,7 @@ def test_episodes_stop_strings_and_greedy_validation(folder, tmp_path):
     (logged,) = launch.results(turns_and_stops, tmp_path, folder, ranks=1)
     assert logged["train/episode/turns"] > 1
     assert logged["train/sampler/gap"] < 1e-3
+    assert "sync_dist" not in (tmp_path / "rank-0.log").read_text()
 
 
 @pytest.mark.parametrize("setting", ["engine_kwargs", "sampling_kwargs"])
