@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.bias import CausalBias
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -36,6 +39,15 @@ class Rule:
         return self.function(zero, zero, queries[None, None], keys[None, None])[0, 0]
 
 
+def _shares_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether a fused kernel takes grouped heads with this mask. Transformers would copy the keys for each."""
+    if mask is None or query.shape[1] == key.shape[1]:
+        return False
+    if query.is_cuda and isinstance(mask, CausalBias):
+        return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
+    return query.is_cpu
+
+
 @dataclass(frozen=True, slots=True)
 class Kernel:
     """One layer's own attention function, with the arguments that the layer passed."""
@@ -49,6 +61,10 @@ class Kernel:
         function = sdpa_attention_forward
         if self.eager:
             function = sys.modules[type(self.module).forward.__module__].eager_attention_forward
+        elif self.options.get("position_bias") is None and _shares_keys(query, key, value, mask):
+            scale = self.options.get("scaling")
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            return output.transpose(1, 2).contiguous()
         return function(self.module, query, key, value, mask, **self.options)[0]
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_grpo import GRPOLoss, Memory, Paths, Sampling, UnsupportedModelError
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.policy import tree
-from lightning_grpo.policy.attention import Rule
+from lightning_grpo.policy.attention import Kernel, Rule
 
 FAMILIES = {
     "llama": "shared", "gpt2": "shared", "qwen3": "shared", "gemma2": "shared", "cohere": "shared",
@@ -75,6 +75,16 @@ class TestTheLowerRightKernelThatCudaTakes:
 
         kernel.eager, rule, x = False, Rule(None, causal=True, window=None), torch.zeros(1, 1, 3000, 1)
         assert tree.attend(kernel, rule, x[:, :, :1000], x, x, tree.Branches(2000, (1000,))) == 0
+
+
+@pytest.mark.skipif(harness.DEVICE != "cpu", reason="elsewhere it depends on the kernel")
+def test_grouped_heads_save_one_copy_of_their_keys():
+    layer, saved = tiny_model("llama", num_key_value_heads=1).model.layers[0].self_attn, []
+    query, key, mask = torch.randn(1, 4, 3, 16, requires_grad=True), torch.randn(1, 1, 50, 16), torch.randn(1, 1, 3, 50)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+        output = Kernel(layer, False, {"scaling": 0.3})(query, key, key, mask)
+    assert max(saved) == key.numel()
+    torch.testing.assert_close(output, ((query @ key.mT * 0.3 + mask).softmax(-1) @ key).transpose(1, 2))
 
 
 def tokens_through_first_layer(model, **arguments):
