@@ -11,7 +11,7 @@ from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 # TRL's fastest on a CPU, among 2, 4 and 8. On another device, try them all.
-TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [2, 4, 8]}
+TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [8]}
 
 
 def problem(n: int) -> str:
