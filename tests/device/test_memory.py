@@ -23,6 +23,7 @@ class Card(L.Callback):
         self.free, self.later = free, later or free
 
     def on_fit_start(self, *_):
+        gc.collect()  # or an earlier run's tensors could be freed in this one
         self.base = device.live.value
         device.capacity.value = self.base + int(self.free)
 
@@ -34,8 +35,7 @@ class Card(L.Callback):
 
 
 @pytest.fixture(autouse=True)
-def _with_no_garbage_on_the_device():
-    gc.collect()
+def _roomy_afterwards():
     yield
     device.capacity.value = device.ROOMY
 
