@@ -63,9 +63,8 @@ def _mask_entry_bytes(network: Network) -> int:
     """SDPA makes floats of a boolean mask, which each layer saves. In a probe that is too little to measure."""
     if network.eager_attention or network.own_attention != "sdpa":
         return 0
-    recomputes = network.sizes.gradient_checkpointing or network.sizes.offload_activations
     dtype = network.autocast or network.base.get_input_embeddings().weight.dtype
-    return 1 + dtype.itemsize * (1 if recomputes else anatomy.attention_layers(network.base))
+    return 1 + dtype.itemsize * (1 if network.sizes.recomputes else anatomy.attention_layers(network.base))
 
 
 def _probe_length(network: Network) -> int:

@@ -17,6 +17,7 @@ from lightning_grpo.messages import log
 from lightning_grpo.policy import anatomy, compat
 from lightning_grpo.policy.dtypes import Precision, is_quantised
 
+PLAIN_INITS = (True, False, "gaussian")  # of a LoRA; the others read or change the base model's weights
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
 
 
@@ -159,7 +160,7 @@ def outline(name: str, model_kwargs: dict[str, Any], lora: PeftConfig | None, tr
     config = AutoConfig.from_pretrained(name, **hub)
     with torch.device("meta"):
         model = _auto_class(config).from_config(config, trust_remote_code=hub.get("trust_remote_code"))
-        needs_weights = getattr(lora, "init_lora_weights", True) not in (True, False, "gaussian")
+        needs_weights = getattr(lora, "init_lora_weights", True) not in PLAIN_INITS
         return model if lora is None or needs_weights else _add_adapter(model, lora, train_vision)
 
 

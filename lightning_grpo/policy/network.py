@@ -69,15 +69,14 @@ class Network:
                 enter(attention.implementation(self._configs, implementation))
             enter(default_float32())
             enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, keep_casts))
-            recomputes = sizes.gradient_checkpointing or sizes.offload_activations
-            halve_mlps = grad and not (recomputes or sizes.mlp_slice_tokens or self.compiled)
+            halve_mlps = grad and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
             for module, forward in list(lean.forwards(self.layers, halve_mlps)):
                 enter(shadow(module, forward=forward))
             if sizes.mlp_slice_tokens and not self.router_loss:
                 enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
             for layer, forward in self.compiled.items() if grad else ():
                 enter(shadow(layer, forward=forward))
-            if grad and recomputes:
+            if grad and sizes.recomputes:
                 enter(savings.wrapped(self.layers, savings.recomputed))
             if grad and sizes.offload_activations:
                 enter(savings.offloaded())

@@ -65,6 +65,11 @@ class Sizes:
     mlp_slice_tokens: int | None = None
     chosen_by_user: set[str] = field(default_factory=set)
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether layers are checkpointed, which offloading implies."""
+        return self.gradient_checkpointing or self.offload_activations
+
     def pin(self, **settings: Any) -> None:
         """Take the user's settings; None is no setting."""
         for name, value in settings.items():

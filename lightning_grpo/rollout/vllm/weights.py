@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lightning_grpo.policy import anatomy
 from lightning_grpo.policy.export import full_weights, host_state, merged
+from lightning_grpo.policy.loading import PLAIN_INITS
 
 _BEYOND_VLLM = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "alpha_pattern", "rank_pattern")
 
@@ -28,7 +29,7 @@ def adapter_travels_alone(model: Any) -> bool:
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     return (
         type(config) is LoraConfig
-        and config.init_lora_weights in (True, False, "gaussian")  # the others change the base model
+        and config.init_lora_weights in PLAIN_INITS
         and not any(getattr(config, name) for name in _BEYOND_VLLM)
         and all(".lora_" in name and weight in in_layers for name, weight in trained)
     )
