@@ -19,7 +19,7 @@ from lightning_grpo.memory import costs
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.ranks import Ranks
 from lightning_grpo.rollout import Completion, Rollout
-from lightning_grpo.rollout.shared_decoder import SharedDecoder
+from lightning_grpo.rollout.local.shared import SharedDecoder
 
 NARROWER = 32
 SAVINGS = Memory(gradient_checkpointing=True, mlp_slice_tokens=1024)

@@ -20,8 +20,8 @@ from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import MicroBatch, Prompt
 from lightning_grpo.rollout.base import Request
-from lightning_grpo.rollout.decoders import Decoder
-from lightning_grpo.rollout.sampler import Draft
+from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.rollout.local.sampler import Draft
 
 PROBE_TILE = (64, 2048)
 PROBE_SLICE = 16

@@ -11,8 +11,8 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Prompt
-from lightning_grpo.rollout.decoders import Decoder
-from lightning_grpo.rollout.shared_decoder import SharedDecoder
+from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.rollout.local.shared import SharedDecoder
 
 _NONE = {"gradient_checkpointing": False, "mlp_slice_tokens": None, "offload_activations": False}
 _RECOMPUTED = _NONE | {"gradient_checkpointing": True}

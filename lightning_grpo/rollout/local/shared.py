@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from lightning_grpo.policy.attention import ROUTED, Kernel, Rule, additive
 from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.tree import Branches, attend
-from lightning_grpo.rollout.decoders import Decoder, prefill_spans
-from lightning_grpo.rollout.sampler import Draft, Pick
+from lightning_grpo.rollout.local.decoders import Decoder, prefill_spans
+from lightning_grpo.rollout.local.sampler import Draft, Pick
 
 Pair = tuple[Tensor, Tensor]  # keys and values
 

@@ -12,7 +12,7 @@ from lightning_grpo.policy.cache import DifferentiableCache
 from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.rollout.base import Request
-from lightning_grpo.rollout.sampler import Draft, Pick
+from lightning_grpo.rollout.local.sampler import Draft, Pick
 
 
 def prefill_spans(network: Network, request: Request) -> list[slice]:

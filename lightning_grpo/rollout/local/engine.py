@@ -13,10 +13,10 @@ from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
-from lightning_grpo.rollout.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
-from lightning_grpo.rollout.sampler import Draft, Sampler
+from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
+from lightning_grpo.rollout.local.sampler import Draft, Sampler
+from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.rollout.shared_decoder import SharedDecoder
 
 
 class TransformersRollout(Rollout):

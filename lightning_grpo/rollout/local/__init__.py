@@ -1,0 +1,1 @@
+"""The default engine: generation with the model in training itself."""
