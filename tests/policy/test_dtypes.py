@@ -23,7 +23,7 @@ def under(precision, **options):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-mixed"])
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "4-bit"])
-def test_every_base_trains_an_adapter_under_every_precision(tiny_folder, weights, precision):
+def test_every_base_trains_an_adapter_under_every_precision(tiny_folder, weights, precision, monkeypatch):
     options = FOUR_BIT if weights == "4-bit" else {"dtype": weights}
     lora = {"r": 4, "target_modules": "all-linear"}
     run = fit(tiny_folder, model_kwargs=options, lora=lora, trainer=under(precision), loss=GRPOLoss(beta=0.1))
@@ -33,6 +33,8 @@ def test_every_base_trains_an_adapter_under_every_precision(tiny_folder, weights
     assert run.module.policy.chosen == {"head": "fused", "layout": "shared"}
     assert all(gradient.any() for name, gradient in run.steps[0].gradient.items() if "lora_B" in name)
     if weights == "4-bit":
+        # With AVX512-BF16, bitsandbytes would repack this reference for a kernel that has no gradient.
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
         config = transformers.BitsAndBytesConfig(**FOUR_BIT["quantization_config"])
         base = transformers.AutoModelForCausalLM.from_pretrained(
             tiny_folder, quantization_config=config, device_map="cpu"
