@@ -6,7 +6,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # Without bytecode every process compiles transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm test lint test-peers test-vllm test-oldest test-install test-device
+.PHONY: demo demo-vllm test lint test-peers test-vllm test-oldest test-install test-device gpu gpu-small
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,15 +49,28 @@ test-peers: .venv/peers
 test-vllm: .venv-vllm/ready
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
 
-# The model-facing tests again, with the oldest supported transformers in front of the installed one.
-test-oldest: .venv/ready
-	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub tests/policy tests/rollout tests/training/test_export.py
+.venv/oldest/ready: .venv/ready
+	rm -rf .venv/oldest
+	$(BIN)/pip install -q --no-warn-conflicts --target .venv/oldest torch==2.11.0 torchvision==0.26.0
+	$(BIN)/pip install -q --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
+	touch $@
+
+# The model-facing tests again, with the oldest supported torch and transformers in front of the installed ones.
+test-oldest: .venv/oldest/ready
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub tests/policy tests/rollout \
+		tests/training/test_export.py tests/training/test_devices.py
 
 # On an accelerator that is simulated, which shows tensors on the wrong device, and what offloading frees.
 test-device: .venv/simulated_device.so
 	TEST_DEVICE=sim $(IN_PARALLEL) tests/device tests/training/test_module.py tests/policy/test_layouts.py \
 		tests/policy/test_vision.py -k 'not compiled'
+
+# The tests that need a GPU, and then its figures. It installs and downloads nothing.
+gpu:
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu.py
+
+gpu-small: .venv/peers
+	$(BIN)/python benchmarks/gpu.py --device cpu --small
 
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/install

@@ -44,6 +44,8 @@ def trial(name: str, checkpointing: bool) -> dict[str, object]:
     paths = {**run.module.policy.chosen, "generation": run.module.rollout.describe()}
     # Without a cache the sampler is the model's own forward pass, even where top-k ties make that depend on length.
     gap = 0.0 if paths["generation"].startswith("uncached") else float((sampled - plain).abs().max())
+    if paths["generation"].startswith("shared"):
+        paths["generation"] = "shared" if paths["generation"] == "shared" else "shared, uncaptured"
     return {"error": harness.error_of(run), "sampler": gap, **paths}
 
 
@@ -75,7 +77,7 @@ def table(results: list[dict]) -> str:
     right = [result for result in results if result["verdict"] == "right"]
     families = defaultdict(list)
     for result in right:
-        families[tuple(result[path].split()[0] for path in ("layout", "head", "generation"))].append(result["name"])
+        families[tuple(result[path].split(" (")[0] for path in ("layout", "head", "generation"))].append(result["name"])
     shared = sum(len(names) for paths, names in families.items() if paths[0] != "padded")
     built = [result for result in results if result["verdict"] != "no tiny version"]
     lines = [

@@ -18,7 +18,7 @@ from lightning_grpo import GRPOModule, Memory
 from lightning_grpo.memory import costs
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.ranks import Ranks
-from lightning_grpo.rollout import Completion, Rollout
+from lightning_grpo.rollout import Completion, Rollout, RolloutContext
 from lightning_grpo.rollout.local.shared import SharedDecoder
 
 NARROWER = 32
@@ -79,7 +79,8 @@ def bytes_a_token(layers: int) -> np.ndarray:
     policy.choose_paths()
     with shadow(costs, PROBE_SLICE=4):
         update = costs.measure_update(policy, Ranks()).per_token
-    return 8 * np.array([update, costs.measure_generation(policy, SharedDecoder()).cache_per_token])
+    context = RolloutContext(policy, None, frozenset(), frozenset(), Ranks(), {}, 0, print)
+    return 8 * np.array([update, costs.measure_generation(context, SharedDecoder()).cache_per_token])
 
 
 def project() -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import datasets
 import lightning as L
 import transformers
 from measure import QUIET, Peak, clock
@@ -62,11 +61,16 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
     trainer, peak = L.Trainer(max_steps=job.steps, callbacks=[Watch(), *callbacks], **options), Peak(job.device)
     trainer.fit(module, PromptDataModule(job.rows, batch_size=len(job.rows)))
     timing.rollout, timing.peak = module.logged["time/rollout"], peak()
-    timing.details = {"prompts": [len(group.prompt.ids) for group in module.groups], "sizes": module.sizes.values()}
+    timing.details = {
+        "prompts": [len(group.prompt.ids) for group in module.groups],
+        "sizes": module.sizes.values(),
+        "paths": module.policy.chosen | {"generation": module.rollout.describe()},
+    }
     return timing
 
 
 def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: Any) -> Timing:
+    import datasets
     from trl import GRPOConfig, GRPOTrainer
 
     timing, (model, processor) = Timing(), job.load()

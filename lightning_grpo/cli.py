@@ -2,11 +2,13 @@
 
 import os
 import sys
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
 from jsonargparse import auto_cli
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import Precision
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError
@@ -30,6 +32,15 @@ class GRPOCommand(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+    def before_instantiate_classes(self) -> None:
+        """Takes bf16-mixed on a GPU that has it, unless a precision was given."""
+        trainer = self.config.get(str(self.subcommand), self.config)["trainer"]
+        on_cuda = trainer["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+        plugins = trainer["plugins"] if isinstance(trainer["plugins"], list) else [trainer["plugins"]]
+        has_plugin = any(issubclass(resolve_name(plugin["class_path"]), Precision) for plugin in plugins if plugin)
+        if on_cuda and trainer["precision"] is None and not has_plugin and torch.cuda.get_device_capability()[0] >= 8:
+            trainer["precision"] = "bf16-mixed"
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:

@@ -28,7 +28,9 @@ class EngineError(RuntimeError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only accelerators have an error class for it; the CPU allocator, oneDNN and MPS raise RuntimeError.
+    signs: tuple[str, ...]
     signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "could not create a primitive")
+    signs += ("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED", "cudaErrorMemoryAllocation")  # cuBLAS, cuDNN and their kin
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 

@@ -1,17 +1,18 @@
 """The LightningModule: Lightning's hooks, in the order in which they run."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import lightning as L
 import torch
-from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
@@ -35,13 +36,22 @@ from lightning_grpo.training.diagnostics import Diagnostics
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.progress import RolloutProgress
 from lightning_grpo.training.recovery import Recovery
+from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.strategies import FailureWatch, check_strategy
 from lightning_grpo.training.updater import Updater
+
+if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
+    from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401
 
 
 def _setting(kind: type, given: Any) -> Any:
     """A settings object, from itself, from a dict of its arguments, or by default."""
     return kind(**(given or {})) if given is None or isinstance(given, dict) else given
+
+
+def _adamw(weights: list[Tensor], lr: float) -> Optimizer:
+    """The fused kernel needs no temporary of the weights' size."""
+    return torch.optim.AdamW(weights, lr, weight_decay=0.0, fused=all(weight.is_cuda for weight in weights) or None)
 
 
 class GRPOModule(L.LightningModule):
@@ -86,9 +96,9 @@ class GRPOModule(L.LightningModule):
         lora: Any = None,
         loss: GRPOLoss | None = None,
         sampling: Sampling | None = None,
-        rollout: Rollout | None = None,
-        optimizer: OptimizerCallable | None = None,
-        scheduler: LRSchedulerCallable | None = None,
+        rollout: "Rollout | None" = None,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         learning_rate: float | None = None,
         micro_batch_tokens: int | None = None,
         num_iterations: int = 1,
@@ -129,8 +139,7 @@ class GRPOModule(L.LightningModule):
             str(processor) if isinstance(processor, str | PathLike) else None,
         )
         self.model_kwargs, self.lora, self.train_vision = model_kwargs or {}, lora_config(lora), train_vision
-        rate = 1e-6 if learning_rate is None else learning_rate
-        self.make_optimizer = optimizer or partial(torch.optim.AdamW, lr=rate, weight_decay=0.0)
+        self.make_optimizer = optimizer or partial(_adamw, lr=1e-6 if learning_rate is None else learning_rate)
         self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
         self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
         self.dynamic_sampling_rounds = dynamic_sampling_rounds
@@ -161,8 +170,8 @@ class GRPOModule(L.LightningModule):
     # Set-up
 
     def configure_callbacks(self) -> list[L.Callback]:
-        known = any(isinstance(callback, FailureWatch) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if known else [FailureWatch()]
+        given = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [kind() for kind in (FailureWatch, Sizing) if not any(isinstance(callback, kind) for callback in given)]
 
     def setup(self, stage: str) -> None:
         """Refuses what cannot work, before the model loads."""
@@ -203,6 +212,8 @@ class GRPOModule(L.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer(list(self.loaded_policy().trainable().values()))
+        # A fused optimizer offers to unscale the gradients in its own step. They are vetted and clipped before that.
+        vars(optimizer)["_step_supports_amp_scaling"] = False
         if self.make_scheduler is None:
             return optimizer
         schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": "train/reward"}
@@ -243,7 +254,7 @@ class GRPOModule(L.LightningModule):
             for self._part in plan * self.num_iterations:  # noqa: B020
                 super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
                 policy.zero_grad()
-                policy.network.vision.weights_changed()
+                policy.network.weights_changed()
         self._part, self.prepare().stale = None, True
         if self.reference and self.loss.sync_ref_model and (self.global_step + 1) % self.loss.ref_model_sync_steps == 0:
             self.reference.follow(policy, self.loss.ref_model_mixup_alpha)
@@ -267,8 +278,8 @@ class GRPOModule(L.LightningModule):
 
     def _log(self, stage: str, values: dict[str, float]) -> None:
         self.logged = values
-        for name, value in values.items():  # equal on all ranks already
-            number = torch.tensor(value, dtype=torch.float32, device=self.device)
+        numbers = torch.tensor(list(values.values()), dtype=torch.float32).to(self.device, non_blocking=True)
+        for name, number in zip(values, numbers, strict=True):  # equal on all ranks already
             self.log(f"{stage}/{name}", number, prog_bar=name == "reward", batch_size=1, sync_dist=stage == "val")
 
     # Validation
@@ -295,7 +306,7 @@ class GRPOModule(L.LightningModule):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        self.loaded_policy().network.vision.weights_changed()
+        self.loaded_policy().network.weights_changed()
         return super().load_state_dict(state_dict, strict=False, assign=assign)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -7,9 +7,8 @@ from lightning_grpo import GRPOModule, cli
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["lightning_grpo", "lightning_grpo.callbacks", "lightning_grpo.rewards", "lightning_grpo.rollout"]
-ORDER = (
-    "errors messages ranks records objective policy data rewards rollout memory reporting training module callbacks cli"
-)
+ORDER = "errors messages ranks records ops objective policy data rewards rollout "
+    "memory reporting training module callbacks cli"
 
 
 def public_api():

@@ -55,7 +55,8 @@ class DtypeAlignment(L.Callback):
         value = output[0] if isinstance(output, tuple) else output
         if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
             peak = torch.linalg.vector_norm(value.detach(), math.inf, dtype=torch.float32)
-            self._peaks[name] = torch.maximum(self._peaks[name], peak) if name in self._peaks else peak
+            held = self._peaks.setdefault(name, peak)
+            torch.maximum(held, peak, out=held)  # in place, so that a graph's replay does it too
 
     def _widen(self, block: nn.Module) -> None:
         self._undo.enter_context(wrapped([block], in_float32))

@@ -3,6 +3,7 @@
 import heapq
 import marshal
 import re
+import sys
 import tempfile
 import weakref
 from array import array
@@ -11,9 +12,6 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
-
-import datasets
-import pyarrow
 
 from lightning_grpo.data.json_files import read_json
 from lightning_grpo.data.rows import Record, RowMaker
@@ -92,6 +90,8 @@ def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:
 
 
 def _undecoded(feature: Any) -> Any:
+    import datasets
+
     if isinstance(feature, datasets.Image):
         return datasets.Image(decode=False)
     if isinstance(getattr(feature, "feature", None), datasets.Image):
@@ -100,6 +100,8 @@ def _undecoded(feature: Any) -> Any:
 
 
 def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits: Sequence[str]) -> Table | Stream:
+    import datasets
+
     if isinstance(dataset, Mapping):
         split = next((split for split in splits if split in dataset), None)
         if split is None:
@@ -127,6 +129,9 @@ def _from_name(
     suffix = path.suffix.lower()
     if path.is_file() and (suffix in _JSON or suffix in _DELIMITERS):
         return _from_file(path, maker, encoding)
+    import datasets  # slow to import
+    import pyarrow
+
     if path.is_file() and suffix in (".parquet", ".pq"):
         try:
             dataset = datasets.Dataset.from_parquet(str(path))
@@ -153,7 +158,8 @@ def open_source(
     """`role` is "train" or "val": the name of a source that has none."""
     if isinstance(source, str | PathLike):
         return _from_name(str(source), maker, encoding, splits, options)
-    if isinstance(
+    datasets = sys.modules.get("datasets")  # whoever has one of its objects has imported it
+    if datasets and isinstance(
         source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
     ):
         return _from_dataset(source, role, Path(), maker, splits)

@@ -1,6 +1,5 @@
 """Measures on short made-up inputs what the model's work costs. No weight, gradient or random state changes."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.shadow import shadow
 from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import MicroBatch, Prompt
-from lightning_grpo.rollout.base import Request
+from lightning_grpo.rollout import RolloutContext
+from lightning_grpo.rollout.local.checks import forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import Decoder
-from lightning_grpo.rollout.local.sampler import Draft
 
 PROBE_TILE = (64, 2048)
 PROBE_SLICE = 16
@@ -63,8 +62,9 @@ def _mask_entry_bytes(network: Network) -> int:
     """SDPA makes floats of a boolean mask, which each layer saves. In a probe that is too little to measure."""
     if network.eager_attention or network.own_attention != "sdpa":
         return 0
-    dtype = network.autocast or network.base.get_input_embeddings().weight.dtype
-    return 1 + dtype.itemsize * (1 if network.sizes.recomputes else anatomy.attention_layers(network.base))
+    return 1 + network.compute_dtype.itemsize * (
+        1 if network.sizes.recomputes else anatomy.attention_layers(network.base)
+    )
 
 
 def _probe_length(network: Network) -> int:
@@ -133,19 +133,22 @@ def _fit_phases(policy: Policy, ranks: Ranks) -> np.ndarray:
     return known + np.linalg.lstsq(terms * fitted, unexplained, rcond=None)[0].T.clip(min=0)
 
 
-def measure_generation(policy: Policy, decoder: Decoder) -> GenerationCost:
-    network, n = policy.network, _probe_length(policy.network)
+def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationCost:
+    policy, network = context.policy, context.policy.network
+    n, sampler = _probe_length(network) // 8 * 8 or 8, forced_sampler(context)
 
     def read(length: int) -> tuple[int, int]:
         """What a prompt leaves behind, and the peak on the way."""
-        draft, seen = Draft(Request(checks.probe_run(network, length, 1)[0].prompt, [0], 1), random.Random(0)), []
+        seen = []
 
-        def pick(drafts: list[Draft], logits: Tensor) -> None:
+        def note_and_draw(logits: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
             seen.append((meter.live, meter.peak))
-            draft.ids.append(0)
+            return numbers.long(), numbers
 
-        with shadow(network.sizes, prefill_tokens=length), _metered(network, decoder.attention) as meter:
-            decoder.run(network, [[draft]], pick)
+        whole = shadow(network.sizes, prefill_tokens=length)
+        with whole, shadow(sampler, draw=note_and_draw), _metered(network, decoder.attention) as meter:
+            decoder.run(network, [[forced(*checks.probe_run(network, length, 1))]], sampler)
+        decoder.drop()
         return seen[0]
 
     (held, peak), (held_twice, peak_twice) = policy.inference(lambda: (read(n), read(2 * n)))

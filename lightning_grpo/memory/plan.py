@@ -1,5 +1,6 @@
 """From measured costs and the memory at hand to sizes: the fastest that fit, and smaller ones when they did not."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,10 @@ class Workload:
         return self.prompt + self.completion
 
     @property
+    def rows(self) -> int:
+        return self.prompts * self.generations
+
+    @property
     def planned_prompts(self) -> int:
         """More would only repeat the same micro-batches."""
         return min(self.prompts, 64)
@@ -41,6 +46,23 @@ class Workload:
         ids = [0] * self.completion
         prompts = [Prompt(Row("", ""), [0] * self.prompt) for _ in range(self.planned_prompts)]
         return [Sample(prompt, ids, []) for prompt in prompts for _ in range(self.generations)]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Bytes on top of the loaded model."""
+
+    work: Workload
+    free: int
+    kept: int  # for gradients and optimizer state
+    needed: float  # at the peak, `kept` included
+    per_token: float | None  # in the update
+
+
+def offloaded_bytes(network: Network, tokens: int) -> int:
+    """On the host: each layer's input, in pinned blocks that torch rounds up to a power of two."""
+    embeddings = network.base.get_input_embeddings().weight
+    return len(network.layers) << (tokens * embeddings.shape[1] * embeddings.element_size() - 1).bit_length()
 
 
 def vocabulary_of(network: Network) -> int:
@@ -67,7 +89,9 @@ class UpdatePlan:
     tokens_computed: int
 
 
-def plan_update(network: Network, work: Workload, cost: UpdateCost, room: float) -> UpdatePlan:
+def plan_update(
+    network: Network, work: Workload, cost: UpdateCost, room: float, host_room: float = math.inf
+) -> UpdatePlan:
     """The largest useful micro-batch that fits, or else the smallest there is."""
     sizes, layout, samples = network.sizes, network.layout, work.samples()
 
@@ -84,6 +108,8 @@ def plan_update(network: Network, work: Workload, cost: UpdateCost, room: float)
     ample = 2048 if network.device.type == "cpu" else 16384
     whole_group = work.prompt + work.generations * work.completion
     most = max(ample, min(whole_group, max(work.sequence, 16 * work.prompt)))
+    if sizes.offload_activations:
+        most = largest(lambda budget: offloaded_bytes(network, budget) <= host_room, work.sequence, most)
     return plan(largest(lambda budget: plan(budget).peak <= room, work.sequence, most))
 
 
@@ -104,21 +130,25 @@ def generation_peak(
     logits = rows * vocabulary_of(network) * 4 * _LOGIT_COPIES
     heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
     scores = rows * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
-    return cache + max(cost.fixed + max(logits, scores), min(prefill, work.prompt) * cost.prefill_per_token)
+    return cache + max(
+        cost.fixed + max(logits, scores),
+        min(prefill, work.prompt * (prompts if shared else 1)) * cost.prefill_per_token,
+    )
 
 
-def shrunk(network: Network, phase: str, work: Workload) -> dict[str, Any]:
+def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> dict[str, Any]:
     """The settings to change after a phase has run out of memory. Empty once there is nothing left to give."""
     sizes = network.sizes
     wanted: dict[str, Any] = {}
     if anatomy.tower_of(network.base):
         wanted["vision_pixels"] = 1 if (sizes.vision_pixels or 0) <= 1 << 18 else (sizes.vision_pixels or 0) // 4
     if phase == "generation":
-        wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.prompts * work.generations) // 2)
+        wanted["copy_weights"] = False
+        wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.rows) // 2)
         wanted["prefill_tokens"] = min(sizes.prefill_tokens, max(64, min(sizes.prefill_tokens, work.prompt) // 2))
     else:
         tile = next((tile for tile in _TILES if tile < tuple(sizes.head_tile)), sizes.head_tile)
-        in_use = min(sizes.micro_batch_tokens, work.prompts * work.generations * work.sequence)
+        in_use = min(sizes.micro_batch_tokens, work.rows * work.sequence)
         halved = max(in_use // 2, work.sequence)
         wanted["head_tile"] = tile
         # Recomputing layers is cheaper than repeating a prompt that fills most of each pass.
@@ -128,7 +158,9 @@ def shrunk(network: Network, phase: str, work: Workload) -> dict[str, Any]:
             wanted["micro_batch_tokens"] = halved
         elif sizes.mlp_slice_tokens is None or sizes.mlp_slice_tokens > 64:
             wanted["mlp_slice_tokens"] = max(64, min(sizes.mlp_slice_tokens or 2 * MLP_SLICE, work.sequence) // 2)
-        elif phase == "update" and network.device.type != "cpu":
+        elif (
+            phase == "update" and network.device.type != "cpu" and offloaded_bytes(network, work.sequence) <= host_room
+        ):
             wanted["offload_activations"] = True
     now = sizes.values()
     return {name: value for name, value in wanted.items() if value != now[name]}

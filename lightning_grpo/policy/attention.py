@@ -19,6 +19,8 @@ from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.policy.shadow import shadow
 
 ROUTED = "lightning_grpo"
+OUR_SDPA = "lightning_grpo_sdpa"
+FLASH_DEVICES = ("cuda",)
 
 
 @dataclass(eq=False)
@@ -39,13 +41,30 @@ class Rule:
         return self.function(zero, zero, queries[None, None], keys[None, None])[0, 0]
 
 
-def _shares_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether a fused kernel takes grouped heads with this mask. Transformers would copy the keys for each."""
-    if mask is None or query.shape[1] == key.shape[1]:
-        return False
-    if query.is_cuda and isinstance(mask, CausalBias):
-        return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
-    return query.is_cpu
+def _takes_grouped_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether a kernel of linear memory does. On CUDA only flash is sure to, which has no float32 and no mask."""
+    if query.device.type not in FLASH_DEVICES:
+        return query.is_cpu or mask is None
+    causal = mask is None or isinstance(mask, CausalBias)
+    return causal and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
+
+
+def sdpa(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Transformers' own, except that keys are repeated for grouped heads exactly where the kernel needs that."""
+    groups, mask = query.shape[1] // key.shape[1], attention_mask
+    is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
+    special = options.get("position_bias") is not None or options.get("softcap") is not None
+    if groups == 1 or special or (mask is None and 1 < query.shape[2] != key.shape[2]):
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    if query.device.type in FLASH_DEVICES:  # rotary embeddings may have widened these, which autocast would undo later
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if not (grouped := _takes_grouped_heads(query, key, value, mask)):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    is_causal, scale = is_causal and mask is None and query.shape[2] > 1, options.get("scaling")
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+    return output.transpose(1, 2).contiguous(), None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +77,7 @@ class Kernel:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """[batch, heads, tokens, size] in, [batch, tokens, heads, size] out."""
-        function = sdpa_attention_forward
-        if self.eager:
-            function = sys.modules[type(self.module).forward.__module__].eager_attention_forward
-        elif self.options.get("position_bias") is None and _shares_keys(query, key, value, mask):
-            scale = self.options.get("scaling")
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-            return output.transpose(1, 2).contiguous()
+        function = sys.modules[type(self.module).forward.__module__].eager_attention_forward if self.eager else sdpa
         return function(self.module, query, key, value, mask, **self.options)[0]
 
 
@@ -94,14 +107,18 @@ def _mask(
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is None or ROUTED not in vars(attention_mask):
+    # A view of the carrier counts too: Gemma 4 slices its masks for the layers that borrow their keys.
+    carrier = attention_mask if attention_mask is None or attention_mask._base is None else attention_mask._base
+    if carrier is None or ROUTED not in vars(carrier):
         raise UnsupportedModelError("its layers build or change the attention mask themselves")
-    handler, eager, rule = vars(attention_mask)[ROUTED]
+    handler, eager, rule = vars(carrier)[ROUTED]
     return handler(Kernel(module, eager, options), rule, query, key, value), None
 
 
 AttentionInterface.register(ROUTED, torch.compiler.disable(_attend))
 AttentionMaskInterface.register(ROUTED, _mask)
+AttentionInterface.register(OUR_SDPA, sdpa)
+AttentionMaskInterface.register(OUR_SDPA, AttentionMaskInterface()["sdpa"])
 
 
 @contextmanager
@@ -111,6 +128,17 @@ def implementation(configs: list[Any], name: str) -> Iterator[None]:
         for config in configs:
             stack.enter_context(shadow(config, _attn_implementation_internal=name))
         yield
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On an H100, SDPA prefers cuDNN, which takes about a second to plan each new shape. Ours are nearly all new."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 @contextmanager

@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+STATE_NAMES = ("conv_states", "recurrent_states")
+
 
 def _renew_states(layer: Any) -> None:
     """Recurrent states are overwritten in place, which would spoil what autograd or a snapshot holds."""
-    for name in ("conv_states", "recurrent_states"):
+    for name in STATE_NAMES:
         if name in vars(layer) and torch.is_grad_enabled():
             states = vars(layer)[name]
             vars(layer)[name] = {key: None if state is None else state.clone() for key, state in states.items()}
@@ -34,7 +36,7 @@ class DifferentiableCache(DynamicCache):
         _renew_states(self.layers[layer_idx])
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
 
-    def snapshot(self) -> "DifferentiableCache":
+    def snapshot(self) -> Self:
         """A copy that shares keys, values and states, and that later updates to either leave alone."""
 
         def detach_bookkeeping(value: Any) -> Any:
@@ -50,7 +52,7 @@ class DifferentiableCache(DynamicCache):
 
     def recurrent_tensors(self) -> Iterator[Tensor]:
         for layer in self.layers:
-            for name in ("conv_states", "recurrent_states"):
+            for name in STATE_NAMES:
                 yield from (state for state in vars(layer).get(name, {}).values() if state is not None)
 
     def absorb(self, others: list["DifferentiableCache"]) -> None:
@@ -61,7 +63,7 @@ class DifferentiableCache(DynamicCache):
                 if own.get(name) is not None:
                     parts = [own[name], *(vars(other)[name] for other in rest)]
                     own[name] = torch.cat([pad(x, (0, 0, parts[0].shape[-2] - x.shape[-2], 0)) for x in parts])
-            for name in ("conv_states", "recurrent_states"):
+            for name in STATE_NAMES:
                 for key, state in own.get(name, {}).items():
                     if state is not None:
                         own[name][key] = torch.cat([state, *(vars(other)[name][key] for other in rest)])

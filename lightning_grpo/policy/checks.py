@@ -1,7 +1,7 @@
 """Start-up checks: a fast path is taken only after it has been seen to be right on this very model."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,47 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.errors import NonFiniteError, UnsupportedModelError, is_out_of_memory
+from lightning_grpo.errors import NonFiniteError, UnsupportedModelError
 from lightning_grpo.messages import log
+from lightning_grpo.ops.precision import exact_matmuls
 from lightning_grpo.policy import anatomy
 from lightning_grpo.policy.attention import ROUTED
 from lightning_grpo.policy.dtypes import HALF, CastInputs, Float32Arithmetic
 from lightning_grpo.policy.head import FusedHead, Head, ModuleHead
 from lightning_grpo.policy.head_probe import measure_transform
+from lightning_grpo.policy.kernel_checks import check_half_attention
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
 from lightning_grpo.policy.loading import fall_back_to_sdpa
 from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.policy.verdicts import Ladder, first_that_holds, holds_everywhere, require_close, verdict
 from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
-
-Ladder = Sequence[tuple[str, Callable[[], Any]]]  # each rung's name, and what checks and builds it
-
-# How models say that they cannot take a call.
-REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
-# Relative error in float32. Right paths stay under a tenth of it.
-TOLERANCE = 2e-4
-
-
-def first_that_holds(setting: str, wanted: str, ladder: Ladder) -> tuple[Any, str]:
-    """Builds the first rung that passes its check, and says why each one above it did not."""
-    reasons: dict[str, str] = {}
-    for name, build in ladder:
-        if wanted not in ("auto", name):
-            continue
-        try:
-            found = build()
-        except REFUSALS as error:
-            if is_out_of_memory(error):
-                raise
-            ours = isinstance(error, UnsupportedModelError)
-            reasons[name] = str(error) if ours else f"it raised {type(error).__name__}: {error}".split("\n")[0][:160]
-            failure = error
-        else:
-            why = "; ".join(f"not {rung}: {reason}" for rung, reason in reasons.items() if rung != name)
-            return found, f"{name} ({why})" if why else name
-    advice = "This model is not supported." if wanted == "auto" else f'Set {setting}="auto".'
-    name, reason = reasons.popitem()
-    raise UnsupportedModelError(f"{setting}={name!r} does not hold for this model: {reason}. {advice}") from failure
 
 
 def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -> list[Sample]:
@@ -62,23 +36,15 @@ def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -
     return [Sample(shared, draw(tokens, k=length), list(range(length))) for length in completions]
 
 
-def require_close(actual: Tensor, expected: Tensor, complaint: str) -> None:
-    if not (actual - expected).norm() <= TOLERANCE * expected.norm():
-        raise UnsupportedModelError(complaint)
-
-
 @contextmanager
 def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
     """Runs the network in float32 arithmetic, whatever its weights are stored in."""
-    before = torch.get_float32_matmul_precision()
     with ExitStack() as stack:
         if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
             implementation = "sdpa" if network.base._supports_sdpa else "eager"
         stack.enter_context(network.running(implementation, autocast=False))
-        if before != "highest":
-            torch.set_float32_matmul_precision("highest")
-            stack.callback(torch.set_float32_matmul_precision, before)
-        if any(parameter.dtype in HALF for parameter in network.base.parameters()):
+        stack.enter_context(exact_matmuls())
+        if network.gathered_dtype in HALF or any(parameter.dtype in HALF for parameter in network.base.parameters()):
             stack.enter_context(Float32Arithmetic())
         if isinstance(network.head, FusedHead):
             stack.enter_context(shadow(network.head, compile=False))
@@ -150,6 +116,7 @@ def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
     ids = torch.tensor([probe_run(network, 6, 1)[0].prompt.ids], device=network.device)
     with exactly(network):
         transform, vocabulary = measure_transform(module, lambda: network.base(input_ids=ids, return_dict=True))
+    holds_everywhere(True)  # it may have raised on one rank alone
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
     if fused and not (plain and all(isinstance(hook, CastInputs) for hook in hooks)):
@@ -176,12 +143,12 @@ def check_row_length(network: Network, length: int) -> None:
         if not logprobs.isfinite().all():
             raise NonFiniteError("The model's log-probs are not finite.")
         first, last = logprobs.chunk(2)
-        return torch.allclose(first, last, rtol=2e-5, atol=1e-4)
+        return holds_everywhere(torch.allclose(first, last, rtol=2e-5, atol=1e-4))
 
     # A GPU's half-precision products may round by the place in the row too, so float32 has the last word.
     if not (agree(network.running(ROUTED)) or agree(exactly(network, ROUTED))):
         network.reads_row_index = True
-        raise UnsupportedModelError("a token's score depends on its place in the row")
+        verdict(False, "a token's score depends on its place in the row")
 
 
 def _plain_logprobs(network: Network, batch: MicroBatch) -> Tensor:
@@ -195,14 +162,15 @@ def shared_layout(network: Network) -> Layout:
         logprobs = network.score([run], 1.0, layout=layout)[0].logprobs
         _weighted(logprobs[12:]).backward(inputs=leaves)
     gradient = leaves[0].grad
-    if gradient is None or gradient[0, 19:31].any() or not gradient[0, :19].any():
-        raise UnsupportedModelError("tokens also mix outside the attention interface")
+    apart = gradient is not None and not gradient[0, 19:31].any() and bool(gradient[0, :19].any())
+    verdict(apart, "tokens also mix outside the attention interface")
     with torch.no_grad(), exactly(network, ROUTED):  # long completions attend one by one, on CUDA with another kernel
         one_by_one = network.score([run], 1.0, layout=SharedLayout(merge=False))[0].logprobs
     plain = _plain_logprobs(network, [run])
     for found in (logprobs.detach(), one_by_one):
         require_close(found, plain, "one row scores differently from separate rows")
     check_row_length(network, 0)
+    check_half_attention(network)
     return layout
 
 
@@ -228,8 +196,7 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
         for state in states:
             state.register_hook(lambda gradient: reached.append(gradient is not None and bool(gradient.any())))
         _weighted(layout.continue_from(last, cache, network, run).values[:, 0]).backward(inputs=leaves)
-    if sum(reached) < len(states):
-        raise UnsupportedModelError("a recurrent state is dropped after the prompt")
+    verdict(sum(reached) >= len(states), "a recurrent state is dropped after the prompt")
     return layout
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_grpo.policy.lean import product
 from lightning_grpo.policy.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
 
 Tile = tuple[int, int]
@@ -97,10 +96,9 @@ class ModuleHead(Head):
         return 1  # quantised kernels reject an empty input
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
-        return replace(self.transform, temperature=temperature)(self._output(states)[:, : self.vocabulary].float())
-
-    def _output(self, states: Tensor) -> Tensor:
-        return self.module(states[None])[0]
+        return replace(self.transform, temperature=temperature)(
+            self.module(states[None])[0, :, : self.vocabulary].float()
+        )
 
     def score(
         self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
@@ -125,10 +123,6 @@ class FusedHead(ModuleHead):
     @property
     def _rows_left(self) -> int:
         return 0
-
-    def _output(self, states: Tensor) -> Tensor:
-        weight = self.module.weight
-        return product(states, weight, self.module.bias) if states.dtype == weight.dtype else super()._output(states)
 
     def score(
         self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile

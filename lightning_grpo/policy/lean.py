@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import Linear
@@ -12,19 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 _FOUR_BIT = ("peft.tuners.lora.bnb", "Linear4bit")  # by name: importing it needs bitsandbytes
-_BLOCK = 32
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`. On the few rows of a decoding step, a CPU's BLAS is faster with blocks that it need not repack."""
-    few = x.is_cpu and 0 < x.numel() <= _BLOCK * x.shape[-1] and not torch.is_grad_enabled()
-    plain = few and type(weight) is nn.Parameter and x.dtype == weight.dtype == torch.float32 and weight.is_contiguous()
-    if not plain or len(weight) % _BLOCK or torch.is_autocast_enabled("cpu"):
-        return linear(x, weight, bias)
-    blocks = weight.view(-1, _BLOCK, x.shape[-1])
-    out = torch.bmm(x.reshape(1, -1, x.shape[-1]).expand(len(blocks), -1, -1), blocks.mT)
-    out = out.transpose(0, 1).reshape(*x.shape[:-1], -1)
-    return out if bias is None else out.add_(bias)
+class Adapter(NamedTuple):
+    base: Any
+    down: Any
+    up: Any
+    scale: float
 
 
 def _untouched(module: nn.Module) -> bool:
@@ -33,15 +27,13 @@ def _untouched(module: nn.Module) -> bool:
     )
 
 
-def _is_bare(module: nn.Module) -> bool:
+def is_bare(module: nn.Module) -> bool:
     return type(module) is nn.Linear and _untouched(module)
 
 
-def _adapted(
-    layer: Any, base: Any, bare: bool, down: Any, up: Any, scale: float, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Plain LoRA in three products. Peft also casts, scales and adds, and under autocast saves a copy of each input."""
-    a, b = down.weight, up.weight
+    base, a, b, scale = adapter.base, adapter.down.weight, adapter.up.weight, adapter.scale
     if args or kwargs or not (x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type)):
         return type(layer).forward(layer, x, *args, **kwargs)  # it adds in float32
     rows = x.reshape(-1, x.shape[-1])
@@ -53,20 +45,20 @@ def _adapted(
         out = linear(low * scale, b)
         out.addmm_(rows.to(out.dtype), base.weight.to(out.dtype).T)
     else:
-        out = product(rows, base.weight, base.bias)
+        out = linear(rows, base.weight, base.bias)
         out.addmm_(low, b.to(out.dtype).T, alpha=scale)
     return out.view(*x.shape[:-1], -1)
 
 
-def _lora_forward(layer: Any) -> Callable[..., Tensor] | None:
+def plain_adapter(layer: Any) -> Adapter | None:
     known = type(layer) is Linear or (type(layer).__module__, type(layer).__name__) == _FOUR_BIT
     if not known or layer.merged or layer.disable_adapters or layer.lora_variant or len(layer.active_adapters) != 1:
         return None
     if (name := layer.active_adapters[0]) not in layer.lora_A:
         return None
     base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    plain = _is_bare(down) and _is_bare(up) and up.bias is None
-    return partial(_adapted, layer, base, _is_bare(base), down, up, layer.scaling[name]) if plain else None
+    plain = is_bare(down) and is_bare(up) and up.bias is None
+    return Adapter(base, down, up, layer.scaling[name]) if plain else None
 
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
@@ -87,17 +79,13 @@ def _is_gated(module: Any) -> bool:
         llama.co_varnames,
     ):
         return False
-    return _is_bare(getattr(module.down_proj, "base_layer", module.down_proj))
+    return is_bare(getattr(module.down_proj, "base_layer", module.down_proj))
 
 
 def forwards(layers: list[nn.Module], halve_mlps: bool) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     """Modules in these layers, each with a forward that gives the same result as its own."""
-    wrapped: set[nn.Module] = set()
     for module in (module for layer in layers for module in layer.modules() if "forward" not in vars(module)):
-        if (forward := _lora_forward(module)) is not None:
-            wrapped.update(module.modules())
-            yield module, forward
+        if (adapter := plain_adapter(module)) is not None:
+            yield module, partial(_adapted, module, adapter, is_bare(adapter.base))
         elif halve_mlps and _is_gated(module):
             yield module, partial(_gated, module)
-        elif type(module) is nn.Linear and module not in wrapped and not torch.is_grad_enabled():
-            yield module, partial(lambda layer, x: product(x, layer.weight, layer.bias), module)

@@ -35,6 +35,8 @@ class Network:
         self.router_loss = False
         self.reads_row_index = False  # it counts a token's place from the row's start, whatever its position id
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
+        self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
+        self.version = 0  # counts changes of the weights, so that what was derived from them is not used again
         self._configs = anatomy.text_configs(self.base)
         self._cache_argument = compat.cache_argument(self.base)
         self._parameters = set(inspect.signature(self.base.forward).parameters)
@@ -47,15 +49,22 @@ class Network:
     def own_attention(self) -> str:
         return self.base.config.get_text_config(decoder=True)._attn_implementation
 
-    @contextmanager
-    def running(
-        self, implementation: str | None = None, autocast: bool = True, keep_casts: bool = False
-    ) -> Iterator[None]:
-        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers.
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.autocast or self.base.get_input_embeddings().weight.dtype
 
-        With `keep_casts`, autocast narrows each trainable weight once. Only for generation: a cast made without
-        gradients would cut them off in a training pass under the same autocast.
-        """
+    def weights_changed(self) -> None:
+        self.version += 1
+        self.vision.weights_changed()
+
+    def _needs_repeated_keys(self) -> bool:
+        """Given grouped heads in float32, CUDA's SDPA takes a kernel that stores every score."""
+        exposed = self.device.type in attention.FLASH_DEVICES and self.compute_dtype == torch.float32
+        return exposed and self.own_attention == "sdpa" and self.base._supports_attention_backend
+
+    @contextmanager
+    def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
+        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers."""
         sizes, grad = self.sizes, torch.is_grad_enabled()
         with ExitStack() as stack:
             enter = stack.enter_context
@@ -65,10 +74,13 @@ class Network:
                     stack.callback(setattr, module, "training", True)
             if self.own_attention != attention.ROUTED:
                 self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
+            implementation = implementation or (attention.OUR_SDPA if self._needs_repeated_keys() else None)
+            enter(attention.without_cudnn())
             if implementation is not None:
                 enter(attention.implementation(self._configs, implementation))
             enter(default_float32())
-            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, keep_casts))
+            # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
+            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
             halve_mlps = grad and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
             for module, forward in list(lean.forwards(self.layers, halve_mlps)):
                 enter(shadow(module, forward=forward))
@@ -79,7 +91,7 @@ class Network:
             if grad and sizes.recomputes:
                 enter(savings.wrapped(self.layers, savings.recomputed))
             if grad and sizes.offload_activations:
-                enter(savings.offloaded())
+                enter(savings.offloaded(self.device))
             yield
 
     def positions(self, prompt: Prompt, extra: int) -> Tensor:

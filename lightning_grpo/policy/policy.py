@@ -13,9 +13,12 @@ from lightning_grpo.messages import log
 from lightning_grpo.policy import anatomy, checks
 from lightning_grpo.policy.dtypes import Precision
 from lightning_grpo.policy.head import FusedHead, Head
+from lightning_grpo.policy.kernel_checks import check_compiled_head
 from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout, fill
 from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.settings import Paths, Sizes
+from lightning_grpo.policy.verdicts import Ladder, first_that_holds, together
+from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ class Policy(nn.Module):
     """One whole copy of the model, as on a single device or under DDP. `ShardedPolicy` is the FSDP2 form."""
 
     sharded = False
+    is_whole = True  # a forward pass needs no other rank
 
     def __init__(self, model: Any, sizes: Sizes, paths: Paths, precision: Precision) -> None:
         super().__init__()
@@ -49,9 +53,10 @@ class Policy(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
-    def choose_paths(self) -> None:
+    def choose_paths(self, ranks: Ranks | None = None) -> None:
         network, paths = self.network, self.paths
-        self.chosen = self.probe(partial(self._choose, network, paths))
+        with together(ranks or Ranks()):
+            self.chosen = self.probe(partial(self._choose, network, paths))
         if paths.compile_layers:
             network.compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in network.layers}
 
@@ -61,18 +66,27 @@ class Policy(nn.Module):
         checks.check_finite(network)
         checks.check_causal(network)
         hooked = partial(checks.hooked_head, network, compile=paths.compile_head)
-        heads: checks.Ladder = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
-        network.head, head = checks.first_that_holds("paths.head", paths.head, heads)
+        heads: Ladder = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
+        network.head, head = first_that_holds("paths.head", paths.head, heads)
         if self.float32_head and isinstance(network.head, FusedHead):
             network.head.dtype = torch.float32
+        if isinstance(network.head, FusedHead) and (
+            network.device.type == "cuda" if paths.compile_head is None else paths.compile_head
+        ):
+            tiles: Ladder = [
+                ("compiled", partial(check_compiled_head, network, network.head)),
+                ("plain", lambda: False),
+            ]
+            network.head.compile, tile = first_that_holds("paths.compile_head", "auto", tiles)
+            head += "" if network.head.compile else f", with its tile {tile}"
         if network.router_loss:
             with torch.enable_grad(), network.running():
                 found = network.score([checks.probe_run(network, 4, 2)], 1.0, layout=PaddedLayout())[1]
             require(isinstance(found, Tensor), "This model returns no router loss. Set router_aux_loss_coef=0.")
-        network.layout, layout = checks.first_that_holds("paths.layout", paths.layout, self._layouts())
+        network.layout, layout = first_that_holds("paths.layout", paths.layout, self._layouts())
         return {"head": head, "layout": layout}
 
-    def _layouts(self) -> checks.Ladder:
+    def _layouts(self) -> Ladder:
         cached = partial(checks.cached_layout, self.network, in_step=self.sharded)
         return [("shared", partial(checks.shared_layout, self.network)), ("cached", cached), ("padded", PaddedLayout)]
 
@@ -84,12 +98,12 @@ class Policy(nn.Module):
                 self.probe(partial(checks.check_row_length, network, row_length * 5 // 4))
                 self._checked_length = row_length * 5 // 4
             except UnsupportedModelError as error:
-                choose = partial(checks.first_that_holds, "paths.layout", "auto", self._layouts()[1:])
+                choose = partial(first_that_holds, "paths.layout", "auto", self._layouts()[1:])
                 network.layout, self.chosen["layout"] = self.probe(choose)
                 log.warning("In rows of %d tokens %s, so the layout is now %s.", row_length, error, network.layout.name)
         if network.sizes.mlp_slice_tokens and not self._checked_slices:
-            ladder: checks.Ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
-            holds, why = self.probe(partial(checks.first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
+            ladder: Ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
+            holds, why = self.probe(partial(first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
             self._checked_slices = True
             if not holds:
                 network.mlps = []
@@ -110,6 +124,10 @@ class Policy(nn.Module):
         """Runs any number of forward passes without gradients. All ranks must call it."""
         with torch.inference_mode(False), torch.no_grad():
             return work()
+
+    def generation(self, work: Callable[[], T]) -> T:
+        """As `inference`, for a rollout."""
+        return self.inference(work)
 
     def probe(self, work: Callable[[], T]) -> T:
         """Runs made-up work that is the same on all ranks, which must all call it."""

@@ -34,7 +34,7 @@ class Reference(nn.Module):
             held = spare[: live.numel()].view_as(live).copy_(live)
             live.copy_(kept)
             kept.copy_(held)
-        policy.network.vision.weights_changed()
+        policy.network.weights_changed()
 
     @contextmanager
     def in_place_of(self, policy: Policy) -> Iterator[None]:

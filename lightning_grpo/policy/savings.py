@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,14 +60,37 @@ def wrapped(modules: list[nn.Module], wrapper: Forward) -> Iterator[None]:
         yield
 
 
-def offloaded() -> torch.autograd.graph.saved_tensors_hooks:
-    """Moves what autograd saves to host memory. Unlike `save_on_cpu`, it leaves weights where they are."""
+@cache
+def _copy_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def offloaded(device: torch.device) -> torch.autograd.graph.saved_tensors_hooks:
+    """Moves what autograd saves to host memory. Unlike `save_on_cpu`, it leaves weights where they are.
+
+    A copy runs on a side stream, beside the layer that reads the tensor. It is awaited before the next one starts.
+    """
+    in_flight: list[Tensor] = []  # kept, or the allocator would hand its memory out while it is being read
+
+    def finish() -> None:
+        if in_flight:
+            torch.accelerator.current_stream(device).wait_stream(_copy_stream(device))
+            in_flight.clear()
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
         owner = tensor if tensor._base is None else tensor._base
-        if isinstance(owner, nn.Parameter) or not tensor.is_floating_point():
+        if tensor.is_cpu or isinstance(owner, nn.Parameter) or not tensor.is_floating_point():
             return tensor.detach(), tensor.device
+        finish()
         host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return host.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
+        _copy_stream(device).wait_stream(torch.accelerator.current_stream(device))
+        with _copy_stream(device):
+            host.copy_(tensor, non_blocking=tensor.is_cuda)
+        in_flight.append(tensor.detach())
+        return host, tensor.device
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1], non_blocking=True))
+    def unpack(saved: tuple[Tensor, torch.device]) -> Tensor:
+        finish()
+        return saved[0].to(saved[1], non_blocking=True)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.dtypes import is_quantised
 from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.policy.verdicts import together
+from lightning_grpo.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -50,15 +54,31 @@ class ShardedPolicy(Policy):
     """Each layer is a unit. The embeddings, the head and the tower form the root, which is gathered once a phase."""
 
     sharded = True
+    is_whole = False
 
     def shard(self, mesh: Any, device: torch.device) -> None:
         """Only rank 0 needs real weights, in host memory. A device holds one whole layer at a time."""
         quantised = {parameter for parameter in self.parameters() if is_quantised(parameter)}  # these stay whole
-        for unit in (*self.network.layers, self):
+        self._ranks, network = Ranks(dist.get_rank(), dist.get_world_size()), self.network
+        # Autocast would narrow the weights anyway. But a CPU's LayerNorm refuses narrow weights beside a wide input.
+        layer_norms = any(isinstance(module, nn.LayerNorm) for layer in network.layers for module in layer.modules())
+        network.gathered_dtype = None if device.type == "cpu" and layer_norms else network.autocast
+        for unit in (*network.layers, self):
             for tensor in (*unit.parameters(), *unit.buffers()):
                 if not isinstance(tensor, DTensor) and tensor not in quantised:
                     _receive(tensor, device)
-            fully_shard(unit, mesh=mesh, ignored_params=quantised, reshard_after_forward=unit is not self)
+            dtypes = (
+                (None, None) if unit is self or not network.gathered_dtype else (network.gathered_dtype, torch.float32)
+            )
+            policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+            fully_shard(
+                unit, mesh=mesh, ignored_params=quantised, reshard_after_forward=unit is not self, mp_policy=policy
+            )
+
+    def gathered_bytes(self) -> int:
+        """What all layers take once they are gathered."""
+        dtype, weights = self.network.gathered_dtype, (p for layer in self.network.layers for p in layer.parameters())
+        return sum(p.numel() * (dtype or p.dtype).itemsize for p in weights if isinstance(p, DTensor))
 
     def _hold_root(self, hold: bool) -> None:
         """Keeps the root gathered, and its gradients unreduced, from one backward pass to the next."""
@@ -70,32 +90,54 @@ class ShardedPolicy(Policy):
         for unit in (*self.network.layers, self):
             FSDPModule.reshard(unit)  # type: ignore[arg-type]
 
-    def _most(self, count: int) -> int:
-        value = torch.tensor(count, device=self.network.device)
-        dist.all_reduce(value, dist.ReduceOp.MAX)
-        return int(value)
-
     def probe(self, work: Callable[[], T]) -> T:
         results: list[T] = []  # FSDP2 would copy a returned value in its search for tensors
+        self._hold_root(True)  # the work may go on after a backward pass
         self(lambda: results.append(work()))
+        self._hold_root(False)
         self.reshard()
         return results[0]
 
     def check_for(self, row_length: int) -> None:
-        super().check_for(self._most(row_length))
+        with together(self._ranks):
+            super().check_for(self._ranks.most(row_length))
+
+    def generation(self, work: Callable[[], T]) -> T:
+        """Where the layers fit, they are gathered once, and each rank then generates at its own pace."""
+        return (
+            Policy.inference(self, partial(self.gathered, work))
+            if self.network.sizes.gather_weights
+            else self.inference(work)
+        )
+
+    def gathered(self, work: Callable[[], T]) -> T:
+        def whole() -> T:
+            layers: list[Any] = self.network.layers
+            for layer in layers:
+                layer.set_reshard_after_forward(False)
+                layer.unshard()
+            try:
+                with shadow(self, is_whole=True):
+                    return work()
+            finally:
+                for layer in layers:
+                    layer.set_reshard_after_forward(True)
+                self.network.version += 1  # the gathered weights are about to be freed
+
+        return self.probe(whole)
 
     def inference(self, work: Callable[[], T]) -> T:
         """A rank announces each forward pass. One that has finished answers with empty passes until all have."""
         network = self.network
 
         def announce(*_: Any) -> None:
-            self._most(1)
+            self._ranks.most(1)
 
         def in_step() -> T:
             with network.base.register_forward_pre_hook(announce):
                 result = work()
             with network.running():
-                while self._most(0):
+                while self._ranks.most(0):
                     network.states(torch.tensor([checks.probe_run(network, 2, 1)[0].prompt.ids], device=network.device))
             return result
 
@@ -105,7 +147,7 @@ class ShardedPolicy(Policy):
     def _in_step(self, passes: int) -> Iterator[None]:
         # The root's gradients wait for the anchor: ranks without images have none for the tower until then.
         self._hold_root(True)
-        missing = self._most(passes) - passes
+        missing = self._ranks.most(passes) - passes
         yield
         filler = [checks.probe_run(self.network, 2, 2)]
         for _ in range(missing):

@@ -47,7 +47,7 @@ def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor
     trunk, total = branches.trunk, key.shape[2]
     single = len(branches.lengths) == 1
     if single and not kernel.eager and rule.is_plain(total):
-        if trunk == 0:
+        if trunk == 0 or query.shape[2] == 1:  # a lone last token sees every key
             return kernel(query, key, value, None)
         if query.device.type in LOWER_RIGHT_DEVICES:
             # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.

@@ -5,10 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jsonschema import validators
-from jsonschema.exceptions import SchemaError
-from referencing import Registry
-
 from lightning_grpo.errors import require
 
 
@@ -56,6 +52,8 @@ class JSONSchema:
     """
 
     def __init__(self, schema: dict[str, Any] | str | None = None) -> None:
+        from jsonschema import SchemaError, validators  # slow to import
+
         loaded = json.loads(Path(schema).read_bytes()) if isinstance(schema, str) else schema or {}
         try:
             validators.validator_for(loaded).check_schema(loaded)
@@ -64,6 +62,9 @@ class JSONSchema:
         self.schema = loaded
 
     def __call__(self, completion: str) -> float:
+        from jsonschema import validators
+        from referencing import Registry
+
         text = completion.rpartition("</think>")[2].strip()
         fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
         try:

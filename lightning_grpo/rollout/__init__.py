@@ -1,12 +1,19 @@
 """From prompts to groups of completions."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
 from lightning_grpo.rollout.episodes import Environment, Episodes
 from lightning_grpo.rollout.local.engine import TransformersRollout
 from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.rollout.vllm.engine import VLLMRollout
-from lightning_grpo.rollout.vllm.server import VLLMServerRollout
+
+if TYPE_CHECKING:
+    from lightning_grpo.rollout.vllm.engine import VLLMRollout
+    from lightning_grpo.rollout.vllm.server import VLLMServerRollout
+
+_ON_FIRST_USE = {"VLLMRollout": "engine", "VLLMServerRollout": "server"}
 
 __all__ = [
     "Completion",
@@ -20,3 +27,9 @@ __all__ = [
     "VLLMRollout",
     "VLLMServerRollout",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.vllm.{_ON_FIRST_USE[name]}"), name)

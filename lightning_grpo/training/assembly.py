@@ -67,7 +67,10 @@ def build_policy(module: "GRPOModule", trainer: L.Trainer | None) -> Policy:
         if sharded == policy.sharded:
             if not sharded:
                 settle_dtypes(policy.model, precision)
-            policy.network.autocast = precision.autocast
+            if policy.network.gathered_dtype in (None, precision.autocast):
+                policy.network.autocast = precision.autocast
+            else:
+                log.warning("This module was sharded to compute in %s, and keeps to that.", policy.network.autocast)
             return policy
     device = torch.device("cpu") if strategy is None else strategy.root_device
     with default_float32():
@@ -123,7 +126,7 @@ def build_collector(module: "GRPOModule", policy: Policy, progress: RolloutProgr
         adjust(policy)
     module.recovery.fp16, module.recovery.sharded = policy.network.autocast == torch.float16, policy.sharded
     with torch.inference_mode(False):
-        module.recovery.attempt("start-up", policy.choose_paths)
+        module.recovery.attempt("start-up", partial(policy.choose_paths, module.ranks))
     banned = anatomy.media_token_ids(base.config) | (
         set(encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False)) if sees else set()
     )
@@ -140,7 +143,9 @@ def build_collector(module: "GRPOModule", policy: Policy, progress: RolloutProgr
     )
     module.rollout.setup(context)
     if trainer.is_global_zero:
-        log.info("GRPO paths: head %s; layout %s; generation %s.", *policy.chosen.values(), module.rollout.describe())
+        paths = *policy.chosen.values(), module.rollout.describe()
+        slower = any("(not " in path or "(captured only" in path for path in paths)
+        (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
     collector = Collector(
         module.rollout, encoder, module.scorer, module.loss, episodes, module.recovery, partial(_state, trainer)
     )

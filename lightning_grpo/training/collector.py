@@ -56,11 +56,13 @@ class Collector:
                 worlds.append(some)
         if len(requests) < len(rows):
             metrics.add("skipped_prompts", len(rows) - len(requests), "sum")
+        context = self.rollout.context
         with metrics.timing("rollout"):
-            groups = self.rollout.context.policy.inference(partial(self._roll_out, requests, worlds, sampling, metrics))
+            groups = context.policy.generation(partial(self._roll_out, requests, worlds, sampling, metrics))
         with metrics.timing("reward"):
             self.scorer.score(groups, self.state(), metrics.add, with_metrics=stage == "val")
         self._measure(groups, metrics, stage)
+        context.ranks.wait()
         return groups
 
     def _roll_out(

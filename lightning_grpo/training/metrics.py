@@ -1,34 +1,33 @@
 """Metrics by name. A name may appear on some ranks only, so states are merged by name in one exchange."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics import MaxMetric, MeanMetric, SumMetric
 
-from lightning_grpo.policy.dtypes import default_float32
 from lightning_grpo.ranks import Ranks
 
-_KINDS: dict[str, Any] = {"mean": MeanMetric, "max": MaxMetric, "sum": SumMetric}
-
-State = tuple[str, str, float, float]  # name, kind, value, weight
+State = tuple[str, str, float, float]  # name, kind ("mean", "max" or "sum"), value, weight
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._metrics: dict[tuple[str, str], Any] = {}
+        self._values: dict[tuple[str, str], list[tuple[float | Tensor, float]]] = defaultdict(list)
 
     def add(self, name: str, value: float | Tensor, kind: str = "mean", weight: float = 1.0) -> None:
-        """Takes a number or a tensor of them, and never waits for the device."""
-        value = value.detach().float() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
-        if (name, kind) not in self._metrics:
-            with default_float32():
-                self._metrics[name, kind] = _KINDS[kind](nan_strategy="disable", sync_on_compute=False).to(value.device)
-        metric = self._metrics[name, kind]
-        metric.update(value.to(metric.device), *([weight] if kind == "mean" else []))
+        """Takes a number or a tensor of them. Nothing moves to or from a device until `states`."""
+        if isinstance(value, Tensor):
+            if not value.numel():
+                return
+            reduce = {"mean": Tensor.mean, "max": Tensor.amax, "sum": Tensor.sum}[kind]
+            value, weight = reduce(value.detach().float()), weight * value.numel()  # type: ignore[operator]
+        elif np.ndim(value):
+            return self.add(name, torch.tensor(value), kind, weight)
+        self._values[name, kind].append((value, weight))
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -37,10 +36,16 @@ class Metrics:
         self.add(f"time/{phase}", time.perf_counter() - start, "sum")
 
     def states(self) -> list[State]:
-        return [
-            (name, kind, float(metric.compute()), float(metric.weight) if kind == "mean" else 1.0)
-            for (name, kind), metric in self._metrics.items()
-        ]
+        """Reads the device once."""
+        on_device = [v for some in self._values.values() for v, _ in some if isinstance(v, Tensor) and not v.is_cpu]
+        read = iter(torch.stack(on_device).tolist() if on_device else ())
+        states = []
+        for (name, kind), some in self._values.items():
+            values = [next(read) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v, _ in some]
+            weights = [weight for _, weight in some]
+            value = np.average(values, weights=weights) if kind == "mean" else getattr(np, kind)(values)
+            states.append((name, kind, float(value), sum(weights)))
+        return states
 
     def absorb(self, states: list[State]) -> None:
         for name, kind, value, weight in states:
@@ -52,7 +57,7 @@ class Metrics:
         for states in ranks.gather(self.states()):
             # Ranks work side by side, so a phase takes as long as its slowest.
             merged.absorb([(name, "max" if name.startswith("time/") else kind, *rest) for name, kind, *rest in states])  # type: ignore[misc]
-        self._metrics = {}
+        self._values.clear()
         values = {name: value for name, _, value, _ in sorted(merged.states())}
         if values.get("time/rollout"):
             values["tokens_per_second"] = values.get("tokens", 0.0) / values["time/rollout"]

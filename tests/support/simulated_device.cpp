@@ -15,6 +15,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <utility>
 
 using at::Tensor;
 using Sizes = at::IntArrayRef;
@@ -22,6 +23,7 @@ using std::optional;
 
 extern "C" {
 std::atomic<int64_t> capacity, live, peak;  // bytes
+std::atomic<int64_t> side_copies;           // to the host, on a stream other than the default
 }
 
 namespace {
@@ -59,11 +61,15 @@ struct Allocator : c10::DeviceAllocator {
   void resetPeakStats(c10::DeviceIndex) override {}
 } allocator;
 
+// Streams have names, but all work is done at once.
+thread_local c10::Stream stream(c10::Stream::DEFAULT, DEVICE);
+
 struct Guard : c10::impl::NoOpDeviceGuardImpl<TYPE> {
   c10::Device getDevice() const override { return DEVICE; }
   c10::Device exchangeDevice(c10::Device) const override { return DEVICE; }
-  c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, DEVICE); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(DEVICE); }
+  c10::Stream getStream(c10::Device) const noexcept override { return stream; }
+  c10::Stream getNewStream(c10::Device, int) const override { return c10::Stream(c10::Stream::UNSAFE, DEVICE, 1); }
+  c10::Stream exchangeStream(c10::Stream next) const noexcept override { return std::exchange(stream, next); }
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   void synchronizeDevice(c10::DeviceIndex) const override {}
@@ -99,6 +105,7 @@ const Tensor& grow(const Tensor& x, Sizes sizes, optional<at::MemoryFormat> = {}
 }
 
 Tensor transfer(const Tensor& from, const Tensor& to, bool = false) {
+  side_copies += stream.id() && to.is_cpu();
   on_host(to).copy_(on_host(from));
   return to;
 }

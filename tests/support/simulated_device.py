@@ -12,7 +12,9 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning_grpo.policy import tree
 
 _library = ctypes.CDLL(str(Path(__file__).parents[2] / ".venv" / "simulated_device.so"))
-capacity, live, peak = (ctypes.c_int64.in_dll(_library, name) for name in ("capacity", "live", "peak"))
+capacity, live, peak, side_copies = (
+    ctypes.c_int64.in_dll(_library, name) for name in ("capacity", "live", "peak", "side_copies")
+)
 capacity.value = ROOMY = 8 << 30
 
 _module = types.ModuleType("torch.sim")

@@ -47,6 +47,7 @@ def gradients(strategy, nodes, folder):
     options = dict(lora=LORA, loss=GRPOLoss(beta=0.3), num_iterations=2)
     run = fit(folder, halves(harness.rows()), every, on(max_steps=2), **options)
     run.plain = adapted(tiny_model("llama"))
+    assert run.module.policy.chosen["layout"] == run.module.rollout.describe() == "shared"
     errors["lora, from files, with a reference and every callback"] = error_over_ranks(run, 3, old=2, beta=0.3)
     if nodes > 1:
         return errors

@@ -1,32 +1,50 @@
 """Generation with the model in training itself."""
 
-import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_grpo.errors import UnsupportedModelError, require_choice, require_counts
+from lightning_grpo.errors import require_choice, require_counts
 from lightning_grpo.policy import checks
-from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout
+from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.policy.verdicts import Ladder, first_that_holds, together
+from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
+from lightning_grpo.rollout.local import experts, graphs, weights
+from lightning_grpo.rollout.local.checks import check_decoder, forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
-from lightning_grpo.rollout.local.sampler import Draft, Sampler
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.rollout.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class _Session:
+    """What the calls of one rollout share, beside the decoder's cache and graphs."""
+
+    version: int  # of the weights
+    sampler: Sampler
+    forwards: dict[nn.Module, Callable[..., Tensor]]
 
 
 class TransformersRollout(Rollout):
     """Samples from the policy's own weights, so nothing can go stale.
 
     Args:
-        max_batch_size: Completions decoded at once. By default 64, or what `MemoryAutotune` finds.
-        decoder: "shared" (one copy of a prompt's keys for its group), "cached" (the model's own cache), "generate"
-            or "uncached". "auto" takes the first that gives the log-probs of a plain forward pass.
+        max_batch_size: Completions decoded at once. By default the whole rollout, or as much of it as fits.
+        decoder: "shared" (fixed shapes, and one copy of a prompt's keys for its group), "cached" (the model's own
+            cache), "generate" or "uncached". "auto" takes the first that gives the log-probs of a plain forward pass.
     """
+
+    decoder: Decoder = UncachedDecoder()
+    _session: _Session | None = None
 
     def __init__(
         self,
@@ -40,55 +58,88 @@ class TransformersRollout(Rollout):
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
         context.policy.network.sizes.pin(generation_batch=self.max_batch_size)
-        context.policy.inference(self._choose)
+        self._choose(context.ranks)
 
-    def _choose(self) -> None:
-        ladder: checks.Ladder = [
-            ("shared", partial(self._checked, SharedDecoder())),
-            ("cached", partial(self._checked, CachedDecoder(mix=True))),
-            ("cached", partial(self._checked, CachedDecoder(mix=False))),
-            ("generate", partial(self._checked, GenerateDecoder())),
+    def _choose(self, ranks: Ranks) -> None:
+        policy, check = self.context.policy, partial(check_decoder, self.context)
+        ladder: Ladder = [
+            ("shared", lambda: self._try_capture(check(SharedDecoder()))),
+            ("cached", partial(check, CachedDecoder(mix=True))),
+            ("cached", partial(check, CachedDecoder(mix=False))),
+            ("generate", partial(check, GenerateDecoder())),
             ("uncached", UncachedDecoder),
         ]
-        self.decoder, self._chosen = checks.first_that_holds("rollout.decoder", self.wanted, ladder)
-        self._chosen_for = self.context.policy.network.layout
+        choose = partial(first_that_holds, "rollout.decoder", self.wanted, ladder)
+        with torch.inference_mode(False), torch.no_grad(), together(ranks):
+            self.decoder, self._chosen = policy.probe(choose)
+        self._chosen_for = policy.network.layout
 
-    def _checked(self, decoder: Decoder) -> Decoder:
-        """Leads the decoder through known tokens, with a sliced prefill and rows that leave, and compares log-probs."""
+    def _try_capture(self, decoder: Decoder) -> Decoder:
+        """Decodes a few tokens as a rollout will, so that the start-up line can say whether that is captured."""
         network = self.context.policy.network
-        if isinstance(decoder, SharedDecoder) and not isinstance(network.layout, SharedLayout):
-            raise UnsupportedModelError("it needs the shared layout")
-        if isinstance(decoder, CachedDecoder) and decoder.mix and network.reads_row_index:
-            raise UnsupportedModelError("padding would shift its tokens")
-        runs = [checks.probe_run(network, 21, 2, 4), checks.probe_run(network, 5, 9, seed=1)]
-        samples = [sample for run in runs for sample in run]
-        requests = [Request(run[0].prompt, [], 9) for run in runs]
-        groups = [[Draft(request, random.Random()) for _ in run] for request, run in zip(requests, runs, strict=True)]
-        script = dict(zip((draft for group in groups for draft in group), samples, strict=True))
-
-        def follow(drafts: list[Draft], logits: Tensor) -> None:
-            for draft, row in zip(drafts, logits.log_softmax(-1), strict=True):
-                draft.ids.append(script[draft].ids[len(draft.ids)])
-                draft.logprobs.append(float(row[draft.ids[-1]]))
-                draft.stopped = draft.ids == script[draft].ids
-
-        with shadow(network.sizes, prefill_tokens=12, generation_batch=3), checks.exactly(network, decoder.attention):
-            decoder.run(network, groups, follow)
-        with checks.exactly(network):
-            plain = network.score(runs, 1.0, layout=PaddedLayout())[0].logprobs.cpu()
-        decoded = torch.tensor([value for draft in script for value in draft.logprobs], dtype=torch.float32)
-        checks.require_close(decoded, plain, "its log-probs differ from a plain forward pass")
+        session = self._new_session(forced_sampler(self.context), new_tokens=0, may_copy=False)
+        with self._decoding(decoder, session), shadow(network.sizes, generation_batch=2):
+            decoder.run(network, [[forced(sample) for sample in checks.probe_run(network, 4, 3, 3)]], session.sampler)
+        decoder.drop()
         return decoder
 
+    def _new_session(self, sampler: Sampler, new_tokens: int, may_copy: bool) -> _Session:
+        policy, network = self.context.policy, self.context.policy.network
+        forwards = weights.forwards(network, new_tokens, may_copy) if policy.is_whole else {}
+        if policy.is_whole and network.device.type in graphs.RECORDERS:
+            forwards |= experts.forwards(network.layers)
+        return _Session(network.version, sampler, forwards)
+
+    @contextmanager
+    def _decoding(self, decoder: Decoder, session: _Session) -> Iterator[None]:
+        policy = self.context.policy
+        with ExitStack() as stack:
+            for module, forward in session.forwards.items():
+                if "forward" not in vars(module):
+                    stack.enter_context(shadow(module, forward=forward))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(policy.network.running(decoder.attention))
+            if isinstance(decoder, SharedDecoder):
+                stack.enter_context(shadow(decoder.capture, allowed=policy.is_whole))
+            yield
+
+    def sync(self) -> None:
+        self.rest()
+        policy = self.context.policy
+        if isinstance(self._chosen_for, SharedLayout) and policy.network.layout is not self._chosen_for:
+            # A longer row failed the layout's check. Only under FSDP2 does that happen on all ranks at once.
+            self._choose(self.context.ranks if policy.sharded else Ranks())
+
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        network = self.context.policy.network
-        if isinstance(self._chosen_for, SharedLayout) and network.layout is not self._chosen_for:
-            self._choose()  # a longer row failed the layout's check
-        groups = [[Draft(request, random.Random(seed)) for seed in request.seeds] for request in requests]
-        if groups:
-            with network.running(self.decoder.attention, keep_casts=not self.context.policy.sharded):
-                self.decoder.run(network, groups, Sampler(sampling, self.context))
-        return [[Completion(draft.ids, draft.logprobs, not draft.stopped) for draft in group] for group in groups]
+        network, groups = self.context.policy.network, [Sequence.group(request) for request in requests]
+        session, self._session = self._session, None  # after a failure, the next try starts afresh
+        if session is None or session.version != network.version or session.sampler.sampling != sampling:
+            self.decoder.drop()
+            del session  # before its copies are made again
+            new_tokens = sampling.max_new_tokens if groups else 0
+            with torch.no_grad():
+                session = self._new_session(Sampler(sampling, self.context), new_tokens, network.sizes.copy_weights)
+        with self._decoding(self.decoder, session):
+            self.decoder.run(network, [group for group in groups if group], session.sampler)
+        self._session = session
+        return [[Completion(s.ids, s.logprobs, not s.stopped) for s in group] for group in groups]
+
+    def rest(self) -> bool:
+        self._session = None
+        self.decoder.drop()
+        return False
+
+    def teardown(self) -> None:
+        self.rest()
 
     def describe(self) -> str:
-        return self._chosen
+        if not isinstance(self.decoder, SharedDecoder):
+            return self._chosen
+        policy, why_not = self.context.policy, self.decoder.capture.why_not
+        if policy.network.device.type not in graphs.RECORDERS:
+            return f"shared (a GPU could not capture it: {why_not})" if why_not else "shared"
+        if why_not:
+            return f"shared (not captured: {why_not})"
+        if not all(experts.groups_on_device(found.down_proj) for found in experts.experts_of(policy.network.layers)):
+            return "shared (captured only for a few rows: more need grouped_mm, with bf16 weights on Hopper or later)"
+        return "shared, captured while the weights are gathered" if policy.sharded else "shared, captured"

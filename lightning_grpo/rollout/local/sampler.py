@@ -14,22 +14,26 @@ from lightning_grpo.rollout.sampling import Sampling
 
 
 @dataclass(slots=True, eq=False)
-class Draft:
-    """A completion in the making. With a generator of its own, it does not depend on which others share its batch."""
+class Sequence:
+    """A completion in the making. With numbers of its own, it does not depend on which others share its batch."""
 
     request: Request
-    generator: random.Random
+    next_number: Callable[[], float]  # one for each token
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
 
+    @staticmethod
+    def group(request: Request) -> list["Sequence"]:
+        return [Sequence(request, random.Random(seed).random) for seed in request.seeds]
+
+    @property
+    def tokens_left(self) -> int:
+        return 0 if self.stopped else self.request.max_new_tokens - len(self.ids)
+
     @property
     def done(self) -> bool:
-        return self.stopped or len(self.ids) >= self.request.max_new_tokens
-
-
-# Extends each draft by one token, from its row of logits.
-Pick = Callable[[list[Draft], Tensor], None]
+        return self.tokens_left <= 0
 
 
 def _filter(probs: Tensor, sampling: Sampling) -> None:
@@ -43,50 +47,81 @@ def _filter(probs: Tensor, sampling: Sampling) -> None:
         probs.masked_fill_(probs < sampling.min_p * probs.amax(1, keepdim=True), 0)
 
 
+def _invert(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Inverts the cumulative distribution: one random number a row, where `multinomial` draws one a token."""
+    cumulative = probs.cumsum(1)
+    # Kept below 1 in float32 too, or the search would run off the end.
+    points = uniforms[:, None] * (1 - 2**-22) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=probs.shape[1] - 1)
+    if probs.is_cpu:
+        return tokens
+    # A parallel sum may step by rounding at a token that was ruled out.
+    return torch.where(probs.gather(1, tokens) > 0, tokens, probs.max(1, keepdim=True).indices)
+
+
 class Sampler:
+    """`draw` and `stops` run on the device and never wait for it. `extend` is the host's side."""
+
     def __init__(self, sampling: Sampling, context: RolloutContext) -> None:
         self.sampling, self.context = sampling, context
         self.stop_ids = context.stop_ids | set(sampling.stop_token_ids or ())
         self.stop_strings = sampling.stop_strings
         # A token has at least one byte, so this many hold any stop string that the last of them completes.
-        self.tail = max((len(stop.encode()) for stop in self.stop_strings), default=0) + 2
-        self.banned: Tensor | None = None
+        self._tail = max((len(stop.encode()) for stop in self.stop_strings), default=0) + 2
+        self._device = context.policy.network.device
+        self._stop_ids = torch.tensor(sorted(self.stop_ids), dtype=torch.long, device=self._device)
+        self._banned: Tensor | None = None
 
-    def __call__(self, drafts: list[Draft], logits: Tensor) -> None:
+    def draw(self, logits: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """A token and its log-prob for each row of logits, from one uniform number a row."""
         temperature = self.sampling.temperature
         logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(1)
-        if self.banned is None:
+        if self._banned is None:  # at the first token, which comes from the prefill
             banned = [token for token in self.context.banned_ids if token < logits.shape[1]]
-            self.banned = torch.tensor(banned, dtype=torch.long, device=logits.device)
-        probs = logprobs.index_fill(1, self.banned, -math.inf).softmax(1) if len(self.banned) else logprobs.exp()
-        if temperature == 0:
-            tokens = probs.argmax(1, keepdim=True)
-        else:
-            _filter(probs, self.sampling)
-            tokens = self._draw(probs, [draft.generator.random() for draft in drafts])
-        # The step's one wait for the device: finished rows can leave the batch only once the host knows of them.
-        for draft, (token, logprob) in zip(
-            drafts, torch.cat([tokens, logprobs.gather(1, tokens)], 1).tolist(), strict=True
-        ):
-            if not math.isfinite(logprob):
-                raise NonFiniteError(f"The model's logits are not finite for {draft.request.prompt.row.where}.")
-            draft.ids.append(int(token))
-            draft.logprobs.append(logprob)
-            draft.stopped = draft.ids[-1] in self.stop_ids or self._ends_in_stop_string(draft)
-        self.context.progress(len(drafts))
+            self._banned = torch.tensor(banned, dtype=torch.long, device=self._device)
+        probs = (logprobs.index_fill(1, self._banned, -math.inf) if len(self._banned) else logprobs).softmax(1)
+        tokens = self._choose(probs, numbers)
+        return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
-    @staticmethod
-    def _draw(probs: Tensor, uniforms: list[float]) -> Tensor:
-        """Inverts the cumulative distribution: one random number a row, where `multinomial` draws one a token."""
-        cumulative = probs.cumsum(1)
-        # Kept below 1 in float32 too, or the search would run off the end.
-        points = torch.tensor(uniforms, device=probs.device)[:, None] * (1 - 2**-22) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=probs.shape[1] - 1)
-        # A parallel sum may step by rounding at a token that was ruled out.
-        return torch.where(probs.gather(1, tokens) > 0, tokens, probs.max(1, keepdim=True).indices)
+    def _choose(self, probs: Tensor, numbers: Tensor) -> Tensor:
+        if self.sampling.temperature == 0:
+            return probs.argmax(1, keepdim=True)
+        _filter(probs, self.sampling)
+        return _invert(probs, numbers)
 
-    def _ends_in_stop_string(self, draft: Draft) -> bool:
+    def stops(self, tokens: Tensor) -> Tensor:
+        return (tokens[:, None] == self._stop_ids).any(1)
+
+    def extend(self, sequences: list[Sequence], tokens: list[list[float]], logprobs: list[list[float]]) -> None:
+        """Gives each sequence its drawn tokens, as far as its end. The device may have gone on past a stop string."""
+        count = 0
+        for sequence, *drawn in zip(sequences, tokens, logprobs, strict=True):
+            for token, logprob in zip(*drawn, strict=True):
+                if sequence.done:
+                    break
+                if not math.isfinite(logprob):
+                    raise NonFiniteError(f"The model's logits are not finite for {sequence.request.prompt.row.where}.")
+                sequence.ids.append(int(token))
+                sequence.logprobs.append(logprob)
+                sequence.stopped = sequence.ids[-1] in self.stop_ids or self._ends_in_stop_string(sequence)
+                count += 1
+        self.context.progress(count)
+
+    def __call__(self, sequences: list[Sequence], logits: Tensor) -> None:
+        """Extends each sequence by one token, which waits for the device."""
+        numbers = torch.tensor([sequence.next_number() for sequence in sequences], device=self._device)
+        tokens, logprobs = self.draw(logits, numbers)
+        self.extend(sequences, *torch.stack([tokens.float(), logprobs])[..., None].tolist())
+
+    def _ends_in_stop_string(self, sequence: Sequence) -> bool:
         if not self.stop_strings:
             return False
-        text = self.context.tokenizer.decode(draft.ids[-self.tail :])
+        text = self.context.tokenizer.decode(sequence.ids[-self._tail :])
         return any(stop in text for stop in self.stop_strings)
+
+
+class ForcedSampler(Sampler):
+    """Takes each number for the token itself, which leads a decoder through a known text."""
+
+    def _choose(self, probs: Tensor, numbers: Tensor) -> Tensor:
+        return numbers.long()[:, None]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_grpo.rollout.base import RolloutContext
@@ -120,7 +121,9 @@ class NCCLCourier(Courier):
     def deliver(self, server: Server) -> None:
         if not self.first:
             raise Unavailable(f"The server at {server.url} has restarted, and only rank 0 can send it the weights.")
-        super().deliver(server)
+        # This runs in a thread of its own, whose device would be the first, whichever the trainer's is.
+        with torch.accelerator.device_index(self.context.policy.network.device.index):
+            super().deliver(server)
 
     def _load(self, server: Server) -> None:
         from vllm.distributed.weight_transfer.base import ModuleSource

@@ -18,6 +18,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_grpo.errors import EngineError, require
+from lightning_grpo.ops.precision import kept_matmul_precision
 from lightning_grpo.policy import anatomy
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, RolloutContext
@@ -92,7 +93,8 @@ class VLLMRollout(VLLMBase):
             import vllm
 
             self._folder = tempfile.TemporaryDirectory(prefix="lightning-grpo-")
-            with _launcher_variables(context), isolate_rng(), torch.inference_mode(False):  # it reseeds everything
+            # It reseeds everything, and sets the precision of float32 products for the whole process.
+            with _launcher_variables(context), isolate_rng(), kept_matmul_precision(), torch.inference_mode(False):
                 self.llm = vllm.LLM(**self._engine_arguments(context) | self.engine_kwargs)
             self.rest()
 

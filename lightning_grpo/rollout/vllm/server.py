@@ -158,7 +158,7 @@ class VLLMServerRollout(VLLMBase):
                         lambda server: server.retried(partial(courier.deliver, server), self.retries), self.servers
                     )
                 )
-        self.context.ranks.gather(None)  # the others wait for the delivery
+        self.context.ranks.wait()  # for the delivery
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         count, rank = len(self.servers), self.context.ranks.rank

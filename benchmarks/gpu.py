@@ -1,0 +1,108 @@
+"""Runs the tests that need a GPU, then times whole steps on random weights of Qwen3-0.6B's shape.
+
+It needs no network. Each part runs in a process of its own, and a failure does not stop the others.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+import trainers
+import transformers
+from measure import GIB, SUPPORT, apart, clock, print_row
+
+ROOT = SUPPORT.parents[1]
+TEST_SECONDS = 200
+QWEN3_0_6B = dict(
+    vocab_size=151_936, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16,
+    num_key_value_heads=8, head_dim=128, tie_word_embeddings=True, max_position_embeddings=40_960,
+)  # fmt: skip
+SMALL = QWEN3_0_6B | dict(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, head_dim=8)
+
+
+def load(shape: dict, device: str):
+    from tiny_vlms import word_tokenizer
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**shape))
+    return model.bfloat16(), word_tokenizer()
+
+
+def reading_seconds(shape: dict, device: str) -> float:
+    """To read the weights once, at the speed of a large copy, which reads and writes each byte."""
+    weights = sum(weight.nbytes for weight in load(shape, "meta")[0].parameters())
+    source = torch.ones(max(weights, 1 << 26), dtype=torch.uint8, device=device)
+    target, seconds = torch.empty_like(source), []
+    for _ in range(5):
+        start = clock(device)
+        target.copy_(source)
+        seconds.append(clock(device) - start)
+    return min(seconds) / 2 * weights / len(source)
+
+
+def run_tests(device: str) -> bool:
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--show-capture=no", "--disable-warnings"]
+    command += ["--confcutdir=tests/gpu", "tests/gpu"]  # the shared conftest needs hypothesis
+    try:
+        return not subprocess.run(
+            command, cwd=ROOT, env=os.environ | {"TEST_DEVICE": device}, timeout=TEST_SECONDS
+        ).returncode
+    except subprocess.TimeoutExpired:
+        print(f"\nThe tests were stopped after {TEST_SECONDS} s.")
+        return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--small", action="store_true", help="a tiny model and job, to try this script on a CPU")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("Torch finds no GPU. `make gpu-small` runs the small form on a CPU.")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    name = torch.cuda.get_device_name() if options.device == "cuda" else options.device
+    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
+    failed = [] if run_tests(options.device) else ["the tests"]
+
+    def attempt(part: str, *work):
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(apart, *work)
+        if (error := future.exception()) is None:
+            return future.result()
+        failed.append(part)
+        print(f"\n{part} failed:\n{''.join(traceback.format_exception(error))[-3000:]}", flush=True)
+
+    shape, prompt, new, widths = (SMALL, 12, 8, [2]) if options.small else (QWEN3_0_6B, 128, 256, [8, 32])
+    limit, paths = attempt("the weight-reading limit", reading_seconds, shape, options.device), {}
+    print(f"\nbf16, LoRA r=16, prompts of {prompt} tokens, {new} new ones. The second step is timed.\n")
+    columns = "ms a token", "reading the weights, ms", "update, completion tokens a second", "step, s", "peak, GiB"
+    print_row("trainer", "rows", *columns, header=True)
+    for prompts in widths:
+        rows = [{"prompt": " ".join(f"w{4 + (n + 1) * i % 131}" for i in range(1, prompt + 1))} for n in range(prompts)]
+        job = trainers.Job(partial(load, shape, options.device), rows, new, device=options.device, bf16=True)
+        runs = {"ours": (trainers.ours, job)}
+        if find_spec("trl") and prompts == widths[-1]:
+            runs["TRL"] = trainers.trl, job, 16
+        for trainer, work in runs.items():
+            if timing := attempt(f"{trainer} at {8 * prompts} rows", *work):
+                token, update = (
+                    timing.rollout / max(timing.lengths),
+                    sum(timing.lengths) / (timing.step - timing.rollout),
+                )
+                figures = f"{token * 1e3:.2f}", f"{limit * 1e3:.2f}" if limit else "", f"{update:,.0f}"
+                print_row(trainer, 8 * prompts, *figures, f"{timing.step:.2f}", f"{timing.peak / GIB:.2f}")
+                paths = timing.details.get("paths", {}) | timing.details.get("sizes", {}) or paths
+    print("", *(f"{name}: {value}" for name, value in paths.items()), sep="\n")
+    sys.exit(f"\nFailed: {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

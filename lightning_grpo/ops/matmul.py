@@ -1,0 +1,74 @@
+"""Matrix products for decoding. Each kernel is chosen by a fixed rule, never by timing, so that a run repeats."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from lightning_grpo.messages import log
+
+# Below these, the 50 µs that a call into oneDNN costs are not won back.
+MIN_ROWS, MIN_WEIGHTS = 4, 1 << 16
+_PACKED_FOR_ROWS = 16
+# Where `bmm` can return float32 from half-precision factors.
+WIDE_BMM_DEVICES = ("cuda",)
+
+
+def _holds(kernel: str, product: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> bool:
+    """Compares `product(x, weight)` with `x @ weight.T` in float32."""
+    x, weight = torch.arange(80 * 64, device=like.device).cos().view(80, 64).to(like.dtype).split([16, 64])
+    exact = (x.float()[:, None] * weight.float()).sum(-1)
+    try:
+        fault = None if torch.allclose(product(x, weight), exact, atol=1e-3) else "its result is wrong"
+    except (RuntimeError, AttributeError, TypeError) as error:
+        fault = str(error).split("\n")[0]
+    if fault is not None:
+        log.warning("Decoding does without %s, and is slower: %s", kernel, fault)
+    return fault is None
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def pack(weight: Tensor) -> Tensor:
+    """A copy in the order in which oneDNN reads it, for a weight that `suits_onednn`."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _PACKED_FOR_ROWS)
+
+
+@cache
+def _has_onednn() -> bool:
+    def both(x: Tensor, weight: Tensor) -> Tensor:
+        return (_onednn_linear(x, weight) + _onednn_linear(x, pack(weight))) / 2
+
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and torch.backends.mkldnn.is_available() and _holds("oneDNN", both, torch.empty(0, dtype=torch.float32))
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and _has_onednn()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` with no gradient. On the few rows of a decoding step it is about twice as fast as a CPU's BLAS."""
+    rows = x.numel() // x.shape[-1]
+    if not rows:
+        return x.new_empty(*x.shape[:-1], weight.shape[0])
+    return _onednn_linear(x, weight, bias) if weight.is_mkldnn or rows >= MIN_ROWS else linear(x, weight, bias)
+
+
+@cache
+def _has_wide_bmm(device: torch.device, dtype: torch.dtype) -> bool:
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.bmm(x[None], weight.T[None], out_dtype=torch.float32)[0]
+
+    return _holds("a float32 result from bmm", product, torch.empty(0, device=device, dtype=dtype))
+
+
+def float32_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """`bmm` whose result is not rounded to its factors' half precision. Autocast must be off."""
+    if a.dtype != torch.float32 and a.device.type in WIDE_BMM_DEVICES and _has_wide_bmm(a.device, a.dtype):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.float(), b.float())

@@ -1,0 +1,93 @@
+"""Start-up checks of the kernels that a float32 comparison of whole passes never reaches.
+
+Each is compared with its plain form on made-up tensors of the model's shapes, in the dtype that it will run in, forward
+and backward. One operation's rounding is far smaller than a fault, which is not so for a whole model's.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from lightning_grpo.policy.attention import ROUTED, Kernel, Rule
+from lightning_grpo.policy.head import FusedHead
+from lightning_grpo.policy.network import Network
+from lightning_grpo.policy.tiles import token_logprobs
+from lightning_grpo.policy.tree import Branches, attend
+from lightning_grpo.policy.verdicts import TOLERANCE, is_close, verdict
+
+HALF_TOLERANCE = 0.03
+# A prompt, a completion after one, a completion of one token, and short completions that go together.
+_PATTERNS = (Branches(0, (24,)), Branches(24, (9,)), Branches(24, (1,)), Branches(24, (5, 4)))
+
+
+def _made_up(like: Tensor, *shape: int, seed: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
+
+
+def _agree(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Tensor, tolerance: float) -> bool:
+    results = []
+    for function in (fast, plain):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            output = function(*leaves).float()
+        with torch.autocast(output.device.type, enabled=False):
+            results.append([output, *torch.autograd.grad(output, leaves, _made_up(output, *output.shape, seed=0))])
+    return all(is_close(ours, theirs, tolerance) for ours, theirs in zip(*results, strict=True))
+
+
+def _plain_attention(kernel: Kernel, rule: Rule, branches: Branches, *inputs: Tensor) -> Tensor:
+    query, key, value = (x.float().repeat_interleave(inputs[0].shape[1] // x.shape[1], 1) for x in inputs)
+    mask = branches.mask(rule, slice(branches.trunk, None), slice(None), query)
+    with torch.autocast(query.device.type, enabled=False):
+        output = scaled_dot_product_attention(query, key, value, mask, scale=kernel.options.get("scaling"))
+    return output.transpose(1, 2)
+
+
+def check_half_attention(network: Network) -> None:
+    """On a GPU, half precision takes flash kernels where float32 takes others."""
+    if network.compute_dtype == torch.float32:
+        return
+    results: dict[tuple[object, ...], bool] = {}
+
+    def compare(kernel: Kernel, rule: Rule, *given: Tensor) -> Tensor:
+        kind = (rule, *((x.shape, x.dtype) for x in given))
+        for branches in _PATTERNS if not kernel.eager and kind not in results else ():
+            queries = sum(branches.lengths)
+            lengths = queries, branches.trunk + queries, branches.trunk + queries
+            query, key, value = (
+                _made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed)
+                for seed, (x, n) in enumerate(zip(given, lengths, strict=True), 1)
+            )
+            query /= (kernel.options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5
+            fast = partial(attend, kernel, rule, branches=branches)
+            plain = partial(_plain_attention, kernel, rule, branches)
+            holds = _agree(fast, plain, query, key, value, tolerance=HALF_TOLERANCE)
+            results[kind] = results.get(kind, True) and holds
+        return attend(kernel, rule, *given, Branches(0, (given[0].shape[2],)))  # type: ignore[call-arg, arg-type]
+
+    with torch.no_grad(), network.running(ROUTED):
+        network.states(torch.arange(4, 8, device=network.device)[None], handler=compare)
+    verdict(all(results.values()), f"its attention in {network.compute_dtype} differs from plain attention")
+
+
+def check_compiled_head(network: Network, head: FusedHead) -> bool:
+    """Over more than one tile, with the head frozen and trainable, which take different backward passes."""
+    dtype, like = head.dtype or network.compute_dtype, head.module.weight
+    hidden, weight = _made_up(like, 12, 40, seed=1), _made_up(like, 160, 40, seed=2) / 4
+    targets = torch.arange(0, 156, 13, device=like.device)
+
+    def scores(compile: bool, hidden: Tensor, trainable: Tensor | None = None) -> Tensor:
+        options = {"scale": head.transform.scale, "softcap": head.transform.softcap, "tile": (6, 80), "dtype": dtype}
+        found = token_logprobs(
+            hidden, weight if trainable is None else trainable, targets, entropy=True, compile=compile, **options
+        )  # type: ignore[arg-type]
+        return found.logprobs if trainable is None or found.entropy is None else found.logprobs + found.entropy
+
+    tolerance = TOLERANCE if dtype == like.dtype == torch.float32 else HALF_TOLERANCE
+    agree = partial(_agree, partial(scores, True), partial(scores, False), hidden, tolerance=tolerance)
+    with network.running():
+        verdict(agree() and agree(weight), "its result differs from the plain tile's")
+    return True

@@ -1,0 +1,140 @@
+"""Records a decoding step once and replays it, where that is seen to give the eager step's result."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_grpo.errors import is_out_of_memory
+from lightning_grpo.messages import log
+from lightning_grpo.policy.verdicts import REFUSALS
+from lightning_grpo.rollout.local.experts import groups_on_device
+from lightning_grpo.rollout.local.step import Step
+
+Replay = Callable[[], Any]
+aten = torch.ops.aten
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process: cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class CudaGraph:
+    """The graphs of a batch never run at once and leave nothing in their memory, so a sibling lends its pool."""
+
+    def __init__(self, step: Step, sibling: "CudaGraph | None") -> None:
+        self.graph, stream = torch.cuda.CUDAGraph(), _capture_stream(step.network.device)
+        pool = None if sibling is None else sibling.graph.pool()
+        # The outer context restores the stream if the capture fails. Other threads, such as NCCL's, may use CUDA.
+        with torch.cuda.stream(stream), torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
+            step()
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+RECORDERS: dict[str, Callable[[Step, Any], Replay]] = {"cuda": CudaGraph}
+
+
+class Obstacles(TorchDispatchMode):
+    """Notes the first operation that a graph cannot hold. A capture that fails can leave CUDA in a bad state."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.found: str | None = None
+
+    def _fault(self, func: Any, args: Any, result: Any) -> str | None:
+        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+        if func is aten.index.Tensor or func.overloadpacket in (aten.index_put_, aten.index_put):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif "grouped_mm" in func.__name__:
+            waits = not groups_on_device(args[1])
+        else:
+            waits = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags))
+        if waits:
+            return "waits for the device"
+        copies = func in (aten._to_copy.default, aten.copy_.default)
+        on_host = any(x.device != self.device and (x.ndim or copies) for x in tensors)
+        return "takes a tensor from the host" if on_host or func is aten.lift_fresh.default else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.found is None and (fault := self._fault(func, args, result)):
+            self.found = f"its {func.overloadpacket.__name__} {fault}"
+        return result
+
+
+class Capture:
+    """What a decoder has learnt about capturing its model's step. It outlives the graphs."""
+
+    def __init__(self) -> None:
+        self.allowed = False  # only in a real rollout, and not while FSDP2 gathers the layers for each token
+        self.obstacles: dict[int, str | None] = {}  # by rows, on which the experts' kernel depends
+        self.failure: str | None = None
+
+    @property
+    def why_not(self) -> str | None:
+        return self.failure or next(filter(None, self.obstacles.values()), None)
+
+
+def _assign(tensors: list[Tensor], values: list[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
+
+
+class Replayed:
+    """A step that runs eagerly for its first token, is recorded and compared at its second, and is then replayed."""
+
+    def __init__(self, step: Step, capture: Capture, siblings: list["Replayed"]) -> None:
+        self.step, self.capture, self._calls = step, capture, 0
+        self._sibling = next((other.replay for other in siblings if other.replay is not None), None)
+        self.replay: Replay | None = None
+
+    def __call__(self) -> None:
+        self._calls += 1
+        if self._calls == 2 and self.capture.allowed and self.capture.failure is None:
+            self._second_token()
+        else:
+            (self.replay or self.step)()
+
+    def _second_token(self) -> None:
+        step, capture, rows = self.step, self.capture, self.step.shape.rows
+        record, known = RECORDERS.get(step.network.device.type), capture.why_not
+        before = [tensor.clone() for tensor in step.changes] if record else []
+        if rows in capture.obstacles or (record is None and capture.obstacles):
+            step()
+        else:
+            with Obstacles(step.network.device) as obstacles:
+                step()
+            capture.obstacles[rows] = obstacles.found
+        if record is not None and capture.obstacles[rows] is None:
+            capture.failure = self._record(record, before)
+            if capture.failure is not None:
+                _assign(step.changes, before)
+                step()
+        if record is not None and capture.why_not != known:
+            log.warning("At %d rows decoding is not captured, and so is slower: %s.", rows, capture.why_not)
+
+    def _record(self, record: Callable[[Step, Any], Replay], before: list[Tensor]) -> str | None:
+        """Repeats the step that has just run, by a replay. Returns why that failed, if it did."""
+        step, eager = self.step, [tensor.clone() for tensor in self.step.outputs]
+        try:
+            _assign(step.changes, before)
+            replay = record(step, self._sibling)
+            _assign(step.changes, before)
+            replay()
+        except REFUSALS as error:
+            if is_out_of_memory(error):
+                raise
+            return f"the capture raised {type(error).__name__}: {error}".split("\n")[0][:160]
+        if not all(torch.allclose(a, b, 0, 1e-5, equal_nan=True) for a, b in zip(step.outputs, eager, strict=True)):
+            return "a replay differs from the eager step"
+        self.replay = replay
+        return None

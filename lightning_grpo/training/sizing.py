@@ -1,0 +1,145 @@
+"""Sizes that suit the device and what is free on it. `MemoryAutotune` builds on this."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+
+from lightning_grpo.data import PromptDataModule
+from lightning_grpo.memory import plan, tuning
+from lightning_grpo.memory.free import free_bytes
+from lightning_grpo.messages import log
+from lightning_grpo.policy.settings import Sizes
+from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.policy.sharding import local
+from lightning_grpo.rollout import TransformersRollout
+
+GIB = 2**30
+UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
+
+
+def in_words(count: float) -> str:
+    unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
+    return f"{count / unit:.1f} {name}"
+
+
+def workload(trainer: L.Trainer, module: Any, training: bool) -> plan.Workload:
+    data, sampling = trainer.datamodule, module.sampling if training else module.val_sampling  # type: ignore[attr-defined]
+    prompts = 64
+    if isinstance(data, PromptDataModule):
+        prompts = data.batch_size if training else data.val_batch_size or data.batch_size
+    longest = max((len(prompt.ids) for prompt in module.known_prompts), default=UNKNOWN_PROMPT)
+    window = trainer.accumulate_grad_batches if training else 1
+    return plan.Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts * window)
+
+
+def _optimizer_copies(optimizer: torch.optim.Optimizer, device: torch.device) -> int:
+    """How many times the trainable weights' size it will come to take, with their gradients."""
+    settings = optimizer.defaults
+    moments = bool(settings["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2
+    # Off a CPU, torch by default steps all weights at once, through a temporary of their size.
+    foreach = (
+        device.type != "cpu" and not settings.get("fused") if settings.get("foreach") is None else settings["foreach"]
+    )
+    return 1 + (0 if optimizer.state else moments) + (foreach and moments > 1)
+
+
+def standing_bytes(trainer: L.Trainer, module: Any, training: bool) -> Iterator[int]:
+    """What does not exist yet, and will not depend on any size."""
+    policy = module.loaded_policy()
+    for optimizer in trainer.optimizers if training else ():
+        trainable = sum(local(weight).nbytes for weight in policy.trainable().values())
+        yield _optimizer_copies(optimizer, module.device) * trainable
+    if policy.sharded:  # the root and two layers are gathered at a time, with their gradients
+        units = [[p.nbytes * (1 + p.requires_grad) for p in u.parameters()] for u in (policy, *policy.network.layers)]
+        everything, *layers = map(sum, units)
+        yield everything - sum(layers) + 2 * max(layers, default=0)
+
+
+class Sizing(L.Callback):
+    """Widens generation, and on an accelerator the update's passes, to fill half of what is free.
+
+    Sizes move the last bits of a result, so a checkpoint records them, and a resumed run keeps them while they fit.
+    """
+
+    headroom = 0.5
+    budget_gib: float | None = None
+
+    def __init__(self) -> None:
+        self.predicted_bytes: dict[str, float] = {}  # the peak of each phase, on top of the loaded model
+        self._sizes: Sizes | None = None
+        self._saved: dict[str, Any] = {}
+
+    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        self._sizes, self._saved = pl_module.sizes, {}
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        pl_module.prepare()
+        saved, self._saved = self._saved, {}
+        pl_module.sizes.suggest(**saved)
+        if saved:
+            with shadow(pl_module.sizes, chosen_by_user=set(pl_module.sizes.values())):
+                forecast = self._tune(trainer, pl_module, training=True)
+            # Half of the headroom may go, since what is free is never quite the same twice.
+            if forecast.needed - forecast.kept <= self.room(forecast.free, forecast.kept, self.headroom / 2):
+                return
+        before = pl_module.sizes.values()
+        self.report(trainer, pl_module, self._tune(trainer, pl_module, training=True))
+        if saved and pl_module.sizes.values() != before and trainer.is_global_zero:
+            sizes = in_words(forecast.needed), in_words(forecast.free)
+            log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", *sizes)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        if self._saved:  # under FSDP2, Lightning loads the checkpoint only after `on_fit_start`
+            self.on_fit_start(trainer, pl_module)
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            pl_module.prepare()
+            self.report(trainer, pl_module, self._tune(trainer, pl_module, training=False))
+
+    def room(self, free: float, kept: float, headroom: float) -> float:
+        """What a phase may take."""
+        return (free - kept) * (1 - headroom)
+
+    def _tune(self, trainer: L.Trainer, module: Any, training: bool) -> plan.Forecast:
+        policy, rollout, ranks = module.loaded_policy(), module.rollout, module.ranks
+        free = free_bytes(module.device, trainer.num_devices) - rollout.reserved_bytes("update")
+        free = min(ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
+        kept = ranks.most(sum(standing_bytes(trainer, module, training)))
+        room, work = self.room(free, kept, self.headroom), workload(trainer, module, training)
+        attempt = partial(module.recovery.attempt, "start-up")
+        attempt(partial(self.tune_tower, module, room))
+        if isinstance(rollout, TransformersRollout):
+            rollouts = [work, *([workload(trainer, module, False)] if "val" in module.preview else [])]
+            peaks = {"generation": attempt(partial(tuning.tune_generation, policy, ranks, rollout, rollouts, room))}
+        else:  # an engine that sleeps must find room beside the optimizer's state when it wakes
+            peaks = {"generation": rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")}
+        per_token = None
+        if training:
+            peaks["update"], per_token = attempt(partial(self.tune_update, module, work, room))
+        self.predicted_bytes = {phase: kept + peak for phase, peak in peaks.items()}
+        return plan.Forecast(work, free, kept, max(ranks.gather(kept + max(peaks.values()))), per_token)
+
+    def tune_tower(self, module: Any, room: float) -> None:
+        """Leaves it whole."""
+
+    def tune_update(self, module: Any, work: plan.Workload, room: float) -> tuple[float, float | None]:
+        """The predicted peak and a token's bytes, if they were measured."""
+        if module.device.type == "cpu":
+            return 0.0, None
+        return tuning.widen_update(module.loaded_policy(), module.ranks, work, room)
+
+    def report(self, trainer: L.Trainer, module: Any, forecast: plan.Forecast) -> None:
+        ungathered = module.loaded_policy().sharded and not module.sizes.gather_weights
+        if ungathered and isinstance(module.rollout, TransformersRollout) and trainer.is_global_zero:
+            log.warning("The whole model does not fit a device, so each token gathers it. A vLLM server is far faster.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._sizes is None else {"sizes": self._sizes.values()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Without the tuner, the ways to save memory are the user's to set and to unset.
+        self._saved = {name: state_dict["sizes"][name] for name in tuning.WIDTHS}

@@ -1,0 +1,93 @@
+"""What only a GPU can prove. `make gpu` runs it, and its small form runs it on a CPU, with a stand-in for the graph."""
+
+import gc
+
+import harness
+import lightning as L
+import pytest
+import torch
+from decoding import completions_of, validated
+from harness import Scripted, adapted, error_of, fit
+from recorded import as_on_a_gpu
+from tiny_models import tiny_model
+
+from lightning_grpo import Memory, Sampling
+from lightning_grpo.callbacks import MemoryAutotune
+from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.rollout.local import graphs
+
+BF16 = {"precision": "bf16-mixed"}
+on_cuda = pytest.mark.skipif(harness.DEVICE != "cuda", reason="reads CUDA's allocator")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if harness.DEVICE == "cpu":
+        as_on_a_gpu(monkeypatch)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_moe", "lfm2", "qwen3_5_text"])
+def test_captured_against_eager(family, monkeypatch):
+    def run():
+        model = adapted(tiny_model(family).bfloat16(), target_modules=["q_proj", "v_proj"])
+        sampling = dict(max_new_tokens=40, top_p=0.9, stop_token_ids=[5, 6, 7])
+        return validated(model, sampling=sampling, rollout=TransformersRollout(8), trainer=BF16)
+
+    captured = run()
+    assert captured.rollout.describe() == "shared, captured"
+    monkeypatch.setitem(graphs.RECORDERS, harness.DEVICE, lambda step, sibling: step)
+    assert completions_of(captured) == completions_of(run())
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.08)])
+@pytest.mark.parametrize("lora", [False, True])
+def test_gradient_against_dense(lora, precision, tolerance):
+    model = tiny_model("qwen3", max_position_embeddings=1024)
+    options = dict(rollout=Scripted([1, 200, 150, 7]), sampling=Sampling(4, 200), optimizer=None)
+    trainer = {"precision": precision, "gradient_clip_val": 1.0}
+    run = fit(adapted(model) if lora else model, harness.rows(300, 20), trainer=trainer, **options)
+    assert run.module.policy.chosen == {"head": "fused", "layout": "shared"}
+    assert error_of(run) < tolerance
+
+
+class Peak(L.Callback):
+    def on_train_start(self, *_):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self.base = torch.cuda.memory_allocated()
+
+    def on_train_end(self, *_):
+        self.bytes = torch.cuda.max_memory_allocated() - self.base
+
+
+def test_offloading_gives_the_dense_gradient():
+    assert error_of(fit(tiny_model("qwen3"), memory=Memory(offload_activations=True))) < 1e-3
+
+
+@on_cuda
+def test_offloading_frees_the_device():
+    def peak(offload):
+        model = adapted(tiny_model("llama", num_hidden_layers=64, max_position_embeddings=8192), r=1)
+        options = dict(rollout=Scripted([4000]), sampling=Sampling(2, 4000), micro_batch_tokens=1)
+        fit(model, harness.rows(4000), [watch := Peak()], BF16, memory=Memory(True, offload), **options)
+        return watch.bytes
+
+    assert peak(False) - peak(True) > 0.8 * 62 * 8000 * 64 * 4
+
+
+@on_cuda
+def test_recovery_from_a_real_lack_of_memory():
+    class Squeeze(L.Callback):
+        def on_train_start(self, *_):
+            torch.cuda.empty_cache()
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (150 << 20)) / total)
+
+    model, tuner = adapted(tiny_model("llama", intermediate_size=8192)), MemoryAutotune()
+    try:
+        run = fit(model, harness.rows(*[100] * 6), [tuner, Squeeze()], sampling=Sampling(4, 40))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert run.module.sizes.micro_batch_tokens < 1500
+    assert error_of(run) < 1e-3

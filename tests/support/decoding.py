@@ -1,0 +1,40 @@
+"""The default engine, set up by a real Trainer and then called directly."""
+
+import dense
+import harness
+import pytest
+import torch
+
+from lightning_grpo import PromptDataModule, Sampling
+from lightning_grpo.records import Prompt, Row
+from lightning_grpo.rollout import Request
+
+
+def validated(model, rows=None, trainer=None, sampling=None, **arguments):
+    sampling = Sampling(**{"num_generations": 4, "max_new_tokens": 12} | (sampling or {}))
+    module = harness.module_for(model, sampling=sampling, **arguments)
+    harness.trainer_for(**trainer or {}).validate(module, PromptDataModule(val=rows or harness.rows()), verbose=False)
+    return module
+
+
+def completions_of(module):
+    return [completion for group in module.groups for completion in group.completions]
+
+
+def request(ids, seeds=(0, 1), new=6, prefix=()):
+    prompt = ids if isinstance(ids, Prompt) else Prompt(Row("a test", ""), list(ids))
+    return Request(prompt, list(seeds), new, list(prefix))
+
+
+def assert_plain(model, asked, completions, tolerance=1e-4):
+    for completion in completions:
+        with torch.no_grad():
+            plain = dense.scores(model, dense.Line(asked.ids, completion.ids, 0))[0]
+        assert completion.logprobs == pytest.approx(plain.tolist(), abs=tolerance)
+
+
+def passes_of(model):
+    """Collects the rows and tokens of each forward pass."""
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, args, output: seen.append(tuple(args[0].shape)))
+    return seen
