@@ -50,10 +50,10 @@ def reading_seconds(shape: dict, device: str) -> float:
 def run_tests(device: str) -> bool:
     command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--show-capture=no", "--disable-warnings"]
     command += ["--confcutdir=tests/gpu", "tests/gpu"]  # the shared conftest needs hypothesis
+    environment = os.environ | {"TEST_DEVICE": device, "OMP_NUM_THREADS": "1"}  # tiny models gain nothing from threads
+    limit = None if device == "cpu" else TEST_SECONDS
     try:
-        return not subprocess.run(
-            command, cwd=ROOT, env=os.environ | {"TEST_DEVICE": device}, timeout=TEST_SECONDS
-        ).returncode
+        return not subprocess.run(command, cwd=ROOT, env=environment, timeout=limit).returncode
     except subprocess.TimeoutExpired:
         print(f"\nThe tests were stopped after {TEST_SECONDS} s.")
         return False

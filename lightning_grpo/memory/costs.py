@@ -147,7 +147,7 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
 
         whole = shadow(network.sizes, prefill_tokens=length)
         with whole, shadow(sampler, draw=note_and_draw), _metered(network, decoder.attention) as meter:
-            decoder.run(network, [[forced(*checks.probe_run(network, length, 1))]], sampler)
+            decoder.run(network, [[forced(checks.probe_run(network, length, 1)[0])]], sampler)
         decoder.drop()
         return seen[0]
 

@@ -80,10 +80,9 @@ def check_compiled_head(network: Network, head: FusedHead) -> bool:
     targets = torch.arange(0, 156, 13, device=like.device)
 
     def scores(compile: bool, hidden: Tensor, trainable: Tensor | None = None) -> Tensor:
-        options = {"scale": head.transform.scale, "softcap": head.transform.softcap, "tile": (6, 80), "dtype": dtype}
-        found = token_logprobs(
-            hidden, weight if trainable is None else trainable, targets, entropy=True, compile=compile, **options
-        )  # type: ignore[arg-type]
+        scale, softcap, used = head.transform.scale, head.transform.softcap, weight if trainable is None else trainable
+        tiled = partial(token_logprobs, entropy=True, scale=scale, softcap=softcap, tile=(6, 80), dtype=dtype)
+        found = tiled(hidden, used, targets, compile=compile)
         return found.logprobs if trainable is None or found.entropy is None else found.logprobs + found.entropy
 
     tolerance = TOLERANCE if dtype == like.dtype == torch.float32 else HALF_TOLERANCE

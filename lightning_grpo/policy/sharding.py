@@ -67,10 +67,8 @@ class ShardedPolicy(Policy):
             for tensor in (*unit.parameters(), *unit.buffers()):
                 if not isinstance(tensor, DTensor) and tensor not in quantised:
                     _receive(tensor, device)
-            dtypes = (
-                (None, None) if unit is self or not network.gathered_dtype else (network.gathered_dtype, torch.float32)
-            )
-            policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+            dtype = None if unit is self else network.gathered_dtype
+            policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
             fully_shard(
                 unit, mesh=mesh, ignored_params=quantised, reshard_after_forward=unit is not self, mp_policy=policy
             )

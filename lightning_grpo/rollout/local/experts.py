@@ -19,7 +19,7 @@ def groups_on_device(weight: Tensor) -> bool:
     return weight.is_cpu
 
 
-def experts_of(layers: list[nn.Module]) -> Iterator[Any]:
+def experts_of(layers: list[Any]) -> Iterator[Any]:
     for module in (module for layer in layers for module in layer.modules()):
         if "is_transposed" in vars(module) and module.config._experts_implementation in _INTERCHANGEABLE:
             yield module
