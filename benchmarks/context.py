@@ -15,9 +15,9 @@ import transformers
 from measure import GIB, MIB, apart, print_row
 
 from lightning_grpo import GRPOModule, Memory
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.memory import costs
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.ranks import Ranks
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.rollout import Completion, Rollout, RolloutContext
 from lightning_grpo.rollout.local.shared import SharedDecoder
 

@@ -4,9 +4,9 @@ from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, NonFiniteError, RewardError, UnsupportedModelError
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective import GRPOLoss, Tokens
-from lightning_grpo.policy.settings import Memory, Paths
-from lightning_grpo.policy.tiles import TokenScores, token_logprobs
+from lightning_grpo.ops.tiles import TokenScores, token_logprobs
 from lightning_grpo.rollout import Environment, Episodes, Sampling
+from lightning_grpo.settings import Memory, Paths
 
 __all__ = [
     "DataError",

@@ -14,30 +14,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_grpo.checkpoint import format as checkpoints
+from lightning_grpo.checkpoint import storage
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
+from lightning_grpo.episodes.episodes import environment
 from lightning_grpo.errors import require, require_counts
+from lightning_grpo.model.dtypes import Precision
+from lightning_grpo.model.export import export
+from lightning_grpo.model.loading import load_processor, lora_config, outline
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.objective.advantages import attach_advantages
-from lightning_grpo.policy.dtypes import Precision
-from lightning_grpo.policy.export import export
-from lightning_grpo.policy.loading import load_processor, lora_config, outline
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.policy.settings import Memory, Paths, Sizes
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Group, Prompt, Row, Sample
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
-from lightning_grpo.rollout.episodes import environment
-from lightning_grpo.training import assembly, checkpoints, storage
+from lightning_grpo.settings import Memory, Paths, Sizes
+from lightning_grpo.training import assembly
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.diagnostics import Diagnostics
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.progress import RolloutProgress
 from lightning_grpo.training.recovery import Recovery
 from lightning_grpo.training.sizing import Sizing
-from lightning_grpo.training.strategies import FailureWatch, check_strategy
 from lightning_grpo.training.updater import Updater
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package

@@ -7,7 +7,7 @@ from typing import Any
 import lightning as L
 
 from lightning_grpo.errors import require_counts
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 from lightning_grpo.reporting import report, tables
 from lightning_grpo.reporting.entries import entries_of, thumbnails
 

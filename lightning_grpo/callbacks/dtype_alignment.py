@@ -9,11 +9,11 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.messages import log
-from lightning_grpo.policy.dtypes import in_float32
+from lightning_grpo.log import log
+from lightning_grpo.model.dtypes import in_float32
+from lightning_grpo.model.savings import wrapped
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.savings import wrapped
-from lightning_grpo.policy.shadow import shadow
 
 
 class DtypeAlignment(L.Callback):

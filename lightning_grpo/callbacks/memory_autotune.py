@@ -9,9 +9,9 @@ import lightning as L
 import torch
 
 from lightning_grpo.errors import require
+from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
-from lightning_grpo.messages import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.training.sizing import Sizing, in_words, workload

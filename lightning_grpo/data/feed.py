@@ -13,8 +13,8 @@ import numpy as np
 
 from lightning_grpo.data.rows import Record, RowMaker
 from lightning_grpo.data.sources import Stream, Table
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import DataError
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Row
 
 _SHUFFLE_BUFFER = 1000

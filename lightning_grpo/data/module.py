@@ -11,8 +11,8 @@ import torch
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.data.sources import Stream, Table, open_source
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require, require_choice, require_counts
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import PromptFormat
 
 

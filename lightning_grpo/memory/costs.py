@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.memory.meter import Meter
-from lightning_grpo.policy import anatomy, checks
-from lightning_grpo.policy.head import FusedHead
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.head import FusedHead
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.policy import checks
 from lightning_grpo.policy.layouts import Layout, SharedLayout
-from lightning_grpo.policy.network import Network
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import MicroBatch, Prompt
 from lightning_grpo.rollout import RolloutContext
 from lightning_grpo.rollout.local.checks import forced, forced_sampler

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lightning_grpo.memory.costs import GenerationCost, UpdateCost, load
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.head import FusedHead
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.head import FusedHead
+from lightning_grpo.model.network import Network
 from lightning_grpo.policy.layouts import fill
-from lightning_grpo.policy.network import Network
 from lightning_grpo.records import Prompt, Row, Sample
 
 MLP_SLICE = 1024

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import is_out_of_memory
 from lightning_grpo.memory import costs, plan
-from lightning_grpo.policy.network import Network
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.settings import Sizes
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.sharding import ShardedPolicy
-from lightning_grpo.ranks import Ranks
+from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.records import Prompt
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.rollout.local.weights import copied_bytes
+from lightning_grpo.settings import Sizes
 
 WIDTHS = ("generation_batch", "copy_weights", "gather_weights", "prefill_tokens", "micro_batch_tokens", "head_tile")
 _NONE = {"gradient_checkpointing": False, "mlp_slice_tokens": None, "offload_activations": False}

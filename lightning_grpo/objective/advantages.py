@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Group
 
 Values = NDArray[np.float64]

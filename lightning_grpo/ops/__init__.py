@@ -1,1 +1,1 @@
-"""Tensor code that knows no model."""
+"""Tensor code that knows no model: the tiled head, packed attention and matmuls."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 
 # Below these, the 50 µs that a call into oneDNN costs are not won back.
 MIN_ROWS, MIN_WEIGHTS = 4, 1 << 16

@@ -1,1 +1,1 @@
-"""The model: loading, the hidden-state hook, the chunked head, row layouts, vision inputs and sharding."""
+"""The log-probs of samples: layouts and their checks, the reference, and the sharded form."""

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_grpo.errors import NonFiniteError, UnsupportedModelError
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.model.dtypes import HALF, CastInputs, Float32Arithmetic
+from lightning_grpo.model.head import FusedHead, Head, ModuleHead
+from lightning_grpo.model.head_probe import measure_transform
+from lightning_grpo.model.loading import fall_back_to_sdpa
+from lightning_grpo.model.network import Network
 from lightning_grpo.ops.precision import exact_matmuls
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.attention import ROUTED
-from lightning_grpo.policy.dtypes import HALF, CastInputs, Float32Arithmetic
-from lightning_grpo.policy.head import FusedHead, Head, ModuleHead
-from lightning_grpo.policy.head_probe import measure_transform
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, holds_everywhere, require_close, verdict
 from lightning_grpo.policy.kernel_checks import check_half_attention
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
-from lightning_grpo.policy.loading import fall_back_to_sdpa
-from lightning_grpo.policy.network import Network
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.verdicts import Ladder, first_that_holds, holds_everywhere, require_close, verdict
 from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
 
 

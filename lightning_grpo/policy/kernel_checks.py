@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lightning_grpo.policy.attention import ROUTED, Kernel, Rule
-from lightning_grpo.policy.head import FusedHead
-from lightning_grpo.policy.network import Network
-from lightning_grpo.policy.tiles import token_logprobs
-from lightning_grpo.policy.tree import Branches, attend
-from lightning_grpo.policy.verdicts import TOLERANCE, is_close, verdict
+from lightning_grpo.model.attention import ROUTED, Kernel, Rule
+from lightning_grpo.model.head import FusedHead
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.packed_attention import Branches, attend
+from lightning_grpo.ops.tiles import token_logprobs
+from lightning_grpo.policy.fallbacks import TOLERANCE, is_close, verdict
 
 HALF_TOLERANCE = 0.03
 # A prompt, a completion after one, a completion of one token, and short completions that go together.

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_grpo.policy.attention import ROUTED
-from lightning_grpo.policy.cache import DifferentiableCache
-from lightning_grpo.policy.tree import BLOCK_ENTRIES, TreeAttention
+from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.model.cache import DifferentiableCache
+from lightning_grpo.ops.packed_attention import BLOCK_ENTRIES, TreeAttention
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 
 if TYPE_CHECKING:
-    from lightning_grpo.policy.network import Network
+    from lightning_grpo.model.network import Network
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,18 +8,19 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError, require
-from lightning_grpo.messages import log
-from lightning_grpo.policy import anatomy, checks
-from lightning_grpo.policy.dtypes import Precision
-from lightning_grpo.policy.head import FusedHead, Head
+from lightning_grpo.log import log
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.dtypes import Precision
+from lightning_grpo.model.head import FusedHead, Head
+from lightning_grpo.model.network import Network
+from lightning_grpo.policy import checks
+from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, together
 from lightning_grpo.policy.kernel_checks import check_compiled_head
 from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout, fill
-from lightning_grpo.policy.network import Network
-from lightning_grpo.policy.settings import Paths, Sizes
-from lightning_grpo.policy.verdicts import Ladder, first_that_holds, together
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import MicroBatch, Prompt, Sample
+from lightning_grpo.settings import Paths, Sizes
 
 T = TypeVar("T")
 

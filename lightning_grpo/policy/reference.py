@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.sharding import local
+from lightning_grpo.policy.sharded import local
 
 
 class Reference(nn.Module):

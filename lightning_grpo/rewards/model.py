@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_grpo.errors import require, require_counts
-from lightning_grpo.policy.loading import hub_options
+from lightning_grpo.model.loading import hub_options
 
 
 class RewardModel:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import EngineError
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Completion, Prompt
 from lightning_grpo.rollout.sampling import Sampling
 

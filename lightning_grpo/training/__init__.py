@@ -1,1 +1,1 @@
-"""The parts of a step that `GRPOModule`'s hooks call: collecting, updating, logging, saving."""
+"""A step: collecting groups, the update, and its metrics."""

@@ -13,12 +13,12 @@ from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.errors import DataError, require
-from lightning_grpo.messages import log
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.dtypes import Precision, default_float32, settle_dtypes
-from lightning_grpo.policy.loading import load_model
+from lightning_grpo.log import log
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.dtypes import Precision, default_float32, settle_dtypes
+from lightning_grpo.model.loading import load_model
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.sharding import ShardedPolicy
+from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.records import Prompt, Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 
-from lightning_grpo.ranks import Ranks
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.records import Group
 
 WINDOW = 3  # steps in a row before a warning

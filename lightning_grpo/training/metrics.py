@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_grpo.ranks import Ranks
+from lightning_grpo.distributed.ranks import Ranks
 
 State = tuple[str, str, float, float]  # name, kind ("mean", "max" or "sum"), value, weight
 

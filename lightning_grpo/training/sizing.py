@@ -8,13 +8,13 @@ import lightning as L
 import torch
 
 from lightning_grpo.data import PromptDataModule
+from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
-from lightning_grpo.messages import log
-from lightning_grpo.policy.settings import Sizes
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.sharding import local
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.policy.sharded import local
 from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.settings import Sizes
 
 GIB = 2**30
 UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader

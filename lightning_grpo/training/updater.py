@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import NonFiniteError
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.objective.tokens import Tokens, Totals
+from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.policy.sharding import whole
-from lightning_grpo.policy.tiles import TokenScores
-from lightning_grpo.ranks import Ranks
+from lightning_grpo.policy.sharded import whole
 from lightning_grpo.records import Group, MicroBatch, Sample
 from lightning_grpo.rollout import Rollout, Sampling
 from lightning_grpo.training.metrics import Metrics

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import GRPOLoss, Memory, Paths, Sampling, UnsupportedModelError
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.policy import tree
-from lightning_grpo.policy.attention import Kernel, Rule
+from lightning_grpo.model.attention import Kernel, Rule
+from lightning_grpo.ops import packed_attention as tree
 
 FAMILIES = {
     "llama": "shared", "gpt2": "shared", "qwen3": "shared", "gemma2": "shared", "cohere": "shared",

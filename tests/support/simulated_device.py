@@ -9,7 +9,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lightning_grpo.policy import tree
+from lightning_grpo.ops import packed_attention as tree
 
 _library = ctypes.CDLL(str(Path(__file__).parents[2] / ".venv" / "simulated_device.so"))
 capacity, live, peak, side_copies = (

@@ -23,8 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import Paths, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.policy import attention, tiles, tree
-from lightning_grpo.rollout.vllm import couriers
+from lightning_grpo.model import attention
+from lightning_grpo.ops import packed_attention as tree
+from lightning_grpo.ops import tiles
+from lightning_grpo.rollout.vllm import weight_sync as couriers
 from lightning_grpo.training import sizing
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_grpo.model.attention import Kernel, Rule, additive
 from lightning_grpo.ops.matmul import float32_bmm
-from lightning_grpo.policy.attention import Kernel, Rule, additive
-from lightning_grpo.policy.tree import Branches, attend
+from lightning_grpo.ops.packed_attention import Branches, attend
 from lightning_grpo.rollout.local.cache import Cache, HeldPrompt
 
 

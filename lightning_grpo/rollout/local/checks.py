@@ -6,12 +6,12 @@ from itertools import chain, repeat
 import torch
 
 from lightning_grpo.errors import UnsupportedModelError
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy import checks
+from lightning_grpo.policy.fallbacks import require_close
 from lightning_grpo.policy.kernel_checks import check_half_attention
 from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout
-from lightning_grpo.policy.network import Network
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.verdicts import require_close
 from lightning_grpo.records import Sample
 from lightning_grpo.rollout.base import Request, RolloutContext
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder

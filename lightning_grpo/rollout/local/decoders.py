@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from lightning_grpo.policy.cache import DifferentiableCache
-from lightning_grpo.policy.network import Network
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.model.cache import DifferentiableCache
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.rollout.local.sampler import Sampler, Sequence
 
 

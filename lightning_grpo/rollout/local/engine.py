@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require_choice, require_counts
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy import checks
+from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, together
 from lightning_grpo.policy.layouts import SharedLayout
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.verdicts import Ladder, first_that_holds, together
-from lightning_grpo.ranks import Ranks
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
 from lightning_grpo.rollout.local import experts, graphs, weights

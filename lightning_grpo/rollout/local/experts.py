@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.ops.shadow import shadow
 
 _INTERCHANGEABLE = ("auto", "eager", "grouped_mm", "batched_mm")
 

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_grpo.errors import is_out_of_memory
-from lightning_grpo.messages import log
-from lightning_grpo.policy.verdicts import REFUSALS
+from lightning_grpo.log import log
+from lightning_grpo.policy.fallbacks import REFUSALS
 from lightning_grpo.rollout.local.experts import groups_on_device
 from lightning_grpo.rollout.local.step import Step
 

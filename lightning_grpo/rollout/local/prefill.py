@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.network import Network
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.network import Network
 from lightning_grpo.rollout.local.attention import PrefixAttention, PromptAttention
 from lightning_grpo.rollout.local.cache import Cache, HeldPrompt, common_length
 from lightning_grpo.rollout.local.decoders import prefill_spans

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import cache_utils
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.cache import STATE_NAMES, DifferentiableCache
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.cache import STATE_NAMES, DifferentiableCache
 
 _KNOWN = (
     cache_utils.DynamicLayer,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_grpo.policy.attention import ROUTED
-from lightning_grpo.policy.network import Network
+from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.model.network import Network
 from lightning_grpo.rollout.local import prefill
 from lightning_grpo.rollout.local.cache import Cache, aligned
 from lightning_grpo.rollout.local.decoders import Decoder

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_grpo.policy.network import Network
+from lightning_grpo.model.network import Network
 from lightning_grpo.rollout.local.attention import StepAttention
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.prefill import position_ids

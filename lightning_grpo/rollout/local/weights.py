@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from lightning_grpo.model import lean
+from lightning_grpo.model.network import Network
 from lightning_grpo.ops import matmul
-from lightning_grpo.policy import lean
-from lightning_grpo.policy.network import Network
 
 Forward = Callable[..., Tensor]
 # Folding and packing cost about what they save in 30 tokens, and many completions end before their limit.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import requests
 
 from lightning_grpo.errors import EngineError
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 
 T = TypeVar("T")
 _LONGEST_PAUSE = 30.0  # seconds

@@ -6,7 +6,7 @@ from packaging.version import Version
 from peft import PeftModel
 
 from lightning_grpo.errors import DataError, EngineError, require
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling

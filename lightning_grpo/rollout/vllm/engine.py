@@ -18,8 +18,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_grpo.errors import EngineError, require
+from lightning_grpo.model import anatomy
 from lightning_grpo.ops.precision import kept_matmul_precision
-from lightning_grpo.policy import anatomy
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling

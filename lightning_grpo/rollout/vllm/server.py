@@ -13,15 +13,15 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from lightning_grpo.errors import EngineError, require, require_choice, require_counts
-from lightning_grpo.messages import log
-from lightning_grpo.policy import anatomy
+from lightning_grpo.log import log
+from lightning_grpo.model import anatomy
 from lightning_grpo.records import Completion
 from lightning_grpo.rollout.base import Request, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.client import Server, Unavailable
 from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
-from lightning_grpo.rollout.vllm.couriers import AdapterCourier, Courier, FolderCourier, NCCLCourier
+from lightning_grpo.rollout.vllm.weight_sync import AdapterCourier, Courier, FolderCourier, NCCLCourier
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
 

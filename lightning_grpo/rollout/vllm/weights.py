@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from lightning_grpo.policy import anatomy
-from lightning_grpo.policy.export import full_weights, host_state, merged
-from lightning_grpo.policy.loading import PLAIN_INITS
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.export import full_weights, host_state, merged
+from lightning_grpo.model.loading import PLAIN_INITS
 
 _BEYOND_VLLM = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "alpha_pattern", "rank_pattern")
 

@@ -15,7 +15,7 @@ from tiny_vlms import FAMILIES, tiny_vlm
 
 from lightning_grpo import DataError, GRPOLoss, Paths, PromptDataModule
 from lightning_grpo.callbacks import VisionChunking
-from lightning_grpo.policy.anatomy import tower_parameters
+from lightning_grpo.model.anatomy import tower_parameters
 
 
 def vision_error(run, processor, rows, step=0, **settings):

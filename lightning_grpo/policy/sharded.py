@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.model.dtypes import is_quantised
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy import checks
-from lightning_grpo.policy.dtypes import is_quantised
+from lightning_grpo.policy.fallbacks import together
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.verdicts import together
-from lightning_grpo.ranks import Ranks
 
 T = TypeVar("T")
 

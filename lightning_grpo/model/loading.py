@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import find_adapter_config_file
 
 from lightning_grpo.errors import require
-from lightning_grpo.messages import log
-from lightning_grpo.policy import anatomy, compat
-from lightning_grpo.policy.dtypes import Precision, is_quantised
+from lightning_grpo.log import log
+from lightning_grpo.model import anatomy, compat
+from lightning_grpo.model.dtypes import Precision, is_quantised
 
 PLAIN_INITS = (True, False, "gaussian")  # of a LoRA; the others read or change the base model's weights
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")

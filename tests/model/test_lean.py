@@ -6,8 +6,8 @@ from harness import adapted, error_of, fit
 from tiny_models import tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_grpo.policy import lean
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.model import lean
+from lightning_grpo.ops.shadow import shadow
 
 
 @pytest.mark.parametrize(

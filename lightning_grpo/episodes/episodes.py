@@ -15,10 +15,10 @@ from transformers.utils import get_json_schema
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException
 
 from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.episodes.tools import ToolCall, parse_tool_calls, start
 from lightning_grpo.errors import Blame, DataError, RewardError, require, require_counts
 from lightning_grpo.records import Completion, Group, Messages, Prompt, Row
 from lightning_grpo.rollout.base import Request
-from lightning_grpo.rollout.tools import ToolCall, parse_tool_calls, start
 
 _MARK = "lightning-grpo-message-mark"
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_grpo.policy.cache import DifferentiableCache
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.model.cache import DifferentiableCache
+from lightning_grpo.ops.shadow import shadow
 
 Forward = Callable[..., Any]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_grpo.policy.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
+from lightning_grpo.ops.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
 
 Tile = tuple[int, int]
 

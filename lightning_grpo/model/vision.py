@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.policy.anatomy import tower_parameters
-from lightning_grpo.policy.settings import Sizes
+from lightning_grpo.model.anatomy import tower_parameters
 from lightning_grpo.records import Prompt
+from lightning_grpo.settings import Sizes
 
 Features = dict[str, Any]  # the fields of the tower's output that the language model reads
 

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlan
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
 from lightning_grpo.errors import require
-from lightning_grpo.policy.sharding import shaped_like
+from lightning_grpo.policy.sharded import shaped_like
 
 _METADATA = "meta.pt"  # what Lightning writes beside the shards
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_grpo.policy import anatomy, attention, compat, lean, savings
-from lightning_grpo.policy.dtypes import default_float32
-from lightning_grpo.policy.head import Head
+from lightning_grpo.model import anatomy, attention, compat, lean, savings
+from lightning_grpo.model.dtypes import default_float32
+from lightning_grpo.model.head import Head
+from lightning_grpo.model.vision import Vision
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, States
-from lightning_grpo.policy.settings import Sizes
-from lightning_grpo.policy.shadow import shadow
-from lightning_grpo.policy.tiles import TokenScores
-from lightning_grpo.policy.vision import Vision
 from lightning_grpo.records import MicroBatch, Prompt
+from lightning_grpo.settings import Sizes
 
 
 class Network:

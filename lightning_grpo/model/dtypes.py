@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_grpo.errors import require
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 
 HALF = (torch.float16, torch.bfloat16)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.policy.tiles import Transform
+from lightning_grpo.ops.tiles import Transform
 
 
 def measure_transform(head: nn.Module | None, forward: Callable[[], Any]) -> tuple[Transform, int]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError, is_out_of_memory
-from lightning_grpo.ranks import Ranks
 
 Ladder = Sequence[tuple[str, Callable[[], Any]]]  # each rung's name, and what checks and builds it
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.ops.shadow import shadow
 
 
 def cache_argument(model: Any) -> str:

@@ -9,11 +9,11 @@ import torch
 from peft import PeftModel, get_peft_config
 
 from lightning_grpo.errors import require
-from lightning_grpo.policy.anatomy import transformer_of
-from lightning_grpo.policy.dtypes import is_quantised
-from lightning_grpo.policy.loading import is_adapter
+from lightning_grpo.model.anatomy import transformer_of
+from lightning_grpo.model.dtypes import is_quantised
+from lightning_grpo.model.loading import is_adapter
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.sharding import whole
+from lightning_grpo.policy.sharded import whole
 
 KEY = "lightning_grpo"
 FORMAT = 1

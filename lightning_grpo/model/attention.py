@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.policy.shadow import shadow
+from lightning_grpo.ops.shadow import shadow
 
 ROUTED = "lightning_grpo"
 OUR_SDPA = "lightning_grpo_sdpa"

@@ -10,9 +10,9 @@ from peft import PeftModel, get_peft_model
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor
 
-from lightning_grpo.policy.anatomy import transformer_of
-from lightning_grpo.policy.dtypes import default_float32, is_quantised
-from lightning_grpo.policy.sharding import whole
+from lightning_grpo.model.anatomy import transformer_of
+from lightning_grpo.model.dtypes import default_float32, is_quantised
+from lightning_grpo.policy.sharded import whole
 
 
 def full_weights(model: Any, trainable_only: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_grpo import Environment, Episodes, PromptDataModule, RewardError, Sampling
+from lightning_grpo.episodes.tools import parse_tool_calls
 from lightning_grpo.rollout import Completion, Rollout
-from lightning_grpo.rollout.tools import parse_tool_calls
 
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"

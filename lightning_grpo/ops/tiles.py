@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_grpo.errors import require
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's products.
 LOG_FLOOR = -60.0

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_grpo import token_logprobs
-from lightning_grpo.policy import tiles
+from lightning_grpo.ops import tiles
 
 
 def inputs(tokens, vocabulary, trainable=True, size=16, spread=1.0):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 from lightning_grpo.errors import require
-from lightning_grpo.messages import log
+from lightning_grpo.log import log
 
 _FSDP2 = "ModelParallelStrategy(data_parallel_size=<all devices>, tensor_parallel_size=1)"
 _POLL = 0.5  # seconds

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
 
-from lightning_grpo.policy.attention import Kernel, Rule, additive
+from lightning_grpo.model.attention import Kernel, Rule, additive
 
 # No mask, and no head's scores, has more entries than this, so memory stays linear in length.
 BLOCK_ENTRIES = 1 << 21
