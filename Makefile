@@ -42,6 +42,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-peers: .venv/peers
 	$(BIN)/pytest -q tests/peers

@@ -75,10 +75,10 @@ def bytes_a_token(layers: int) -> np.ndarray:
     model = transformers.Qwen3ForCausalLM(config).bfloat16()
     lora = {"r": 16 // 8, "target_modules": "all-linear"}
     policy = GRPOModule(model, processor=word_tokenizer(), lora=lora, memory=SAVINGS).loaded_policy()
-    policy.network.autocast = torch.bfloat16
-    policy.choose_paths()
+    policy.network.use_precision(torch.bfloat16, None)
+    policy.choose_paths(Ranks(), float32_head=False)
     with shadow(costs, PROBE_SLICE=4):
-        update = costs.measure_update(policy, Ranks()).per_token
+        update = costs.measure_update(policy, policy.network.sizes).per_token
     context = RolloutContext(policy, None, frozenset(), frozenset(), Ranks(), {}, 0, print)
     return 8 * np.array([update, costs.measure_generation(context, SharedDecoder()).cache_per_token])
 

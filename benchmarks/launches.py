@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
 from lightning_grpo.rollout import Request
 from lightning_grpo.rollout.local import shared
-from lightning_grpo.rollout.local.step import Step
+from lightning_grpo.rollout.local.step import DecodingStep
 
 NARROW = dict(vocab_size=160, hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
 FREE = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "detach")
@@ -59,7 +59,8 @@ def count(fold: bool, tokens: int, layers: int) -> list[str]:
     module = GRPOModule(model, sampling=Sampling(8, 1), **options)
     rows = [{"prompt": " ".join(f"w{4 + (n + 1) * i % 131}" for i in range(1, 41 + n))} for n in range(4)]
     L.Trainer(accelerator="cpu", **QUIET).validate(module, PromptDataModule(val=rows), verbose=False)
-    module.sizes.copy_weights, reads, step = fold, Reads(), Step.__call__
+    module.policy.network.resize(module.sizes.pinned(copy_weights=fold))
+    reads, step = Reads(), DecodingStep.__call__
 
     def generate() -> None:
         module.rollout.rest()
@@ -68,14 +69,14 @@ def count(fold: bool, tokens: int, layers: int) -> list[str]:
         ]
         module.rollout.generate(requests, Sampling(8, tokens))
 
-    def watched(self: Step) -> None:
+    def watched(self: DecodingStep) -> None:
         reads.in_step = True
         step(self)
         reads.in_step = False
 
     start = time.perf_counter()
     generate()
-    seconds, Step.__call__ = time.perf_counter() - start, watched
+    seconds, DecodingStep.__call__ = time.perf_counter() - start, watched
     with Launches() as launches, reads:
         generate()
     figures = launches.kernels.total() / tokens, reads.counts[False], reads.counts[True], len(launches.pairs)

@@ -21,12 +21,12 @@ def peak_of(images: int, chunked: bool, trainable: bool, device: str) -> int:
         MODEL, processor=processor, lora={"r": 16, "target_modules": "all-linear"}, train_vision=trainable
     )
     if chunked:
-        VisionChunking(max_pixels=2 * 512 * 512).setup(None, module, "fit")
+        VisionChunking(max_pixels=2 * 512 * 512).before_checks(module.loaded_policy())
     network = module.loaded_policy().to(device).network
     row = Row("", "Compare these.", images=[lambda: Image.effect_noise((512, 512), 60).convert("RGB")] * images)
     prompt, peak = PromptEncoder(processor, network.base.config, True, None)(row, 0), Peak(device)
     with torch.enable_grad(), network.running():
-        features = network.vision.features(prompt).pooler_output
+        features = network.vision.features(prompt, network.sizes.vision_pixels).pooler_output
         if trainable:
             sum(image.sum() for image in features).backward()
             network.vision.backward(prompt)

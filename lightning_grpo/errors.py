@@ -5,6 +5,9 @@ from types import TracebackType
 
 import torch
 
+# How models say that they cannot take a call.
+REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+
 
 class DataError(ValueError):
     """A file or a row cannot be used."""

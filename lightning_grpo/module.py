@@ -24,23 +24,18 @@ from lightning_grpo.episodes.episodes import environment
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
-from lightning_grpo.model.loading import load_processor, lora_config, outline
+from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model
 from lightning_grpo.objective import GRPOLoss
-from lightning_grpo.objective.advantages import attach_advantages
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.records import Group, Prompt, Row, Sample
+from lightning_grpo.records import Group
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Memory, Paths, Sizes
 from lightning_grpo.training import assembly
-from lightning_grpo.training.collector import Collector
-from lightning_grpo.training.diagnostics import Diagnostics
-from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.progress import RolloutProgress
-from lightning_grpo.training.recovery import Recovery
 from lightning_grpo.training.sizing import Sizing
-from lightning_grpo.training.updater import Updater
+from lightning_grpo.training.step import Step
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
     from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401
@@ -74,7 +69,7 @@ class GRPOModule(L.LightningModule):
         learning_rate: Of the default optimizer; by default 1e-6.
         micro_batch_tokens: Tokens in one forward pass of the update. By default 2048, or what MemoryAutotune finds.
         num_iterations: Passes over each rollout.
-        steps_per_generation: Optimizer steps in each pass, each on a part of the rollout.
+        steps_per_generation: Optimizer steps in each pass, each on a mini-batch of the rollout.
         dynamic_sampling_rounds: How often in a step to replace groups with no signal by fresh prompts.
         episodes: Tools or an environment, for multi-turn rollouts.
         val_sampling: For validation; by default `sampling`.
@@ -128,19 +123,14 @@ class GRPOModule(L.LightningModule):
         self.val_sampling: Sampling = self.sampling if val_sampling is None else _setting(Sampling, val_sampling)
         self.rollout: Rollout = _setting(TransformersRollout, rollout)
         self.paths: Paths = _setting(Paths, paths)
-        self.sizes = Sizes()
-        self.sizes.pin(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
+        self._first_sizes = Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
 
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
         if episodes is not None and episodes.environment is not None:
             rewards, reward_weights = [environment, *rewards], reward_weights and [1.0, *reward_weights]
         self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout)
-        vars(self)["source"] = model  # not registered as a submodule: the policy will hold it
-        self.processor, self._processor_name = (
-            processor,
-            str(processor) if isinstance(processor, str | PathLike) else None,
-        )
-        self.model_kwargs, self.lora, self.train_vision = model_kwargs or {}, lora_config(lora), train_vision
+        self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
+        self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
         self.make_optimizer = optimizer or partial(_adamw, lr=1e-6 if learning_rate is None else learning_rate)
         self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
         self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
@@ -151,12 +141,13 @@ class GRPOModule(L.LightningModule):
         self.reference: Reference | None = None
         self.ranks = Ranks()
         self.non_finite_steps = 0
-        # For callbacks.
-        self.recovery = Recovery()
-        self.before_checks: list[Callable[[Policy], None]] = []
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
-        self.known_prompts: list[Prompt] = []  # some of the data, the longest among them
+
+    @property
+    def sizes(self) -> Sizes:
+        """Those in force."""
+        return self._first_sizes if self.policy is None else self.policy.network.sizes
 
     @property
     def model(self) -> Any:
@@ -186,28 +177,25 @@ class GRPOModule(L.LightningModule):
             require(self.sampling.num_generations > 1, pair)
             require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
         self.rollout.check(self.sampling, stage == "fit" and self.loss.vllm_importance_sampling_correction)
-        self.preview: dict[str, list[Row]] = assembly.preview(trainer)
-        require(bool(self.preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
-        for role, rows in self.preview.items():
+        preview = assembly.preview(trainer)
+        require(bool(preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
+        for role, rows in preview.items():
             self.scorer.check_columns(rows[0], with_metrics=role == "val")
-        if self.policy is None and isinstance(self.source, str | PathLike):
-            self.rollout.check_model(
-                partial(outline, str(self.source), self.model_kwargs, self.lora, self.train_vision)
-            )
+        if self.policy is None and self.source.name is not None:
+            self.rollout.check_model(partial(meta_model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self._seed = self.ranks.gather(torch.initial_seed())[0] if self.seed is None else self.seed
-        self._collector: Collector | None = None
-        self._metrics, self._val_metrics, self._diagnostics = Metrics(), Metrics(), Diagnostics()
-        self._window: list[Group] = []  # rollouts that wait for the end of accumulate_grad_batches
-        self._part: list[Sample] | None = None
+        self._seed = self.ranks.seed(self.seed)
+        self._step: Step | None = None
+        self._progress = RolloutProgress(trainer)
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
         # On one device, Lightning takes the process group that vLLM starts for its own.
         warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('val/")
 
     def configure_model(self) -> None:
-        self.policy = assembly.build_policy(self, self._trainer)
-        self.processor = load_processor(self.processor, self.policy.model, self.model_kwargs)
+        options = self.sizes, self.paths, self.loss.router_aux_loss_coef > 0
+        self.policy = assembly.build_policy(self.source, self.policy, self._trainer, *options)
+        self.processor = load_processor(self.processor, self.policy.model, self.source.options)
         if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
             self.reference = Reference(self.policy)
         self._identity = checkpoints.identity(self.policy)
@@ -221,14 +209,12 @@ class GRPOModule(L.LightningModule):
         schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": "train/reward"}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
-    def prepare(self) -> Collector:
+    def prepare(self) -> Step:
         """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
-        if self._collector is None:
-            policy, self._progress = self.loaded_policy(), RolloutProgress(self.trainer)
-            self._collector, self.known_prompts = assembly.build_collector(self, policy, self._progress)
-            parts = self.rollout, self.ranks, self.recovery, self._metrics
-            self._updater = Updater(policy, self.reference, self.loss, self.sampling, *parts)
-        return self._collector
+        if self._step is None:
+            parts = self.loaded_policy(), self.reference, self.source.options, self._progress
+            self._step = assembly.build_step(self, self.trainer, *parts)
+        return self._step
 
     def on_fit_start(self) -> None:
         self.prepare()
@@ -236,46 +222,25 @@ class GRPOModule(L.LightningModule):
     # A step
 
     def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
-        """Roll out and score."""
-        collector, metrics = self.prepare(), self._metrics
-        collect = partial(collector.collect, sampling=self.sampling, seed=self._seed, stage="train", metrics=metrics)
         self._progress.restart()
-        groups = collect(assembly.rows_of(batch, self.trainer, batch_idx))
-        if self.dynamic_sampling_rounds:
-            groups = collector.replace_flat_groups(groups, batch, self.dynamic_sampling_rounds, collect, metrics)
-        collector.rest()
-        attach_advantages(groups, self.loss, self.scorer.weights, self.ranks)
-        self.groups = groups
-        self._window += groups
+        rows = assembly.rows_of(batch, self.trainer, batch_idx)
+        self.groups = self.prepare().collect(rows, batch, self._seed, self.global_step)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        """Update. The closure runs `training_step`, clipping and the precision plugin for each part."""
-        policy, groups, self._window = self.loaded_policy(), self._window, []
-        plan = self._updater.plan(groups, self.steps_per_generation)
-        with self._metrics.timing("update"):
-            for self._part in plan * self.num_iterations:  # noqa: B020
-                super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-                policy.zero_grad()
-                policy.network.weights_changed()
-        self._part, self.prepare().stale = None, True
-        if self.reference and self.loss.sync_ref_model and (self.global_step + 1) % self.loss.ref_model_sync_steps == 0:
-            self.reference.follow(policy, self.loss.ref_model_mixup_alpha)
-        self._log("train", self._metrics.drain(self.ranks) | {"non_finite_steps": self.non_finite_steps})
-        self._diagnostics.observe(groups, self.logged, list(self.scorer.weights), self.ranks)
+        """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
+        step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
+        self._log("train", self.prepare().update(step, self.global_step) | {"non_finite_steps": self.non_finite_steps})
 
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
-        if self._part is None:  # accumulating: the weights will not move, so the whole window is trained at its end
-            return torch.zeros((), device=self.device, requires_grad=True)
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        loss = self._updater.backward(self._part, scaler.scale if scaler else lambda loss: loss)
-        return loss + self.loaded_policy().anchor()
+        return self.prepare().backward(scaler.scale if scaler else lambda loss: loss)
 
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls this after `training_step`, where it would wipe the gradients just made."""
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        if not self._updater.vet_gradients(scaler_can_shrink=scaler is not None and scaler.get_scale() > 1):
+        if not self.prepare().updater.vet_gradients(scaler_can_shrink=scaler is not None and scaler.get_scale() > 1):
             self.non_finite_steps += 1
 
     def _log(self, stage: str, values: dict[str, float]) -> None:
@@ -287,13 +252,11 @@ class GRPOModule(L.LightningModule):
     # Validation
 
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
-        collector, rows = self.prepare(), assembly.rows_of(batch, self.trainer, batch_idx)
         self._progress.restart()
-        self.groups = collector.collect(rows, self.val_sampling, self._seed, "val", self._val_metrics)
+        self.groups = self.prepare().validate(assembly.rows_of(batch, self.trainer, batch_idx), self._seed)
 
     def on_validation_epoch_end(self) -> None:
-        self.prepare().rest()
-        self._log("val", self._val_metrics.drain(self.ranks))
+        self._log("val", self.prepare().end_validation())
 
     def teardown(self, stage: str) -> None:
         self.rollout.teardown()
@@ -315,9 +278,7 @@ class GRPOModule(L.LightningModule):
         checkpoint[checkpoints.KEY] = {
             "format": checkpoints.FORMAT,
             "identity": self._identity,
-            "source": checkpoints.recipe(
-                self.source, self._processor_name or self.processor, self.model_kwargs, self.train_vision
-            ),
+            "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
             "seed": self._seed,
             "non_finite_steps": self.non_finite_steps,
         }

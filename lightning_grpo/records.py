@@ -1,4 +1,4 @@
-"""What moves through a step: row → prompt → group of completions → samples to train on."""
+"""What moves through a step: row → prompt → request → group of completions → trajectories → samples."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 Messages = list[dict[str, Any]]
+Serial = tuple[int, int]  # the pass over the data and the place in it, counted over all ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +25,13 @@ class Row:
     where: str  # "train.jsonl, line 3": how messages name this row
     prompt: str | Messages
     columns: Mapping[str, Any] = field(default_factory=dict)
-    images: Sequence[Callable[[], Image]] = ()  # each call opens the picture again
+    images: Sequence[Callable[[], Image]] = ()  # each call opens the image again
     format: PromptFormat = field(default_factory=PromptFormat)
-    serial: tuple[int, int] = (0, 0)  # the pass over the data and the place in it, counted over all ranks
+    serial: Serial = (0, 0)
 
 
 @dataclass(frozen=True, slots=True)
-class Pictures:
+class ImageInputs:
     """A prompt's images, as the processor sees them."""
 
     pixels: Callable[[Sequence[int]], dict[str, Tensor]]  # the tower's inputs for the images at these indices
@@ -43,7 +44,26 @@ class Pictures:
 class Prompt:
     row: Row
     ids: list[int]
-    pictures: Pictures | None = None
+    images: ImageInputs | None = None
+
+    @property
+    def pictures(self) -> ImageInputs | None:
+        """The first release's name, which users' engines read."""
+        return self.images
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One completion for each seed, going on from the prompt and then `prefix`, the earlier turns of an episode."""
+
+    prompt: Prompt
+    seeds: list[int]
+    max_new_tokens: int
+    prefix: list[int] = field(default_factory=list)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt.ids + self.prefix
 
 
 @dataclass(slots=True)
@@ -72,14 +92,26 @@ class Group:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # columns from a reward's `log_extra`
 
 
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """All that the update knows of a completion. It is plain data, with one entry a token in each list."""
+
+    prompt_key: Serial
+    ids: list[int]
+    loss_mask: list[bool]
+    sampler_logprobs: list[float]
+    advantages: list[float]
+    policy_version: int  # the steps that the weights had taken when they drew it
+
+
 @dataclass(slots=True, eq=False)
 class Sample:
-    """A completion to train on. Tensors have one entry for each token with loss."""
+    """A trajectory beside its prompt, while it is trained on. Tensors have one entry for each target."""
 
     prompt: Prompt
     ids: list[int]
-    scored: list[int]  # indices into `ids` of the tokens with loss
-    advantage: float = 0.0
+    targets: list[int]  # indices into `ids` of the tokens with loss
+    advantages: Tensor | None = None
     sampler_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None

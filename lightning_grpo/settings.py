@@ -1,7 +1,7 @@
 """Settings that change time and memory, never the gradient."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self
 
 from lightning_grpo.errors import require_choice, require_counts
 
@@ -35,7 +35,7 @@ class Paths:
     """Which code computes the log-probs. "auto" takes the fastest that passes its start-up check.
 
     Args:
-        layout: "shared" (one row), "cached" (the prompt through a cache) or "padded" (the prompt repeated).
+        layout: "shared" (one packed sequence), "cached" (the prompt through a cache) or "padded" (the prompt repeated).
         head: "fused" (tiles of the weight), "module" (the head called on chunks) or "logits" (the model's own).
         compile_head: Fuse the work on a tile with torch.compile. None means on CUDA only.
         compile_layers: Compile the model's layers for the update.
@@ -51,9 +51,9 @@ class Paths:
         require_choice("paths.head", self.head, ("auto", "fused", "module", "logits"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sizes:
-    """The sizes in force, gathered from the module, the rollout and the callbacks."""
+    """The sizes in force. `Network.resize` is the one way to change them."""
 
     micro_batch_tokens: int = 2048
     head_tile: tuple[int, int] = (1024, 2048)
@@ -65,25 +65,21 @@ class Sizes:
     gradient_checkpointing: bool = False
     offload_activations: bool = False
     mlp_slice_tokens: int | None = None
-    chosen_by_user: set[str] = field(default_factory=set)
+    chosen_by_user: frozenset[str] = frozenset()
 
     @property
     def recomputes(self) -> bool:
         """Whether layers are checkpointed, which offloading implies."""
         return self.gradient_checkpointing or self.offload_activations
 
-    def pin(self, **settings: Any) -> None:
-        """Take the user's settings; None is no setting."""
-        for name, value in settings.items():
-            if value is not None:
-                setattr(self, name, value)
-                self.chosen_by_user.add(name)
+    def pinned(self, **settings: Any) -> Self:
+        """With the user's settings; None is no setting."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        return replace(self, **given, chosen_by_user=self.chosen_by_user.union(given))
 
-    def suggest(self, **settings: Any) -> None:
-        """Take these settings wherever the user chose none."""
-        for name, value in settings.items():
-            if name not in self.chosen_by_user:
-                setattr(self, name, value)
+    def suggested(self, **settings: Any) -> Self:
+        """With these settings wherever the user chose none."""
+        return replace(self, **{name: value for name, value in settings.items() if name not in self.chosen_by_user})
 
     def values(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "chosen_by_user"}

@@ -1,14 +1,21 @@
 import ast
 import importlib
 import inspect
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
-from lightning_grpo import GRPOModule, cli
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from lightning_grpo import Environment, GRPOLoss, GRPOModule, Tokens, cli
+from lightning_grpo.rollout import Rollout
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["lightning_grpo", "lightning_grpo.callbacks", "lightning_grpo.rewards", "lightning_grpo.rollout"]
-ORDER = "errors messages ranks records ops objective policy data rewards rollout "
-    "memory reporting training module callbacks cli"
+OVERRIDDEN = [Rollout, Environment, GRPOLoss, Tokens]
 
 
 def public_api():
@@ -16,6 +23,12 @@ def public_api():
     modules = map(importlib.import_module, PUBLIC)
     items = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     items |= {"GRPOModule.save_pretrained": GRPOModule.save_pretrained, "lightning-grpo export": cli.export}
+    items |= {
+        f"{kind.__name__}.{name}": method
+        for kind in OVERRIDDEN
+        for name, method in vars(kind).items()
+        if inspect.isfunction(method) and (name == "__call__" or not name.startswith("_"))
+    }
     for name, item in items.items():
         yield name
         if not (inspect.isclass(item) and issubclass(item, Exception)):
@@ -29,14 +42,14 @@ def test_public_names_and_arguments_stay():
     assert set(public_api()) == set((ROOT / "tests" / "public_api.txt").read_text().splitlines())
 
 
-def test_imports_go_one_way():
-    rank = {name: place for place, name in enumerate(ORDER.split())}
+def test_every_import_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = chain(project["dependencies"], *(v for k, v in project["optional-dependencies"].items() if k != "dev"))
+    declared = {canonicalize_name(Requirement(line).name) for line in required}
+    providers = packages_distributions()
     for path in (ROOT / "lightning_grpo").rglob("*.py"):
-        own = path.relative_to(ROOT / "lightning_grpo").parts[0].removesuffix(".py")
-        statements = [
-            node for node in ast.parse(path.read_text()).body if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        for node in statements if own in rank else ():
-            package, *inner = (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).split(".")
-            assert package != "lightning_grpo" or rank[inner[0]] <= rank[own], (path, node.module)
-            assert package != "lightning" or own not in ("policy", "objective"), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).split(".")[0]
+                if name not in sys.stdlib_module_names and name != "lightning_grpo":
+                    assert declared & set(map(canonicalize_name, providers.get(name, [name]))), (path, name)

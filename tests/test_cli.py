@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -82,6 +83,16 @@ def test_fit_resume_and_validate(config):
     resumed = cli.run(["fit", config, checkpoint, "--trainer.max_steps=3", "--model.sampling.num_generations=3"])
     assert resumed.trainer.global_step == 3 and len(resumed.model.groups[0].completions) == 3
     assert torch.load(resumed.trainer.checkpoint_callback.best_model_path, weights_only=True)["global_step"] == 3
+
+
+def test_a_config_that_the_first_release_saved_runs_unchanged(config):
+    saved = Path(__file__).parent / "training" / "format_1"
+    shutil.copytree(saved / "model", "model")
+    Path("job.py").write_text((saved / "job.py").read_text())
+    Path("rows.jsonl").write_text("".join(f'{{"prompt": "w1{n} w20", "answer": "{n}"}}\n' for n in range(5)))
+    command = cli.run(["fit", f"--config={saved / 'config.yaml'}"])
+    assert command.trainer.global_step == 2 and command.model.sizes.gradient_checkpointing
+    assert {"train/kl", "train/episode/turns", "val/rewards/regex_match"} <= command.trainer.callback_metrics.keys()
 
 
 def test_the_printed_config_runs(config, capsys):

@@ -14,15 +14,16 @@ from lightning_grpo.model.dtypes import in_float32
 from lightning_grpo.model.savings import wrapped
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.policy import Policy
+from lightning_grpo.training.contracts import GRPOCallback
 
 
-class DtypeAlignment(L.Callback):
+class DtypeAlignment(GRPOCallback):
     """Under fp16, finds the blocks that overflow and runs them in float32. It can also keep the head in float32.
 
     The module itself keeps trainable weights and rotary frequencies in float32, and casts the inputs that meet them.
 
     Args:
-        float32_head: Compute the head's products in float32, under any precision.
+        float32_head: Compute the head's matmuls in float32, under any precision.
     """
 
     def __init__(self, float32_head: bool = False) -> None:
@@ -32,15 +33,8 @@ class DtypeAlignment(L.Callback):
         self._peaks: dict[str, Tensor] = {}  # in the order in which the blocks run
         self._undo = ExitStack()
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        pl_module.before_checks.append(self._install)
-        pl_module.recovery.for_overflow.append(self._widen_culprit)
-        self._undo.callback(pl_module.before_checks.remove, self._install)
-        self._undo.callback(pl_module.recovery.for_overflow.remove, self._widen_culprit)
-
-    def _install(self, policy: Policy) -> None:
+    def before_checks(self, policy: Policy) -> None:
         network = policy.network
-        self._undo.enter_context(shadow(policy, float32_head=self.float32_head))
         if network.autocast != torch.float16:
             return
         children = {child for layer in network.layers for child in layer.children()}
@@ -64,7 +58,7 @@ class DtypeAlignment(L.Callback):
             if "compute_dtype" in vars(module):  # a 4-bit layer would narrow its input again
                 self._undo.enter_context(shadow(module, compute_dtype=torch.float32, compute_type_is_set=True))
 
-    def _widen_culprit(self, phase: str) -> bool:
+    def on_overflow(self, phase: str) -> bool:
         peaks, self._peaks = {name: float(peak) for name, peak in self._peaks.items()}, {}
         names, broken = list(peaks), [name for name, peak in peaks.items() if not math.isfinite(peak)]
         if not broken:

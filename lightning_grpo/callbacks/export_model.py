@@ -33,7 +33,7 @@ class ExportModel(L.Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(dirpath=str(self.dirpath))
+        return f"ExportModel({self.dirpath})"
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
         self.folder = Path(self.dirpath or Path(trainer.log_dir or "", "export"))

@@ -1,8 +1,7 @@
 """Fits the batch and chunk sizes to the memory that is free."""
 
 import json
-from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -14,6 +13,7 @@ from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.settings import Sizes
 from lightning_grpo.training.sizing import Sizing, in_words, workload
 
 
@@ -32,27 +32,20 @@ class MemoryAutotune(Sizing):
         require(0 <= headroom < 1, f"headroom={headroom} must be at least 0 and below 1.")
         self.budget_gib, self.headroom = budget_gib, headroom
         super().__init__()
-        self._undo = ExitStack()
-
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        remedy = partial(self._shrink, pl_module)
-        pl_module.recovery.for_memory.append(remedy)
-        self._undo.callback(pl_module.recovery.for_memory.remove, remedy)
-        super().setup(trainer, pl_module, stage)
 
     def room(self, free: float, kept: float, headroom: float) -> float:
         return free * (1 - headroom) - kept
 
-    def tune_tower(self, module: GRPOModule, room: float) -> None:
-        if shown := next((prompt for prompt in module.known_prompts if prompt.pictures is not None), None):
-            tuning.tune_tower(module.loaded_policy(), shown, room)
+    def tune_tower(self, module: GRPOModule, sizes: Sizes, room: float) -> Sizes:
+        shown = next((prompt for prompt in module.prepare().known_prompts if prompt.images is not None), None)
+        return sizes if shown is None else tuning.tune_tower(module.loaded_policy(), sizes, shown, room)
 
-    def tune_update(self, module: GRPOModule, work: plan.Workload, room: float) -> tuple[float, float]:
+    def tune_update(self, module: GRPOModule, sizes: Sizes, work: plan.Workload, room: float) -> tuning.TunedUpdate:
         host_room = min(module.ranks.gather(free_bytes(torch.device("cpu"), module.trainer.num_devices)))
-        return tuning.tune_update(module.loaded_policy(), module.ranks, work, room, host_room * (1 - self.headroom))
+        return tuning.tune_update(module.loaded_policy(), sizes, work, room, host_room * (1 - self.headroom))
 
-    def report(self, trainer: L.Trainer, module: GRPOModule, forecast: plan.Forecast) -> None:
-        super().report(trainer, module, forecast)
+    def adopt(self, trainer: L.Trainer, module: GRPOModule, forecast: plan.Forecast) -> None:
+        super().adopt(trainer, module, forecast)
         work, needed, free = forecast.work, in_words(forecast.needed), in_words(forecast.free)
         kept = f"{in_words(forecast.kept)} of it for gradients and optimizer state"
         if forecast.needed > forecast.free:
@@ -64,40 +57,31 @@ class MemoryAutotune(Sizing):
                 "or bf16; shard with FSDP2."
             )
         if trainer.is_global_zero:
-            token = (
-                "" if forecast.per_token is None else f"a token costs {in_words(forecast.per_token)} in the update; "
-            )
-            log.info(
-                "MemoryAutotune: %s free, %s; %spredicted peak %s.\n%s", free, kept, token, needed, as_yaml(module)
-            )
+            token = f"a token costs {in_words(forecast.per_token)} in the update; " if forecast.per_token else ""
+            log.info("MemoryAutotune: %s free, %s; %spredicted peak %s.\n%s", free, kept, token, needed, _yaml(module))
 
-    def _shrink(self, module: GRPOModule, phase: str) -> bool:
+    def on_out_of_memory(self, phase: str) -> bool:
         if phase == "start-up":
             return False
+        module, policy = self._module, self._module.loaded_policy()
         work = workload(module.trainer, module, module.trainer.training)
         if phase != "generation" and module.groups:  # the lengths are known by now
             prompt = max(len(group.prompt.ids) for group in module.groups)
             longest = max(len(group.prompt.ids) + len(c.ids) for group in module.groups for c in group.completions)
             work = plan.Workload(prompt, longest - prompt, work.generations, work.prompts)
         host_room = free_bytes(torch.device("cpu"), module.trainer.num_devices)
-        if changes := plan.shrunk(module.loaded_policy().network, phase, work, host_room):
-            vars(module.sizes).update(changes)
-            module.loaded_policy().check_for(0)
+        if changes := plan.shrunk(policy.network, phase, work, host_room):
+            policy.network.resize(replace(module.sizes, **changes))
+            policy.check_slices(module.sizes)
             listed = ", ".join(f"{name}={value}" for name, value in changes.items())
             log.warning("Out of memory in %s. Trying again with %s.", phase, listed)
         return bool(changes)
-
-    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self._undo.close()
-
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
-        self._undo.close()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict["sizes"]
 
 
-def as_yaml(module: GRPOModule) -> str:
+def _yaml(module: GRPOModule) -> str:
     """The sizes in force, as settings for a config file."""
     values, pinned = module.sizes.values(), module.sizes.chosen_by_user
 

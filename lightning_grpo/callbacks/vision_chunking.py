@@ -1,15 +1,13 @@
 """Bounds the vision tower's memory."""
 
-from typing import Any
-
-import lightning as L
-
 from lightning_grpo.errors import require_counts
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.training.contracts import GRPOCallback
 
 DEFAULT_PIXELS = 1024 * 1024
 
 
-class VisionChunking(L.Callback):
+class VisionChunking(GRPOCallback):
     """Sends a prompt's images through the tower in chunks, forward and backward.
 
     Args:
@@ -21,7 +19,6 @@ class VisionChunking(L.Callback):
         require_counts(max_pixels=max_pixels)
         self.max_pixels = max_pixels
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        sizes = pl_module.sizes
-        sizes.pin(vision_pixels=self.max_pixels)
-        sizes.suggest(vision_pixels=sizes.vision_pixels or DEFAULT_PIXELS)
+    def before_checks(self, policy: Policy) -> None:
+        sizes = policy.network.sizes.pinned(vision_pixels=self.max_pixels)
+        policy.network.resize(sizes.suggested(vision_pixels=sizes.vision_pixels or DEFAULT_PIXELS))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_config
 
+from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import require
 from lightning_grpo.model.anatomy import transformer_of
 from lightning_grpo.model.dtypes import is_quantised
-from lightning_grpo.model.loading import is_adapter
+from lightning_grpo.model.loading import ModelSource, is_adapter
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.sharded import whole
 
 KEY = "lightning_grpo"
 FORMAT = 1
@@ -40,11 +40,7 @@ def fingerprint(model: Any) -> dict[str, list[float]]:
     Under FSDP2 all ranks must call it.
     """
     frozen = [(name, p) for name, p in model.named_parameters() if not p.requires_grad and not is_quantised(p)]
-    picked = (
-        [frozen[0], *frozen[1 :: max(1, len(frozen) // 16)], *[item for item in frozen if item[1].ndim == 1][-4:]]
-        if frozen
-        else []
-    )
+    picked = [*frozen[:1], *frozen[1 :: max(1, len(frozen) // 16)], *[x for x in frozen if x[1].ndim == 1][-4:]]
     return {name: whole(p.detach()).flatten()[-8:].float().tolist() for name, p in picked}
 
 
@@ -61,15 +57,9 @@ def identity(policy: Policy) -> dict[str, Any]:
 
 
 def header(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    require(
-        KEY in checkpoint,
-        "This checkpoint was not written by lightning_grpo. To start from a model, pass it as model=.",
-    )
+    require(KEY in checkpoint, "This checkpoint is not lightning_grpo's. To start from a model, pass it as model=.")
     found = checkpoint[KEY]["format"]
-    require(
-        found <= FORMAT,
-        f"This checkpoint has format {found}, and this release reads up to {FORMAT}. Upgrade lightning_grpo.",
-    )
+    require(found <= FORMAT, f"This checkpoint has format {found}, and this release reads up to {FORMAT}. Upgrade.")
     return checkpoint[KEY]
 
 
@@ -96,40 +86,28 @@ def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
         refuse_unless(torch.allclose(saved, now, rtol=2**-7, atol=1e-6), f"the frozen weight {name} differs")
     if "state_dict" in checkpoint:
         missing = [name for name in ours["trainable"] if PREFIX + name not in checkpoint["state_dict"]]
-        require(
-            not missing, f"The checkpoint lacks {len(missing)} trained weights, such as {missing[:1]}. Use another."
-        )
+        require(not missing, f"The checkpoint lacks {len(missing)} trained weights, as {missing[:1]}. Use another.")
 
 
 def drop_frozen(state: dict[str, Any], prefix: str, policy: Policy) -> None:
     """With an adapter, the base model comes from its own files."""
     if isinstance(policy.model, PeftModel):
-        kept = {
-            prefix + PREFIX + name
-            for name, p in policy.model.named_parameters(remove_duplicate=False)
-            if p.requires_grad
-        }
+        weights = policy.model.named_parameters(remove_duplicate=False)
+        kept = {prefix + PREFIX + name for name, weight in weights if weight.requires_grad}
         for key in [key for key in state if key.startswith(prefix + PREFIX) and key not in kept]:
             del state[key]
 
 
-def recipe(source: Any, processor: Any, model_kwargs: dict[str, Any], train_vision: bool | None) -> dict[str, Any]:
+def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
     """How to build the model again. It holds no access token."""
-    named = isinstance(source, str | PathLike)
-    base = None if named else transformer_of(source)
-    options = {name: value for name, value in model_kwargs.items() if name not in ("token", "device_map")}
+    base = transformer_of(source.model) if source.name is None else None
+    options = {name: value for name, value in source.options.items() if name not in ("token", "device_map")}
     if base is not None and getattr(base.config, "quantization_config", None):
         options["quantization_config"] = base.config.quantization_config
-    model = str(source) if base is None else str(base.name_or_path)
+    model = source.name if base is None else str(base.name_or_path)
     name = processor if isinstance(processor, str) else getattr(processor, "tokenizer", processor).name_or_path
-    return plain(
-        {
-            "model": model,
-            "processor": None if name == model else name or None,
-            "model_kwargs": options,
-            "train_vision": train_vision,
-        }
-    )
+    name = None if name == model else name or None
+    return plain({"model": model, "processor": name, "model_kwargs": options, "train_vision": source.train_vision})
 
 
 def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -142,9 +120,7 @@ def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[
         arguments["model_kwargs"] = arguments["model_kwargs"] | {"trust_remote_code": None}
     arguments |= given
     model, adapter = arguments["model"], saved["identity"]["adapter"]
-    require(
-        model != "", "The checkpoint's model was passed in loaded and has no name. Give its name or folder as model."
-    )
+    require(model != "", "The checkpoint's model was passed in loaded and has no name. Give its folder as model.")
     has_adapter = isinstance(model, PeftModel) or (
         isinstance(model, str | PathLike) and is_adapter(str(model), arguments["model_kwargs"])
     )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,10 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch.distributed.checkpoint import FileSystemReader
-from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
-from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from lightning_grpo.distributed.sharding import shaped_like
 from lightning_grpo.errors import require
-from lightning_grpo.policy.sharded import shaped_like
 
 _METADATA = "meta.pt"  # what Lightning writes beside the shards
 
@@ -31,15 +30,15 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _commit(draft: Path, path: Path) -> None:
-    for file in draft.iterdir() if draft.is_dir() else [draft]:
+def _commit(temporary: Path, path: Path) -> None:
+    for file in temporary.iterdir() if temporary.is_dir() else [temporary]:
         with file.open("rb+") as handle:
             os.fsync(handle.fileno())
     old = _aside(path, "old")
-    if path.exists() and (draft.is_dir() or path.is_dir()):  # a folder cannot be replaced in one step
+    if path.exists() and (temporary.is_dir() or path.is_dir()):  # a folder cannot be replaced in one step
         _remove(old)
         path.rename(old)
-    draft.replace(path)
+    temporary.replace(path)
     _remove(old)
 
 
@@ -61,8 +60,10 @@ def read_checkpoint(path: Any, weights: bool = True) -> dict[str, Any]:
     require((path / _METADATA).is_file(), f"{path} is a folder but no sharded checkpoint. An export goes in as model=.")
     checkpoint = torch.load(path / _METADATA, map_location="cpu", weights_only=True)
     if weights:
-        joined: dict[str, Any] = {}
-        _load_state_dict(joined, FileSystemReader(path), planner=_EmptyStateDictLoadPlanner(), no_dist=True)
+        with tempfile.TemporaryFile() as file:
+            dcp_to_torch_save(path, file)  # type: ignore[arg-type]
+            file.seek(0)
+            joined = torch.load(file, weights_only=True)
         checkpoint["state_dict"] = joined["state_dict"]
         if "optimizer_0" in joined:
             checkpoint["optimizer_states"] = [_by_index(joined["optimizer_0"])]
@@ -88,14 +89,14 @@ def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, **optio
     path = Path(strategy.broadcast(str(filepath)))
     replaceable = not path.is_dir() or (path / _METADATA).is_file() or not any(path.iterdir())
     require(replaceable, f"{path} is a folder with other files in it. Save the checkpoint under a name of its own.")
-    draft = _aside(path, "partial")
+    temporary = _aside(path, "partial")
     if strategy.is_global_zero:
-        _remove(draft)
+        _remove(temporary)
     strategy.barrier()
-    save(draft)
+    save(temporary)
     strategy.barrier()
     if strategy.is_global_zero:
-        _commit(draft, path)
+        _commit(temporary, path)
 
 
 def _load_into_shards(strategy: Strategy, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.errors import DataError
-from lightning_grpo.records import Messages, Pictures, Prompt, Row
+from lightning_grpo.records import ImageInputs, Messages, Prompt, Row
 
 
-def _is_picture(part: dict[str, Any]) -> bool:
+def _is_image(part: dict[str, Any]) -> bool:
     return part.get("type") in ("image", "image_url")
 
 
@@ -49,7 +49,7 @@ class PromptEncoder:
             raise DataError(f"{row.where}: the prompt has broken characters (lone surrogates). Retype it.") from error
         if not ids:
             raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
-        prompt = self._with_pictures(row, text, special, ids) if row.images else Prompt(row, ids)
+        prompt = self._with_images(row, text, special, ids) if row.images else Prompt(row, ids)
         return self._within_limit(prompt, max_new_tokens)
 
     def text(self, row: Row) -> str:
@@ -93,14 +93,14 @@ class PromptEncoder:
 
         def parts(content: Any) -> list[dict[str, Any]]:
             if not isinstance(content, str):
-                return [{"type": "image"} if _is_picture(part) else part for part in content]
+                return [{"type": "image"} if _is_image(part) else part for part in content]
             pieces = content.split("<image>") if images else [content]
             both = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
             return [part for part in both if part.get("text") != ""] or both
 
         messages = [message | {"content": parts(message.get("content", ""))} for message in messages]
         every = [part for message in messages for part in message["content"]]
-        if images and not any(_is_picture(part) or self.image_token in part.get("text", "") for part in every):
+        if images and not any(_is_image(part) or self.image_token in part.get("text", "") for part in every):
             first = next((message for message in messages if message["role"] == "user"), messages[0])
             first["content"] = [*[{"type": "image"}] * images, *first["content"]]
         return messages
@@ -119,19 +119,17 @@ class PromptEncoder:
     def _pixels(self, row: Row, indices: Sequence[int]) -> dict[str, Tensor]:
         return self._process(row, self.placeholder * len(indices), indices, special=False)[1]
 
-    def _with_pictures(self, row: Row, text: str, special: bool, unexpanded: list[int]) -> Prompt:
+    def _with_images(self, row: Row, text: str, special: bool, unexpanded: list[int]) -> Prompt:
         by_token, by_image = self._process(row, text, range(len(row.images)), special)
         ids = by_token.pop("input_ids").tolist()
         geometry = {k: v for k, v in by_image.items() if not k.startswith("pixel") and not torch.is_floating_point(v)}
-        return Prompt(row, ids, Pictures(partial(self._pixels, row), by_token, geometry, unexpanded))
+        return Prompt(row, ids, ImageInputs(partial(self._pixels, row), by_token, geometry, unexpanded))
 
     def _within_limit(self, prompt: Prompt, max_new_tokens: int) -> Prompt | None:
         row, length = prompt.row, len(prompt.ids)
         limits = []
-        if row.format.max_prompt_length is not None:
-            limits.append(
-                (row.format.max_prompt_length, f"max_prompt_length={row.format.max_prompt_length}. Raise that")
-            )
+        if (most := row.format.max_prompt_length) is not None:
+            limits.append((most, f"max_prompt_length={most}. Raise that"))
         if self.context is not None:
             room = f"the model's context of {self.context} less max_new_tokens={max_new_tokens}. Lower max_new_tokens"
             limits.append((self.context - max_new_tokens, room))
@@ -141,10 +139,10 @@ class PromptEncoder:
         if row.format.long_prompts == "skip" and limit > 0:
             warnings.warn(f"Prompts of over {limit} tokens are skipped, as long_prompts asks.", stacklevel=1)
             return None
-        if row.format.long_prompts == "truncate" and prompt.pictures is None and limit > 1:
+        if row.format.long_prompts == "truncate" and prompt.images is None and limit > 1:
             start = prompt.ids[:1] if prompt.ids[0] == self.tokenizer.bos_token_id else []
             return Prompt(row, start + prompt.ids[len(start) - limit :])
-        choices = '"skip" (images are never cut)' if prompt.pictures else '"skip" or "truncate"'
+        choices = '"skip" (images are never cut)' if prompt.images else '"skip" or "truncate"'
         raise DataError(
             f"{row.where}: the prompt is too long. It has {length} tokens, more than {why}, shorten the prompt, "
             f"or set long_prompts to {choices}."

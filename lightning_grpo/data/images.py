@@ -1,4 +1,4 @@
-"""Opens pictures so that they look to the model as they do to a person."""
+"""Opens images so that they look to the model as they do to a person."""
 
 import io
 import warnings
@@ -29,7 +29,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 @dataclass(frozen=True, slots=True)
 class ImageSource:
-    """A PIL image, a path, bytes or a cell of a `datasets` Image column. Calling it gives the picture in RGB."""
+    """A PIL image, a path, bytes or a cell of a `datasets` Image column. Calling it gives the image in RGB."""
 
     value: Any
     where: str
@@ -49,7 +49,7 @@ class ImageSource:
         if not isinstance(value, str | PathLike):
             raise DataError(f"{self.where}: an image is a {type(value).__name__}. Give a path, bytes or a PIL image.")
         if "://" in str(value):
-            raise DataError(f"{self.where}: {value} is a URL. Download the picture and give its path.")
+            raise DataError(f"{self.where}: {value} is a URL. Download the image and give its path.")
         path = self.folder / Path(value).expanduser()
         if not path.is_file():
             path = self.folder / str(value).strip().replace("\\", "/")  # as typed on Windows
@@ -63,7 +63,7 @@ class ImageSource:
 
     @contextmanager
     def opened(self) -> Iterator[Image.Image]:
-        """The picture with its size checked, before any pixel is decoded."""
+        """The image with its size checked, before any pixel is decoded."""
         try:
             if isinstance(self.value, Image.Image):
                 yield self._within_limit(self.value)
@@ -75,7 +75,7 @@ class ImageSource:
             raise DataError(f"{self.where}: an image is far past max_image_pixels. Scale it down. {error}") from error
         except (OSError, SyntaxError) as error:
             name = self.value if isinstance(self.value, str | PathLike) else "an image"
-            raise DataError(f"{self.where}: {name} is broken or not a picture ({error}). Replace it.") from error
+            raise DataError(f"{self.where}: {name} is broken or not an image ({error}). Replace it.") from error
 
     def _within_limit(self, image: Image.Image) -> Image.Image:
         if image.width * image.height > self.max_pixels:

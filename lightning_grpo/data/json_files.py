@@ -53,9 +53,8 @@ def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             text, at, ended = text[at:] + block, 0, not block
             continue
         if not isinstance(value, dict):
-            raise DataError(
-                f'{name}, line {line} is a {type(value).__name__}. Write rows as objects: {{"prompt": ...}}.'
-            )
+            kind = type(value).__name__
+            raise DataError(f'{name}, line {line} is a {kind}. Write rows as objects: {{"prompt": ...}}.')
         if end - at > MAX_ROW_CHARACTERS:
             raise too_large(name, line)
         if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _too_deep(value):

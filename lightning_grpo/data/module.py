@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import lightning as L
 import numpy as np
-import torch
 
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
 from lightning_grpo.data.rows import RowMaker
@@ -38,7 +37,7 @@ class PromptDataModule(L.LightningDataModule):
         val_split: Likewise for `val`; by default "validation" or else "test".
         dataset_kwargs: For `datasets.load_dataset`, such as name, revision or streaming.
         encoding: Of text files, where it cannot be detected.
-        max_image_pixels: A larger picture is refused before it is decoded.
+        max_image_pixels: A larger image is refused before it is decoded.
         seed: Of the shuffle; by default torch's.
     """
 
@@ -94,9 +93,7 @@ class PromptDataModule(L.LightningDataModule):
         if stage == "fit" or self.val_size is not None:
             if "train" not in self.feeds:
                 self._open_train()
-            self.feeds["train"].seek(
-                self._ranks.gather(torch.initial_seed())[0] if self.seed is None else self.seed, 0, 0
-            )
+            self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
 
     def _open(self, source: Any, role: str) -> Table | Stream:
         return open_source(source, role, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)
@@ -111,16 +108,12 @@ class PromptDataModule(L.LightningDataModule):
         if size is None:
             self.feeds["train"] = self._feed(source, self.shuffle)
         elif isinstance(source, Stream):
-            require(
-                isinstance(size, int) and size > 0, "A stream has no known length. Give val_size as a count of rows."
-            )
+            require(isinstance(size, int) and size > 0, "A stream has no known length. Give val_size as a count.")
             self.feeds["val"] = self._feed(Stream(source.name, source.dataset.take(size)), shuffle=False)
             self.feeds["train"] = self._feed(Stream(source.name, source.dataset.skip(size)), self.shuffle)
         else:
             held = math.ceil(size * source.count) if size < 1 else int(size)
-            require(
-                0 < held < source.count, f"val_size={size} leaves no rows on one side of {source.count}. Change it."
-            )
+            require(0 < held < source.count, f"val_size={size} leaves no rows on one side of {source.count}.")
             order: Any = np.random.RandomState(0).permutation(source.count)  # the same rows in every run
             self.feeds["val"] = TableFeed(source, self.maker, False, np.sort(order[:held]))  # type: ignore[arg-type]
             self.feeds["train"] = TableFeed(source, self.maker, self.shuffle, np.sort(order[held:]))  # type: ignore[arg-type]
@@ -151,9 +144,7 @@ class PromptDataModule(L.LightningDataModule):
         if state_dict["rows"] == (rows := self.state_dict()["rows"]):
             self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"], state_dict["offset"])
         else:
-            warnings.warn(
-                f"The data had {state_dict['rows']} rows and has {rows} now, so a new pass begins.", stacklevel=1
-            )
+            warnings.warn(f"The data had {state_dict['rows']} rows, now {rows}, so a new pass begins.", stacklevel=1)
             self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"] + 1, 0)
 
     def realign_epoch(self, checkpoint: dict[str, Any]) -> None:

@@ -90,15 +90,14 @@ class RowMaker:
 
     def parts(self, record: Record, where: str, folder: Path) -> tuple[str | Messages, list[ImageSource], int]:
         """The prompt as the file has it, its images, and a rough size by which to find the longest rows."""
-        given = (
-            _cell(record, self.prompt_column, where) if self.prompt_template is None else self._filled(record, where)
-        )
+        templated = self.prompt_template is not None
+        given = self._filled(record, where) if templated else _cell(record, self.prompt_column, where)
         values = []
         for name, cell in record.items():
             if fold(name) in ("image", "images"):
                 values += [v for v in (cell if isinstance(cell, list | tuple) else [cell]) if v is not None and v != ""]
         prompt = given if isinstance(given, str) else _checked_messages([] if given is None else given, where)
-        if not isinstance(prompt, str) and not values:  # pictures may also stand inside the messages
+        if not isinstance(prompt, str) and not values:  # images may also stand inside the messages
             parts = (part for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
             values = [part[key] for part in parts for key in ("image", "path", "url") if key in part]
         text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))

@@ -105,12 +105,11 @@ def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits
     if isinstance(dataset, Mapping):
         split = next((split for split in splits if split in dataset), None)
         if split is None:
-            raise DataError(
-                f"{name} has no split {splits[0]!r} (it has: {', '.join(dataset)}). Set train_split or val_split."
-            )
+            has = ", ".join(dataset)
+            raise DataError(f"{name} has no split {splits[0]!r} (it has: {has}). Set train_split or val_split.")
         dataset = dataset[split]
     streamed = isinstance(dataset, datasets.IterableDataset)
-    if streamed or dataset.format["type"] != "custom":  # a user's transform expects decoded pictures
+    if streamed or dataset.format["type"] != "custom":  # a user's transform expects decoded images
         for column, feature in (dataset.features or {}).items():
             if _undecoded(feature) != feature:
                 dataset = dataset.cast_column(column, _undecoded(feature))

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, product
 from typing import TextIO
 
 from lightning_grpo.data.rows import fold, missing_column
@@ -16,27 +16,21 @@ def _find_header(top: list[str], name: str, needed: Collection[str], delimiters:
     """The line of the header, counted from 0, and its delimiter. A title may stand above it."""
     wanted = {fold(column) for column in needed}
     readings = [
-        (
-            index,
-            delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
-        )
-        for index, line in enumerate(top)
-        for delimiter in delimiters
+        (index, delimiter, cells)
+        for (index, line), delimiter in product(enumerate(top), delimiters)
+        if any(cells := [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])])
+        and not line.lower().startswith("sep=")
     ]
-    readings = [reading for reading in readings if any(reading[2]) and not top[reading[0]].lower().startswith("sep=")]
     if not readings:
         raise DataError(f"{name} is empty. It needs a header and at least one row.")
     found = [reading for reading in readings if wanted <= set(map(fold, reading[2]))]
     # The widest reading wins, then the first: a title may be the one word "Prompt".
     _, delimiter, cells = max(found or readings[: 5 * len(delimiters)], key=lambda reading: sum(map(bool, reading[2])))
     if not found:
-        raise missing_column(
-            name, next(c for c in needed if fold(c) not in map(fold, cells)), list(filter(None, cells))
-        )
-    return min(
-        i for i, d, c in found if d == delimiter and sum(map(bool, c)) >= min(2, sum(map(bool, cells)))
-    ), delimiter
+        missing = next(column for column in needed if fold(column) not in map(fold, cells))
+        raise missing_column(name, missing, list(filter(None, cells)))
+    least = min(2, sum(map(bool, cells)))
+    return min(i for i, d, c in found if d == delimiter and sum(map(bool, c)) >= least), delimiter
 
 
 def read_table(

@@ -42,6 +42,10 @@ class Ranks:
             dist.all_reduce(value, dist.ReduceOp.MAX, _host_group())
         return int(value)
 
+    def seed(self, given: int | None) -> int:
+        """By default torch's, as rank 0 has it."""
+        return self.gather(torch.initial_seed())[0] if given is None else given
+
     def wait(self) -> None:
         """After work of unequal length, so that no collective of the devices has to wait for it."""
         self.most(0)

@@ -22,14 +22,10 @@ def check_strategy(trainer: L.Trainer) -> None:
         flat = strategy.device_mesh["tensor_parallel"].size() == 1
         require(flat, f"Tensor parallelism is not supported: ranks need prompts of their own. Use {_FSDP2}.")
     elif isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy):
-        require(
-            not strategy._ddp_kwargs.get("static_graph"), "DDP's static_graph is not supported. Use strategy='ddp'."
-        )
+        require(not strategy._ddp_kwargs.get("static_graph"), "static_graph is not supported. Use strategy='ddp'.")
     else:
         single = isinstance(strategy, SingleDeviceStrategy) and strategy.root_device.type != "xla"
-        require(
-            single, f"{type(strategy).__name__} is not supported. Use strategy='ddp', or to shard the model {_FSDP2}."
-        )
+        require(single, f"{type(strategy).__name__} is not supported. Use strategy='ddp', or to shard {_FSDP2}.")
 
 
 class FailureWatch(L.Callback):
@@ -41,7 +37,7 @@ class FailureWatch(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._over = threading.Event()
         if trainer.world_size > 1:
-            self._store = dist.distributed_c10d._get_default_store()
+            self._store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
             self._key = trainer.strategy.broadcast(f"lightning_grpo/failure/{time.time_ns()}")
             threading.Thread(target=self._watch, args=(trainer.global_rank,), daemon=True).start()
 
@@ -63,9 +59,8 @@ class FailureWatch(L.Callback):
             return
         self._over.set()
         if self._cause() is None:
-            self._store.set(
-                self._key, f"Rank {trainer.global_rank} failed with {type(exception).__name__}: {exception}"
-            )
+            cause = f"{type(exception).__name__}: {exception}"
+            self._store.set(self._key, f"Rank {trainer.global_rank} failed with {cause}")
             time.sleep(3 * _POLL)  # the store may live in this process
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:

@@ -17,8 +17,7 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.episodes.tools import ToolCall, parse_tool_calls, start
 from lightning_grpo.errors import Blame, DataError, RewardError, require, require_counts
-from lightning_grpo.records import Completion, Group, Messages, Prompt, Row
-from lightning_grpo.rollout.base import Request
+from lightning_grpo.records import Completion, Group, Messages, Prompt, Request, Row
 
 _MARK = "lightning-grpo-message-mark"
 
@@ -51,6 +50,14 @@ class _Episode:
     completion: Completion
     over: bool = False
     faults: Counter[str] = field(default_factory=Counter)
+
+    @staticmethod
+    def new(prompt: Prompt, seed: int, world: Environment | None) -> "_Episode":
+        return _Episode(prompt, seed, Completion([], [], False, turns=[], environment=world))
+
+    def request(self, turn: int, budget: int) -> Request:
+        ids = self.completion.ids
+        return Request(self.prompt, [hash((self.seed, turn)) % 2**31], budget - len(ids), list(ids))
 
 
 class Episodes:
@@ -134,13 +141,7 @@ class Episodes:
         count: Callable[[str, float], None],
     ) -> list[Group]:
         deadline = time.monotonic() + (self.timeout or float("inf"))
-        groups = [
-            [
-                _Episode(r.prompt, seed, Completion([], [], False, turns=[], environment=w))
-                for seed, w in zip(r.seeds, some, strict=True)
-            ]
-            for r, some in zip(requests, worlds, strict=True)
-        ]
+        groups = [list(map(partial(_Episode.new, r.prompt), r.seeds, w)) for r, w in zip(requests, worlds, strict=True)]
         live = everyone = [episode for group in groups for episode in group]
         budget = max((request.max_new_tokens for request in requests), default=0)
         for turn in range(1, self.max_turns + 1):
@@ -153,12 +154,7 @@ class Episodes:
                 self._append(episode, reply, encoder, 0 if last else budget)
             if not (live := [episode for episode in live if not episode.over]):
                 break
-            requests = [
-                Request(
-                    e.prompt, [hash((e.seed, turn)) % 2**31], budget - len(e.completion.ids), list(e.completion.ids)
-                )
-                for e in live
-            ]
+            requests = [episode.request(turn, budget) for episode in live]
         for episode in everyone:
             count("episode/turns", sum(message["role"] == "assistant" for message in episode.completion.turns or ()))
             for name in ("tool_calls", "malformed_calls", "tool_errors", "timeouts"):
@@ -243,9 +239,8 @@ class Episodes:
             return tokenizer("".join(f"\n{m['content']}\n" for m in reply), add_special_tokens=False)["input_ids"]
         # A stand-in for the message: templates rewrite earlier turns, by dropping their reasoning for one.
         before = row.prompt[:-1] if row.prompt[-1]["role"] == "assistant" else row.prompt
-        _, found, text = encoder.render(row, [*before, {"role": "assistant", "content": _MARK}, *reply]).partition(
-            _MARK
-        )
+        messages = [*before, {"role": "assistant", "content": _MARK}, *reply]
+        _, found, text = encoder.render(row, messages).partition(_MARK)
         if not found:
             raise DataError("This model's chat template drops earlier assistant messages, so it cannot take turns.")
         closing = tokenizer.decode(episode.completion.ids[-1:])

@@ -1,27 +1,25 @@
 """Measures on short made-up inputs what the model's work costs. No weight, gradient or random state changes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.memory.meter import Meter
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
+from lightning_grpo.model.probes import leaves_after, probe_run
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy import checks
 from lightning_grpo.policy.layouts import Layout, SharedLayout
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import MicroBatch, Prompt
 from lightning_grpo.rollout import RolloutContext
 from lightning_grpo.rollout.local.checks import forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.settings import Sizes
 
 PROBE_TILE = (64, 2048)
 PROBE_SLICE = 16
@@ -47,15 +45,14 @@ class UpdateCost:
 @dataclass(frozen=True)
 class GenerationCost:
     cache_per_token: float
-    state_per_row: float  # of recurrent layers
+    state_per_sequence: float  # of recurrent layers
     prefill_per_token: float
     fixed: float
 
 
-def load(network: Network, batch: MicroBatch, layout: Layout | None = None) -> np.ndarray:
+def load(network: Network, batch: MicroBatch, layout: Layout) -> np.ndarray:
     """What memory grows with: nothing, tokens, copies of keys, and attention's stored scores or else its mask."""
-    layout = layout or network.layout
-    entries = layout.scores(batch) if network.eager_attention else layout.masked(batch)
+    entries = layout.attention_entries(batch) if network.eager_attention else layout.masked(batch)
     return np.array([1, layout.tokens(batch), layout.copied_keys(batch, network.eager_attention), entries], dtype=float)
 
 
@@ -63,71 +60,64 @@ def _mask_entry_bytes(network: Network) -> int:
     """SDPA makes floats of a boolean mask, which each layer saves. In a probe that is too little to measure."""
     if network.eager_attention or network.own_attention != "sdpa":
         return 0
-    return 1 + network.compute_dtype.itemsize * (
-        1 if network.sizes.recomputes else anatomy.attention_layers(network.base)
-    )
+    layers = 1 if network.sizes.recomputes else anatomy.attention_layers(network.base)
+    return 1 + network.compute_dtype.itemsize * layers
 
 
-def _probe_length(network: Network) -> int:
-    """Recurrent layers pad to whole chunks, which short rows would hide."""
-    wanted = 64 if isinstance(network.layout, SharedLayout) else 256
+def _probe_length(network: Network, layout: Layout) -> int:
+    """Recurrent layers pad to whole chunks, which short sequences would hide."""
+    wanted = 64 if isinstance(layout, SharedLayout) else 256
     return min(wanted, (anatomy.context_length(network.base.config) or 4 * wanted) // 4)
 
 
-@contextmanager
-def _metered(network: Network, attention: str | None) -> Iterator[Meter]:
-    meter, sizes = Meter(network.device), network.sizes
-    small = {"head_tile": PROBE_TILE, "mlp_slice_tokens": sizes.mlp_slice_tokens and PROBE_SLICE}
-    plain_head = shadow(network.head, **({"compile": False} if isinstance(network.head, FusedHead) else {}))
-    with shadow(sizes, **small), shadow(network, compiled={}), plain_head, network.running(attention), meter:
-        yield meter
+def _for_probes(network: Network) -> Network:
+    head = replace(network.head, compile=False) if isinstance(network.head, FusedHead) else network.head
+    small = network.sized(head_tile=PROBE_TILE, mlp_slice_tokens=network.sizes.mlp_slice_tokens and PROBE_SLICE)
+    return small.variant(head=head, compiled={})
 
 
-def _below_training(network: Network) -> nn.Module:
+def _below_training(network: Network) -> nn.Module | None:
     """Where the backward pass ends. Frozen layers under the first adapter save nothing."""
     counts = [sum(weight.requires_grad for weight in layer.parameters()) for layer in network.layers]
     first = next((index for index, count in enumerate(counts) if count), 0)
     only_layers = sum(counts) == sum(weight.requires_grad for weight in network.base.parameters())
-    return network.layers[first - 1] if first and only_layers else network.base.get_input_embeddings()
+    return network.layers[first - 1] if first and only_layers else None
 
 
 def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
     peaks: list[int] = []
-    with (
-        torch.enable_grad(),
-        checks.leaves_after(_below_training(network)) as leaves,
-        _metered(network, layout.attention) as meter,
-    ):
+    network, meter, below = _for_probes(network), Meter(network.device), _below_training(network)
+    with torch.enable_grad(), leaves_after(network, below) as leaves, network.running(layout.attention), meter:
         states = layout.run(network, batch)
         states.values.register_hook(lambda _: peaks.append(meter.take_peak()))
-        loss = network.score_states(states, batch, 1.0, entropy=True).logprobs.sum()
+        loss = states.logprobs(network, batch, 1.0, entropy=True).logprobs.sum()
         del states
         loss.backward(inputs=leaves)
     return [*peaks, meter.peak]
 
 
-def measure_update(policy: Policy, ranks: Ranks) -> UpdateCost:
-    """With the memory savings that are in force. Under FSDP2 all ranks must call it."""
-    phases, sizes = _fit_phases(policy, ranks), policy.network.sizes
-    if not (sizes.mlp_slice_tokens and policy.network.mlps):
+def measure_update(policy: Policy, sizes: Sizes) -> UpdateCost:
+    """With the memory savings of these sizes. Under FSDP2 all ranks must call it."""
+    policy.check_slices(sizes)
+    network = policy.network.variant(sizes=sizes)
+    phases = _fit_phases(policy, network)
+    if not (sizes.mlp_slice_tokens and network.mlps):
         return UpdateCost(phases)
     # The probes' slices are tiny. A token in a real one costs no more than in a layer that is whole.
-    with shadow(sizes, mlp_slice_tokens=None):
-        whole = _fit_phases(policy, ranks)
+    whole = _fit_phases(policy, network.sized(mlp_slice_tokens=None))
     return UpdateCost(phases, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
 
 
-def _fit_phases(policy: Policy, ranks: Ranks) -> np.ndarray:
-    network, n = policy.network, _probe_length(policy.network)
-    layout = SharedLayout(merge=False) if isinstance(network.layout, SharedLayout) else network.layout
+def _fit_phases(policy: Policy, network: Network) -> np.ndarray:
+    layout = SharedLayout(merge=False) if isinstance(policy.layout, SharedLayout) else policy.layout
+    n = _probe_length(network, layout)
     shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
-    batches = [[checks.probe_run(network, *shape)] for shape in shapes]
-    batches[2][0][0].scored *= 5  # so that every probe scores about as many tokens as it has
-    for (run,) in batches:  # padding is what makes padded rows take a mask
-        run[-1].ids, run[-1].scored = run[-1].ids[:-1], run[-1].scored[:-1]
+    batches = [[probe_run(network, *shape)] for shape in shapes]
+    batches[2][0][0].targets *= 5  # so that about every token of every probe is a target
+    for (run,) in batches:  # padding is what makes padded sequences take a mask
+        run[-1].ids, run[-1].targets = run[-1].ids[:-1], run[-1].targets[:-1]
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
-    if policy.sharded:  # the ranks must come to the same choices
-        peaks = ranks.gather(peaks)[0]
+    peaks = policy.shard_ranks.gather(peaks)[0]  # the ranks must come to the same choices
     terms = np.stack([load(network, batch, layout) for batch in batches])
     known, fitted = np.array([0, 0, 0, _mask_entry_bytes(network)]), np.array([1, 1, 1, network.eager_attention])
     unexplained = np.array(peaks, dtype=float) - (terms @ known)[:, None]
@@ -136,7 +126,7 @@ def _fit_phases(policy: Policy, ranks: Ranks) -> np.ndarray:
 
 def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationCost:
     policy, network = context.policy, context.policy.network
-    n, sampler = _probe_length(network) // 8 * 8 or 8, forced_sampler(context)
+    n, sampler = _probe_length(network, policy.layout) // 8 * 8 or 8, forced_sampler(context)
 
     def read(length: int) -> tuple[int, int]:
         """What a prompt leaves behind, and the peak on the way."""
@@ -146,9 +136,9 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
             seen.append((meter.live, meter.peak))
             return numbers.long(), numbers
 
-        whole = shadow(network.sizes, prefill_tokens=length)
-        with whole, shadow(sampler, draw=note_and_draw), _metered(network, decoder.attention) as meter:
-            decoder.run(network, [[forced(checks.probe_run(network, length, 1)[0])]], sampler)
+        whole, meter = _for_probes(network).sized(prefill_tokens=length), Meter(network.device)
+        with shadow(sampler, draw=note_and_draw), whole.running(decoder.attention), meter:
+            decoder.run(whole, [[forced(probe_run(network, length, 1)[0])]], sampler)
         decoder.drop()
         return seen[0]
 
@@ -159,11 +149,11 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
 
 def measure_pixel(policy: Policy, prompt: Prompt) -> float:
     """Bytes for one pixel in the tower, with what a trainable one saves for its backward pass."""
-    assert prompt.pictures is not None
-    network, pixels = policy.network, prompt.pictures.pixels([0])
+    assert prompt.images is not None
+    network, pixels = _for_probes(policy.network), prompt.images.pixels([0])
 
     def encode() -> int:
-        with torch.set_grad_enabled(network.vision.trainable), _metered(network, None) as meter:
+        with torch.set_grad_enabled(network.vision.trainable), network.running(), Meter(network.device) as meter:
             network.vision.encode(pixels)
         return meter.peak
 

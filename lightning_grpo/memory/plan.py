@@ -11,8 +11,9 @@ from lightning_grpo.memory.costs import GenerationCost, UpdateCost, load
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.policy.layouts import fill
+from lightning_grpo.policy.layouts import Layout, pack
 from lightning_grpo.records import Prompt, Row, Sample
+from lightning_grpo.settings import Sizes
 
 MLP_SLICE = 1024
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
@@ -34,7 +35,7 @@ class Workload:
         return self.prompt + self.completion
 
     @property
-    def rows(self) -> int:
+    def completions(self) -> int:
         return self.prompts * self.generations
 
     @property
@@ -52,6 +53,7 @@ class Workload:
 class Forecast:
     """Bytes on top of the loaded model."""
 
+    sizes: Sizes
     work: Workload
     free: int
     kept: int  # for gradients and optimizer state
@@ -90,13 +92,13 @@ class UpdatePlan:
 
 
 def plan_update(
-    network: Network, work: Workload, cost: UpdateCost, room: float, host_room: float = math.inf
+    network: Network, layout: Layout, work: Workload, cost: UpdateCost, room: float, host_room: float = math.inf
 ) -> UpdatePlan:
     """The largest useful micro-batch that fits, or else the smallest there is."""
-    sizes, layout, samples = network.sizes, network.layout, work.samples()
+    sizes, samples = network.sizes, work.samples()
 
     def plan(budget: int) -> UpdatePlan:
-        loads = np.stack([load(network, batch) for batch in fill(samples, layout, budget)])
+        loads = np.stack([load(network, batch, layout) for batch in pack(samples, layout, budget)])
         terms, total = loads[loads[:, 1].argmax()], int(loads[:, 1].sum())
         most = total if layout.mixes_prompts else layout.tokens([samples[: work.generations]])
         terms[1:] *= max(1, min(budget, most) / terms[1])  # shorter completions may fill the budget to the brim
@@ -122,18 +124,16 @@ def largest(fits: Callable[[int], bool], low: int, high: int) -> int:
 
 
 def generation_peak(
-    network: Network, work: Workload, cost: GenerationCost, shared: bool, rows: int, prefill: int
+    network: Network, work: Workload, cost: GenerationCost, shared: bool, batch: int, prefill: int
 ) -> float:
     """`shared` says that a group keeps one copy of its prompt's keys."""
-    prompts = min(work.prompts, -(-rows // work.generations) + 1) + (0 if shared else rows)
-    cache = cost.cache_per_token * (prompts * work.prompt + rows * work.completion) + rows * cost.state_per_row
-    logits = rows * vocabulary_of(network) * 4 * _LOGIT_COPIES
+    prompts = min(work.prompts, -(-batch // work.generations) + 1) + (0 if shared else batch)
+    cache = cost.cache_per_token * (prompts * work.prompt + batch * work.completion) + batch * cost.state_per_sequence
+    logits = batch * vocabulary_of(network) * 4 * _LOGIT_COPIES
     heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
-    scores = rows * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
-    return cache + max(
-        cost.fixed + max(logits, scores),
-        min(prefill, work.prompt * (prompts if shared else 1)) * cost.prefill_per_token,
-    )
+    scores = batch * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
+    reading = min(prefill, work.prompt * (prompts if shared else 1)) * cost.prefill_per_token
+    return cache + max(cost.fixed + max(logits, scores), reading)
 
 
 def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> dict[str, Any]:
@@ -144,11 +144,11 @@ def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> di
         wanted["vision_pixels"] = 1 if (sizes.vision_pixels or 0) <= 1 << 18 else (sizes.vision_pixels or 0) // 4
     if phase == "generation":
         wanted["copy_weights"] = False
-        wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.rows) // 2)
+        wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.completions) // 2)
         wanted["prefill_tokens"] = min(sizes.prefill_tokens, max(64, min(sizes.prefill_tokens, work.prompt) // 2))
     else:
         tile = next((tile for tile in _TILES if tile < tuple(sizes.head_tile)), sizes.head_tile)
-        in_use = min(sizes.micro_batch_tokens, work.rows * work.sequence)
+        in_use = min(sizes.micro_batch_tokens, work.completions * work.sequence)
         halved = max(in_use // 2, work.sequence)
         wanted["head_tile"] = tile
         # Recomputing layers is cheaper than repeating a prompt that fills most of each pass.

@@ -1,14 +1,10 @@
-"""Measures each phase, and sets those of its sizes that the user has not, to fit `room` bytes."""
+"""Measures each phase, and finds those of its sizes that the user has not set, to fit `room` bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import is_out_of_memory
 from lightning_grpo.memory import costs, plan
-from lightning_grpo.model.network import Network
-from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.records import Prompt
@@ -26,90 +22,77 @@ _OFFLOADED = _SLICED | {"offload_activations": True}
 _SAVINGS = ((_NONE, 1.0), (_RECOMPUTED, 1.45), (_SLICED, 1.75), (_OFFLOADED, 2.0))
 
 
-def tune_tower(policy: Policy, prompt: Prompt, room: float) -> None:
-    policy.network.sizes.suggest(vision_pixels=max(1, int(room / 2 / costs.measure_pixel(policy, prompt))))
+def tune_tower(policy: Policy, sizes: Sizes, prompt: Prompt, room: float) -> Sizes:
+    return sizes.suggested(vision_pixels=max(1, int(room / 2 / costs.measure_pixel(policy, prompt))))
 
 
 def tune_generation(
-    policy: Policy, ranks: Ranks, rollout: TransformersRollout, rollouts: list[plan.Workload], room: float
-) -> float:
-    """For the largest of these rollouts. Returns the predicted peak."""
-    network, sizes = policy.network, policy.network.sizes
+    rollout: TransformersRollout, sizes: Sizes, rollouts: list[plan.Workload], room: float
+) -> tuple[Sizes, float]:
+    """For the largest of these rollouts. Also returns the predicted peak."""
+    policy, network, ranks = rollout.context.policy, rollout.context.policy.network, rollout.context.ranks
     cost = ranks.gather(costs.measure_generation(rollout.context, rollout.decoder))[0]  # all must choose alike
-    shared, most = isinstance(rollout.decoder, SharedDecoder), max(work.rows for work in rollouts)
-    sizes.suggest(prefill_tokens=plan.largest(lambda tokens: tokens * cost.prefill_per_token <= room / 4, 64, 8192))
+    shared, most = isinstance(rollout.decoder, SharedDecoder), max(work.completions for work in rollouts)
+    sizes = sizes.suggested(prefill_tokens=plan.largest(lambda n: n * cost.prefill_per_token <= room / 4, 64, 8192))
 
-    def peak(rows: int) -> float:
+    def peak(batch: int) -> float:
         of = partial(plan.generation_peak, network, cost=cost, shared=shared, prefill=sizes.prefill_tokens)
-        return max(of(work, rows=min(rows, work.rows)) for work in rollouts)
+        return max(of(work, batch=min(batch, work.completions)) for work in rollouts)
 
     weights = 0
     if isinstance(policy, ShardedPolicy):  # a gather for each token costs more than any width gains
-        sizes.suggest(gather_weights=policy.gathered_bytes() + peak(min(most, 8)) <= room)
+        sizes = sizes.suggested(gather_weights=policy.gathered_bytes() + peak(min(most, 8)) <= room)
         weights = policy.gathered_bytes() * sizes.gather_weights
     copies = copied_bytes(network, max(work.completion for work in rollouts))
-    sizes.suggest(copy_weights=copies <= max((room - weights) / 4, room - weights - peak(most), 0))
+    sizes = sizes.suggested(copy_weights=copies <= max((room - weights) / 4, room - weights - peak(most), 0))
     weights += copies * sizes.copy_weights
-    sizes.suggest(generation_batch=plan.largest(lambda rows: weights + peak(rows) <= room, 1, most))
-    return weights + peak(sizes.generation_batch)
-
-
-def widen_update(policy: Policy, ranks: Ranks, work: plan.Workload, room: float) -> tuple[float, float]:
-    """Takes a larger tile and larger passes than the defaults where they fit. Returns as `tune_update` does."""
-    network, sizes, least = policy.network, policy.network.sizes, Sizes()
-    sizes.suggest(head_tile=max(least.head_tile, plan.choose_tile(network, room)))
-    policy.check_for(0)
-    cost = costs.measure_update(policy, ranks)
-    update = plan.plan_update(network, work, cost, room)
-    sizes.suggest(micro_batch_tokens=max(least.micro_batch_tokens, update.micro_batch_tokens))
-    return update.peak, cost.per_token
+    sizes = sizes.suggested(generation_batch=plan.largest(lambda batch: weights + peak(batch) <= room, 1, most))
+    return sizes, weights + peak(sizes.generation_batch)
 
 
 @dataclass(frozen=True)
-class _Option:
-    savings: dict[str, Any]
-    update: plan.UpdatePlan
-    per_token: float
-    time: float  # in tokens that are computed with no saving
+class TunedUpdate:
+    sizes: Sizes
+    peak: float = 0.0
+    per_token: float | None = None
+    time: float = 0.0  # in tokens that are computed with no saving
 
 
-def _open_savings(network: Network, host_fits: bool) -> list[tuple[dict[str, Any], float]]:
-    """Those that differ and can help, given what the user has set. The fastest is first."""
-    sizes = network.sizes
-    pinned = {name: value for name, value in sizes.values().items() if name in sizes.chosen_by_user and name in _NONE}
+def _measured(policy: Policy, sizes: Sizes, work: plan.Workload, *rooms: float, slowdown: float = 1.0) -> TunedUpdate:
+    cost = costs.measure_update(policy, sizes)
+    update = plan.plan_update(policy.network.variant(sizes=sizes), policy.layout, work, cost, *rooms)
+    sizes = sizes.suggested(micro_batch_tokens=update.micro_batch_tokens)
+    return TunedUpdate(sizes, update.peak, cost.per_token, update.tokens_computed * slowdown)
+
+
+def widen_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
+    """Takes a larger tile and larger passes than the defaults where they fit."""
+    sizes = sizes.suggested(head_tile=max(Sizes.head_tile, plan.choose_tile(policy.network, room)))
+    tuned = _measured(policy, sizes, work, room)
+    tokens = max(Sizes.micro_batch_tokens, tuned.sizes.micro_batch_tokens)
+    return replace(tuned, sizes=sizes.suggested(micro_batch_tokens=tokens))
+
+
+def tune_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float, host_room: float) -> TunedUpdate:
+    """Takes the fastest savings that fit, or else the smallest."""
+    network, sizes = policy.network, sizes.suggested(head_tile=plan.choose_tile(policy.network, room))
+    fewest_tokens = policy.layout.tokens([work.samples()[: work.generations]]) * work.planned_prompts
     # Offloading frees nothing on a CPU, and would turn on checkpointing that the user has turned off.
-    can_offload = network.device.type != "cpu" and host_fits and pinned.get("gradient_checkpointing", True)
-    found: list[tuple[dict[str, Any], float]] = []
+    can_offload = network.device.type != "cpu" and plan.offloaded_bytes(network, work.sequence) <= host_room
+    can_offload &= sizes.suggested(**_RECOMPUTED).gradient_checkpointing
+    candidates: list[tuple[Sizes, float]] = []
     for savings, slowdown in _SAVINGS if can_offload else _SAVINGS[:-1]:
-        if all(savings | pinned != earlier for earlier, _ in found):
-            found.append((savings | pinned, slowdown))
-    return found
-
-
-def tune_update(
-    policy: Policy, ranks: Ranks, work: plan.Workload, room: float, host_room: float
-) -> tuple[float, float]:
-    """Takes the fastest savings that fit, or else the smallest. Returns the predicted peak, and a token's bytes."""
-    network, sizes = policy.network, policy.network.sizes
-    sizes.suggest(head_tile=plan.choose_tile(network, room))
-    fewest_tokens = network.layout.tokens([work.samples()[: work.generations]]) * work.planned_prompts
-    ladder = _open_savings(network, plan.offloaded_bytes(network, work.sequence) <= host_room)
-    options = list[_Option]()
-    for savings, slowdown in ladder:
-        if any(option.update.peak <= room and option.time <= fewest_tokens * slowdown for option in options):
+        if all(sizes.suggested(**savings) != earlier for earlier, _ in candidates):
+            candidates.append((sizes.suggested(**savings), slowdown))
+    options = list[TunedUpdate]()
+    for candidate, slowdown in candidates:
+        if any(option.peak <= room and option.time <= fewest_tokens * slowdown for option in options):
             break  # a slower saving wins only by computing fewer prompts again
-        with shadow(sizes, **savings):
-            try:
-                policy.check_for(0)
-                cost = costs.measure_update(policy, ranks)
-            except (RuntimeError, MemoryError) as error:
-                last_hope = savings is ladder[-1][0] and not options
-                if policy.sharded or last_hope or not is_out_of_memory(error):
-                    raise
-                continue
-            update = plan.plan_update(network, work, cost, room, host_room)
-        options.append(_Option(savings, update, cost.per_token, update.tokens_computed * slowdown))
-    fitting = [option for option in options if option.update.peak <= room]
-    best = min(fitting, key=lambda o: o.time) if fitting else min(options, key=lambda o: o.update.peak)
-    sizes.suggest(**best.savings, micro_batch_tokens=best.update.micro_batch_tokens)
-    return best.update.peak, best.per_token
+        try:
+            options.append(_measured(policy, candidate, work, room, host_room, slowdown=slowdown))
+        except (RuntimeError, MemoryError) as error:
+            last_hope = candidate is candidates[-1][0] and not options
+            if policy.sharded or last_hope or not is_out_of_memory(error):
+                raise
+    fitting = [option for option in options if option.peak <= room]
+    return min(fitting, key=lambda option: option.time) if fitting else min(options, key=lambda option: option.peak)

@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def uncompiled(model: Any) -> Any:
-    return model._modules.get("_orig_mod", model)
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def transformer_of(model: Any) -> Any:

@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,29 +16,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.packed_attention import Kernel, Rule
 
 ROUTED = "lightning_grpo"
 OUR_SDPA = "lightning_grpo_sdpa"
 FLASH_DEVICES = ("cuda",)
-
-
-@dataclass(eq=False)
-class Rule:
-    """The model's own rule for who attends to whom, for one kind of layer in one forward pass."""
-
-    function: Callable[..., Tensor]
-    causal: bool  # nothing is laid over causality and the window
-    window: int | None
-    masks: dict[Any, Tensor] = field(default_factory=dict)  # shared by the layers of this kind
-
-    def is_plain(self, length: int) -> bool:
-        return self.causal and (self.window is None or length < self.window)
-
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Evaluates the rule on two index tensors of two axes that broadcast together."""
-        zero = queries.new_zeros((1, 1, 1, 1))
-        return self.function(zero, zero, queries[None, None], keys[None, None])[0, 0]
 
 
 def _takes_grouped_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -67,29 +49,11 @@ def sdpa(
     return output.transpose(1, 2).contiguous(), None
 
 
-@dataclass(frozen=True, slots=True)
-class Kernel:
-    """One layer's own attention function, with the arguments that the layer passed."""
-
-    module: nn.Module
-    eager: bool
-    options: dict[str, Any]
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """[batch, heads, tokens, size] in, [batch, tokens, heads, size] out."""
-        function = sys.modules[type(self.module).forward.__module__].eager_attention_forward if self.eager else sdpa
-        return function(self.module, query, key, value, mask, **self.options)[0]
-
-
 Handler = Callable[[Kernel, Rule, Tensor, Tensor, Tensor], Tensor]
 
 # Read only while the model builds its masks. From there the mask carries the handler, so a layer that is recomputed
 # in the backward pass still sees its own.
 _current: ContextVar[tuple[Handler, bool]] = ContextVar("lightning_grpo_attention")
-
-
-def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
 
 
 def _mask(
@@ -112,22 +76,14 @@ def _attend(
     if carrier is None or ROUTED not in vars(carrier):
         raise UnsupportedModelError("its layers build or change the attention mask themselves")
     handler, eager, rule = vars(carrier)[ROUTED]
-    return handler(Kernel(module, eager, options), rule, query, key, value), None
+    function = sys.modules[type(module).forward.__module__].eager_attention_forward if eager else sdpa
+    return handler(Kernel(partial(function, module), eager, options), rule, query, key, value), None
 
 
 AttentionInterface.register(ROUTED, torch.compiler.disable(_attend))
 AttentionMaskInterface.register(ROUTED, _mask)
 AttentionInterface.register(OUR_SDPA, sdpa)
 AttentionMaskInterface.register(OUR_SDPA, AttentionMaskInterface()["sdpa"])
-
-
-@contextmanager
-def implementation(configs: list[Any], name: str) -> Iterator[None]:
-    """Sets the attention implementation. It must stay set through the backward pass, which may recompute layers."""
-    with ExitStack() as stack:
-        for config in configs:
-            stack.enter_context(shadow(config, _attn_implementation_internal=name))
-        yield
 
 
 @contextmanager

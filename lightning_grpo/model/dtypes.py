@@ -1,9 +1,9 @@
 """Which weights are stored in which dtype, and how their inputs meet them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -58,6 +58,14 @@ def is_quantised(parameter: Tensor) -> bool:
     return hasattr(parameter, "quant_state") or not parameter.is_floating_point() or parameter.element_size() == 1
 
 
+class Uncast(nn.Module):
+    """Follows moves between devices but no casts: bf16-true would round adapters and rotary frequencies."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = fn(torch.zeros(0, dtype=torch.float32, device=next(self.parameters()).device))
+        return super()._apply(fn if probe.dtype == torch.float32 else lambda x: x.to(probe.device), recurse)
+
+
 class CastInputs:
     """A forward pre-hook."""
 
@@ -97,19 +105,14 @@ def _bridge(model: Any) -> None:
     half = next((p.dtype for p in model.parameters() if p.dtype in HALF and not is_quantised(p)), None)
     if half is None:
         return
-    adapters = {
-        inner
-        for layer in model.modules()
-        if isinstance(layer, BaseTunerLayer)
-        for name in layer.adapter_layer_names
-        for inner in getattr(layer, name).modules()
-    }
+    tuned = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    adapters = {m for layer in tuned for name in layer.adapter_layer_names for m in getattr(layer, name).modules()}
     head = model.get_output_embeddings()
     in_head = set(head.modules()) if isinstance(head, nn.Module) else set()
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         bridged = any(isinstance(hook, CastInputs) for hook in module._forward_pre_hooks.values())
-        if own and all(p.requires_grad for p in own) and not (module._modules or module in adapters or bridged):
+        if own and all(p.requires_grad for p in own) and not (list(module.children()) or module in adapters or bridged):
             module.register_forward_pre_hook(CastInputs(torch.float32))
             if module not in in_head:
                 module.register_forward_hook(CastOutputs(half))
@@ -119,7 +122,7 @@ def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALF else x
 
 
-class _Float32Products(TorchFunctionMode):
+class _Float32Matmuls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (nn.functional.linear, nn.functional.layer_norm, torch.addmm):
             args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
@@ -130,7 +133,7 @@ def in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a block in float32. Its weights are widened as they are used, so what is stored and saved is unchanged."""
     args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
     device = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)).device
-    with torch.autocast(device.type, enabled=False), _Float32Products():
+    with torch.autocast(device.type, enabled=False), _Float32Matmuls():
         return forward(*args, **kwargs)
 
 

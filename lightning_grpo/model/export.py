@@ -10,9 +10,9 @@ from peft import PeftModel, get_peft_model
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor
 
+from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.model.anatomy import transformer_of
 from lightning_grpo.model.dtypes import default_float32, is_quantised
-from lightning_grpo.policy.sharded import whole
 
 
 def full_weights(model: Any, trainable_only: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -80,9 +80,8 @@ def export(model: Any, processor: Any, path: Path, merge: bool, dtype: torch.dty
             state = model.state_dict()
         cast: dict[int, Tensor] = {}
         for name, value in state.items():
-            state[name] = cast.setdefault(
-                value.data_ptr(), value.to(dtype) if dtype and value.is_floating_point() else value
-            )
+            narrow = value.to(dtype) if dtype and value.is_floating_point() else value
+            state[name] = cast.setdefault(value.data_ptr(), narrow)
         config = copy.deepcopy(model.config)
         before = vars(model.config).copy()
         model.save_pretrained(path, state_dict=state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from lightning_grpo.ops.tiles import LOG_FLOOR, TokenScores, Transform, token_lo
 Tile = tuple[int, int]
 
 
-def _rows_per_chunk(tile: Tile) -> int:
+def _tokens_per_chunk(tile: Tile) -> int:
     """Whole rows of logits are far wider than a tile, so fewer go together."""
     return max(1, tile[0] // 8)
 
 
-def _dense_scores(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _dense_logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     logprobs = logits.log_softmax(-1)
     return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs.clamp(min=LOG_FLOOR)).sum(-1)
 
@@ -29,22 +29,22 @@ class _ChunkedSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, transform: Transform, chunk: int
+        ctx: Any, logits: Tensor, indices: Tensor, targets: Tensor, transform: Transform, chunk: int
     ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(logits, rows, targets)
+        ctx.save_for_backward(logits, indices, targets)
         ctx.transform, ctx.chunk = transform, chunk
-        pairs = zip(rows.split(chunk), targets.split(chunk), strict=True)
-        logprobs, entropy = zip(*(_dense_scores(transform(logits[r].float()), t) for r, t in pairs), strict=True)
+        pairs = zip(indices.split(chunk), targets.split(chunk), strict=True)
+        logprobs, entropy = zip(*(_dense_logprobs(transform(logits[r].float()), t) for r, t in pairs), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        logits, rows, targets = ctx.saved_tensors
+        logits, indices, targets = ctx.saved_tensors
         gradient = torch.zeros_like(logits)
-        for r, t, *weights in zip(*(value.split(ctx.chunk) for value in (rows, targets, *incoming)), strict=True):
+        for r, t, *weights in zip(*(value.split(ctx.chunk) for value in (indices, targets, *incoming)), strict=True):
             with torch.enable_grad():
                 part = logits[r].detach().requires_grad_()
-                scores = _dense_scores(ctx.transform(part.float()), t)
+                scores = _dense_logprobs(ctx.transform(part.float()), t)
             gradient.index_add_(0, r, torch.autograd.grad(scores, part, weights)[0])
         return gradient, None, None, None, None
 
@@ -59,15 +59,15 @@ class Head:
         return nullcontext()
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
-        """[rows, vocabulary] in float32, for the few rows of a sampling step."""
+        """[tokens, vocabulary] in float32, for the few tokens of a sampling step."""
         return Transform(temperature=temperature)(states.float())
 
-    def score(
-        self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
+    def logprobs(
+        self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
     ) -> TokenScores:
-        """Scores `targets` from `states[rows]`."""
+        """Scores `targets` from `states[indices]`."""
         transform = Transform(temperature=temperature)
-        logprobs, entropies = _ChunkedSoftmax.apply(states, rows, targets, transform, _rows_per_chunk(tile))
+        logprobs, entropies = _ChunkedSoftmax.apply(states, indices, targets, transform, _tokens_per_chunk(tile))
         return TokenScores(logprobs, entropies if entropy else None)
 
 
@@ -86,28 +86,27 @@ class ModuleHead(Head):
 
         def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             seen.append(args[0])
-            return (args[0].detach()[..., : self._rows_left, :], *args[1:])
+            return (args[0].detach()[..., : self._tokens_left, :], *args[1:])
 
         with self.module.register_forward_pre_hook(take, prepend=True):
             yield seen
 
     @property
-    def _rows_left(self) -> int:
+    def _tokens_left(self) -> int:
         return 1  # quantised kernels reject an empty input
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
-        return replace(self.transform, temperature=temperature)(
-            self.module(states[None])[0, :, : self.vocabulary].float()
-        )
+        output = self.module(states[None])[0, :, : self.vocabulary]
+        return replace(self.transform, temperature=temperature)(output.float())
 
-    def score(
-        self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
+    def logprobs(
+        self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
     ) -> TokenScores:
         def chunk(hidden: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-            return _dense_scores(self.logits(hidden, temperature), ids)
+            return _dense_logprobs(self.logits(hidden, temperature), ids)
 
-        size = _rows_per_chunk(tile)
-        pairs = zip(states[rows].split(size), targets.split(size), strict=True)
+        size = _tokens_per_chunk(tile)
+        pairs = zip(states[indices].split(size), targets.split(size), strict=True)
         logprobs, entropies = zip(*(checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs), strict=True)
         return TokenScores(torch.cat(logprobs), torch.cat(entropies) if entropy else None)
 
@@ -116,30 +115,20 @@ class ModuleHead(Head):
 class FusedHead(ModuleHead):
     """Reads a plain `nn.Linear`'s weight tile by tile."""
 
-    compile: bool | None = None
+    compile: bool = False
     dtype: torch.dtype | None = None
     name = "fused"
 
     @property
-    def _rows_left(self) -> int:
+    def _tokens_left(self) -> int:
         return 0
 
-    def score(
-        self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
+    def logprobs(
+        self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
     ) -> TokenScores:
         weight, bias = self.module.weight, self.module.bias
         if len(weight) > self.vocabulary:
             weight, bias = weight[: self.vocabulary], None if bias is None else bias[: self.vocabulary]
-        return token_logprobs(
-            states[rows],
-            weight,
-            targets,
-            entropy=entropy,
-            bias=bias,
-            scale=self.transform.scale,
-            softcap=self.transform.softcap,
-            temperature=temperature,
-            tile=tile,
-            dtype=self.dtype,
-            compile=self.compile,
-        )
+        transform: dict[str, Any] = asdict(replace(self.transform, temperature=temperature))
+        options: Any = dict(entropy=entropy, bias=bias, tile=tile, dtype=self.dtype, compile=self.compile, **transform)
+        return token_logprobs(states[indices], weight, targets, **options)

@@ -1,5 +1,6 @@
 """The commonest layers, computed with fewer launches and less saved for the backward pass. Dropout must be off."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from peft.tuners.lora import Linear
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
-from transformers.models.llama.modeling_llama import LlamaMLP
+
+from lightning_grpo.errors import REFUSALS
+from lightning_grpo.ops.shadow import shadow
 
 _FOUR_BIT = ("peft.tuners.lora.bnb", "Linear4bit")  # by name: importing it needs bitsandbytes
 
@@ -22,9 +25,8 @@ class Adapter(NamedTuple):
 
 
 def _untouched(module: nn.Module) -> bool:
-    return not (
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module)
-    )
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return not hooks and "forward" not in vars(module)
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -32,7 +34,7 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Plain LoRA in three products. Peft also casts, scales and adds, and under autocast saves a copy of each input."""
+    """Plain LoRA in three matmuls. Peft also casts, scales and adds, and under autocast saves a copy of each input."""
     base, a, b, scale = adapter.base, adapter.down.weight, adapter.up.weight, adapter.scale
     if args or kwargs or not (x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type)):
         return type(layer).forward(layer, x, *args, **kwargs)  # it adds in float32
@@ -41,7 +43,7 @@ def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **
     if not bare:
         out = torch.addmm(base(rows), low, b.T, alpha=scale)
     elif torch.is_grad_enabled() and base.bias is None:
-        # The large product comes last: a recomputation stops once all is saved, which is before that product runs.
+        # The large matmul comes last: a recomputation stops once all is saved, which is before that matmul runs.
         out = linear(low * scale, b)
         out.addmm_(rows.to(out.dtype), base.weight.to(out.dtype).T)
     else:
@@ -70,22 +72,25 @@ def _gated(mlp: Any, x: Tensor) -> Tensor:
     return checkpoint(rest, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False)
 
 
-def _is_gated(module: Any) -> bool:
-    """Whether it has the very code of Llama's MLP. A probe could miss a clamp that only large values reach."""
-    own, llama = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    if own is None or (own.co_code, own.co_names, own.co_varnames) != (
-        llama.co_code,
-        llama.co_names,
-        llama.co_varnames,
-    ):
+def is_gated(mlp: Any) -> bool:
+    """Whether it computes `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, up to values that would meet any clamp."""
+    stand_ins = {"gate_proj": torch.clone, "up_proj": torch.fliplr, "act_fn": torch.asinh, "down_proj": torch.neg}
+    own_state = [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]
+    one_input = len(inspect.signature(mlp.forward).parameters) == 1
+    if dict(mlp.named_children()).keys() != stand_ins.keys() or own_state or not one_input:
         return False
-    return is_bare(getattr(module.down_proj, "base_layer", module.down_proj))
+    x = torch.linspace(-12, 13, 64, dtype=torch.float32, device="cpu").sinh().view(1, 8, 8)
+    try:
+        with shadow(mlp, **stand_ins):  # half precision shows one that computes in another dtype
+            return all(torch.equal(type(mlp).forward(mlp, y), -y.asinh() * y.fliplr()) for y in (x, x.bfloat16()))
+    except REFUSALS:
+        return False
 
 
-def forwards(layers: list[nn.Module], halve_mlps: bool) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
+def forwards(layers: list[Any], gated: list[nn.Module]) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     """Modules in these layers, each with a forward that gives the same result as its own."""
     for module in (module for layer in layers for module in layer.modules() if "forward" not in vars(module)):
         if (adapter := plain_adapter(module)) is not None:
             yield module, partial(_adapted, module, adapter, is_bare(adapter.base))
-        elif halve_mlps and _is_gated(module):
+        elif module in gated and is_bare(getattr(module.down_proj, "base_layer", module.down_proj)):
             yield module, partial(_gated, module)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from os import PathLike
 from typing import Any
 
@@ -59,13 +59,15 @@ def fall_back_to_sdpa(model: Any) -> None:
             module.config._attn_implementation = name
 
 
-def _auto_class(config: Any) -> Any:
-    sees = type(config) in AutoModelForImageTextToText._model_mapping
+def _auto_class(config: Any) -> tuple[Any, Any]:
+    """With the class that it will choose, where transformers has the code."""
     remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
-    return AutoModelForImageTextToText if sees or remote else AutoModelForCausalLM
+    if remote or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
-def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, skeleton: bool) -> Any:
+def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, on_meta: bool) -> Any:
     hub = hub_options(options)
     if is_adapter(name, options):
         where = {key: hub[key] for key in ("revision", "subfolder") if key in hub}
@@ -74,14 +76,14 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
         return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
     config = AutoConfig.from_pretrained(name, **hub)
     options = {"use_kernels": False} | ({} if "torch_dtype" in options else {"dtype": dtype}) | options
-    auto = _auto_class(config)
-    if not _runs_on(options.get("attn_implementation"), device, auto._model_mapping.get(type(config), None)):
+    auto, model_class = _auto_class(config)
+    if not _runs_on(options.get("attn_implementation"), device, model_class):
         del options["attn_implementation"]
     if isinstance(options.get("quantization_config"), dict):  # from a YAML
         options["quantization_config"] = transformers.BitsAndBytesConfig(**options["quantization_config"])
     if options.get("quantization_config") or getattr(config, "quantization_config", None):
         options.setdefault("device_map", {"": device})
-    elif skeleton:
+    elif on_meta:
         options["device_map"] = "meta"
     return auto.from_pretrained(name, **options)
 
@@ -104,27 +106,32 @@ def _forbid_repacking(model: Any) -> None:
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             repacked = getattr(module.weight.quant_state, "packing_format_for_cpu", False)
-            require(
-                not repacked, "This 4-bit model has run, and was repacked for inference. Load it again to train it."
-            )
+            require(not repacked, "This 4-bit model has run, and was repacked for inference. Load it again.")
             module.support_avx512bf16_for_cpu = False
 
 
-def load_model(
-    source: Any,
-    model_kwargs: dict[str, Any],
-    lora: PeftConfig | None,
-    train_vision: bool | None,
-    precision: Precision,
-    device: torch.device,
-    skeleton: bool = False,
-) -> Any:
-    """With `skeleton`, a named model gets no storage: its weights will come from another rank."""
-    if isinstance(source, str | PathLike):
+@dataclass(frozen=True)
+class ModelSource:
+    """`GRPOModule`'s arguments that say which model to train."""
+
+    model: Any
+    options: dict[str, Any]  # for `from_pretrained`
+    lora: PeftConfig | None
+    train_vision: bool | None
+
+    @property
+    def name(self) -> str | None:
+        return str(self.model) if isinstance(self.model, str | PathLike) else None
+
+
+def load_model(source: ModelSource, precision: Precision, device: torch.device, on_meta: bool) -> Any:
+    """With `on_meta`, a named model gets no storage: its weights will come from another rank."""
+    lora, train_vision = source.lora, source.train_vision
+    if source.name is not None:
         dtype = "auto" if precision.autocast and lora is not None else torch.float32
-        model = _from_name(str(source), model_kwargs, dtype, device, skeleton)
+        model = _from_name(source.name, source.options, dtype, device, on_meta)
     else:
-        model = anatomy.uncompiled(source)
+        model = anatomy.uncompiled(source.model)
     base = anatomy.transformer_of(model)
     require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
     compat.drop_inference_kernels(base)
@@ -143,25 +150,23 @@ def load_model(
     if train_vision is False:
         for parameter in anatomy.tower_parameters(base):
             parameter.requires_grad_(False)
-    require(
-        any(parameter.requires_grad for parameter in model.parameters()),
-        "The model has no trainable weight. Set lora=..., or load its adapter with is_trainable=True.",
-    )
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    require(trains, "The model has no trainable weight. Set lora=..., or load its adapter with is_trainable=True.")
     return model
 
 
-def outline(name: str, model_kwargs: dict[str, Any], lora: PeftConfig | None, train_vision: bool | None) -> Any:
+def meta_model(source: ModelSource) -> Any:
     """The modules of a named model and its adapter, from the configs alone. No weight is read or allocated."""
-    hub = hub_options(model_kwargs)
-    if is_adapter(name, model_kwargs):
+    name, lora, hub = str(source.name), source.lora, hub_options(source.options)
+    if is_adapter(name, source.options):
         where = {key: hub.pop(key) for key in ("revision", "subfolder") if key in hub}
         lora = PeftConfig.from_pretrained(name, **where)
         name, lora.inference_mode = lora.base_model_name_or_path, False
     config = AutoConfig.from_pretrained(name, **hub)
     with torch.device("meta"):
-        model = _auto_class(config).from_config(config, trust_remote_code=hub.get("trust_remote_code"))
+        model = _auto_class(config)[0].from_config(config, trust_remote_code=hub.get("trust_remote_code"))
         needs_weights = getattr(lora, "init_lora_weights", True) not in PLAIN_INITS
-        return model if lora is None or needs_weights else _add_adapter(model, lora, train_vision)
+        return model if lora is None or needs_weights else _add_adapter(model, lora, source.train_vision)
 
 
 def load_processor(given: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:

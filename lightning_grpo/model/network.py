@@ -1,10 +1,12 @@
 """One forward pass of the model, which stops at the hidden states."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,28 +17,25 @@ from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.vision import Vision
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.ops.tiles import TokenScores
-from lightning_grpo.policy.layouts import Layout, PaddedLayout, States
-from lightning_grpo.records import MicroBatch, Prompt
+from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Sizes
 
 
 class Network:
-    """Runs a transformers model and leaves no trace on it. Every method needs `running()` around it."""
+    """Runs a transformers model and leaves no trace on it. A forward pass needs `running()` around it."""
 
-    def __init__(self, model: Any, sizes: Sizes, autocast: torch.dtype | None) -> None:
+    def __init__(self, model: Any, sizes: Sizes, autocast: torch.dtype | None, router_loss: bool) -> None:
         self.base = anatomy.transformer_of(model)
-        self.sizes, self.autocast = sizes, autocast
+        self.sizes, self.autocast, self.router_loss = sizes, autocast, router_loss
         self.layers = anatomy.layers_of(self.base)
         self.mlps = anatomy.mlps_of(self.layers)
-        self.vision = Vision(self.base, sizes)
+        self.vision = Vision(self.base)
         self.head = Head()
-        self.layout: Layout = PaddedLayout()
-        self.router_loss = False
-        self.reads_row_index = False  # it counts a token's place from the row's start, whatever its position id
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
         self.version = 0  # counts changes of the weights, so that what was derived from them is not used again
+        self._gated = list(filter(lean.is_gated, (module for layer in self.layers for module in layer.modules())))
+        self.eager_attention = False  # known once it is running
         self._configs = anatomy.text_configs(self.base)
         self._cache_argument = compat.cache_argument(self.base)
         self._parameters = set(inspect.signature(self.base.forward).parameters)
@@ -52,6 +51,33 @@ class Network:
     @property
     def compute_dtype(self) -> torch.dtype:
         return self.autocast or self.base.get_input_embeddings().weight.dtype
+
+    def variant(self, **changes: Any) -> Self:
+        """The same weights with another head or other sizes, for a check or a measurement."""
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        return twin
+
+    def sized(self, **changes: Any) -> Self:
+        return self.variant(sizes=replace(self.sizes, **changes))
+
+    def resize(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+
+    def use_head(self, head: Head) -> None:
+        self.head = head
+
+    def use_precision(self, autocast: torch.dtype | None, gathered: torch.dtype | None) -> None:
+        self.autocast, self.gathered_dtype = autocast, gathered
+
+    def compile_layers(self) -> None:
+        self.compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in self.layers}
+
+    def keep_mlps_whole(self) -> None:
+        self.mlps = []
+
+    def copies_freed(self) -> None:
+        self.version += 1
 
     def weights_changed(self) -> None:
         self.version += 1
@@ -76,13 +102,13 @@ class Network:
                 self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
             implementation = implementation or (attention.OUR_SDPA if self._needs_repeated_keys() else None)
             enter(attention.without_cudnn())
-            if implementation is not None:
-                enter(attention.implementation(self._configs, implementation))
+            for config in self._configs if implementation else ():
+                enter(shadow(config, _attn_implementation_internal=implementation))
             enter(default_float32())
             # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
             enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
             halve_mlps = grad and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
-            for module, forward in list(lean.forwards(self.layers, halve_mlps)):
+            for module, forward in list(lean.forwards(self.layers, self._gated if halve_mlps else [])):
                 enter(shadow(module, forward=forward))
             if sizes.mlp_slice_tokens and not self.router_loss:
                 enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
@@ -97,38 +123,38 @@ class Network:
     def positions(self, prompt: Prompt, extra: int) -> Tensor:
         """[1, tokens] or [axes, 1, tokens]: the positions of a prompt and of `extra` tokens after it."""
         length = len(prompt.ids)
-        if prompt.pictures is not None and hasattr(self.base.base_model, "rope_deltas"):
+        if prompt.images is not None and hasattr(self.base.base_model, "rope_deltas"):
             ids = torch.tensor([[*prompt.ids, 0]])  # one more token shows where the text goes on
-            inputs = {name: pad(value, (0, 1))[None] for name, value in prompt.pictures.token_inputs.items()}
-            inputs |= prompt.pictures.geometry | {"attention_mask": torch.ones_like(ids)}
+            inputs = {name: pad(value, (0, 1))[None] for name, value in prompt.images.token_inputs.items()}
+            inputs |= prompt.images.geometry | {"attention_mask": torch.ones_like(ids)}
             with shadow(self.base.base_model, rope_deltas=None):  # the model would keep this prompt's offsets
                 known = self.base._prepare_position_ids_for_generation(ids, inputs)
             return torch.cat([known[..., :length], known[..., length:] + torch.arange(extra)], -1)
         return torch.arange(length + extra)[None]
 
     @contextmanager
-    def picture_inputs(self, prompt: Prompt | None, ids: Tensor) -> Iterator[dict[str, Any]]:
-        """Arguments for rows of `ids` that each begin with this prompt."""
-        if prompt is None or prompt.pictures is None:
+    def image_inputs(self, prompt: Prompt | None, ids: Tensor) -> Iterator[dict[str, Any]]:
+        """Arguments for sequences `ids` that each begin with this prompt."""
+        if prompt is None or prompt.images is None:
             yield {}
             return
-        features = self.vision.features(prompt, copies=len(ids))
+        features = self.vision.features(prompt, self.sizes.vision_pixels, len(ids))
         per_token = {
             name: pad(value, (0, ids.shape[1] - len(value))).to(ids.device).expand(len(ids), -1)
-            for name, value in prompt.pictures.token_inputs.items()
+            for name, value in prompt.images.token_inputs.items()
         }
-        with compat.given_image_features(self.base, features, prompt.pictures.geometry) as inputs:
+        with compat.given_image_features(self.base, features, prompt.images.geometry) as inputs:
             yield inputs | per_token
 
     def states(
         self,
         ids: Tensor,
-        pictures_of: Prompt | None = None,
+        images_of: Prompt | None = None,
         handler: attention.Handler | None = None,
         cache: Any = None,
         **inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """[rows, tokens, size] for `self.head` to score, and a mixture of experts' router loss if it is wanted."""
+        """[batch, tokens, size] for `self.head`, and a mixture of experts' router loss if it is wanted."""
         if cache is None:
             inputs.setdefault("attention_mask", torch.ones_like(ids))
         else:
@@ -136,22 +162,10 @@ class Network:
         if self.router_loss or "output_router_logits" in self._parameters:
             inputs["output_router_logits"] = self.router_loss and torch.is_grad_enabled()
         with ExitStack() as stack:
-            inputs |= stack.enter_context(self.picture_inputs(pictures_of, ids))
+            inputs |= stack.enter_context(self.image_inputs(images_of, ids))
             if handler is not None:
                 stack.enter_context(attention.handled_by(handler, self.eager_attention))
             captured = stack.enter_context(self.head.capture())
             output = self.base(input_ids=ids, use_cache=cache is not None, return_dict=True, **inputs)
         router_loss = getattr(output, "aux_loss", None) if self.router_loss else None
         return output.logits if captured is None else captured[0], router_loss
-
-    def score(
-        self, batch: MicroBatch, temperature: float, entropy: bool = False, layout: Layout | None = None
-    ) -> tuple[TokenScores, Tensor | None]:
-        """Scores the tokens with loss, in the order of the samples. Also returns the router loss."""
-        states = (layout or self.layout).run(self, batch)
-        return self.score_states(states, batch, temperature, entropy), states.router_loss
-
-    def score_states(self, states: States, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
-        targets = [sample.ids[index] for run in batch for sample in run for index in sample.scored]
-        rows, ids = torch.tensor([states.rows, targets], device=self.device)
-        return self.head.score(states.values, rows, ids, temperature, entropy, self.sizes.head_tile)

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.model.anatomy import tower_parameters
 from lightning_grpo.records import Prompt
-from lightning_grpo.settings import Sizes
 
 Features = dict[str, Any]  # the fields of the tower's output that the language model reads
 
@@ -22,8 +21,8 @@ def _join(parts: Sequence[Any]) -> Any:
 
 
 class Vision:
-    def __init__(self, model: Any, sizes: Sizes) -> None:
-        self.model, self.sizes = model, sizes
+    def __init__(self, model: Any) -> None:
+        self.model = model
         parameters = tower_parameters(model)
         self.trainable = any(parameter.requires_grad for parameter in parameters)
         self._dtype = next((p.dtype for p in parameters if p.is_floating_point() and p.ndim > 1), torch.float32)
@@ -32,12 +31,12 @@ class Vision:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Lightning pickles the module to spawn ranks. The encodings stay behind."""
-        return Vision, (self.model, self.sizes)
+        return Vision, (self.model,)
 
-    def _chunks(self, prompt: Prompt) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    def _chunks(self, prompt: Prompt, budget: int | None) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         """Images that fit the budget together, with their pixels. One that exceeds it goes alone."""
-        assert prompt.pictures is not None
-        pixels, count, budget = prompt.pictures.pixels, len(prompt.row.images), self.sizes.vision_pixels
+        assert prompt.images is not None
+        pixels, count = prompt.images.pixels, len(prompt.row.images)
         if budget is None or count == 1:
             yield list(range(count)), pixels(range(count))
             return
@@ -70,11 +69,11 @@ class Vision:
         fields = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
         return {name: value for name, value in fields.items() if value is not None}
 
-    def features(self, prompt: Prompt, copies: int = 1) -> Any:
-        """The tower's output for `copies` rows of this prompt. With a trainable tower, its gradient is collected."""
+    def features(self, prompt: Prompt, max_pixels: int | None, copies: int = 1) -> Any:
+        """The tower's output for `copies` of this prompt. With a trainable tower, its gradient is collected."""
         if prompt not in self._encoded:
             with torch.no_grad():
-                chunks = [(indices, self.encode(pixels)) for indices, pixels in self._chunks(prompt)]
+                chunks = [(indices, self.encode(pixels)) for indices, pixels in self._chunks(prompt, max_pixels)]
             self._encoded[prompt] = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(self.trainable), chunks)
         parts = [features for _, features in self._encoded[prompt]] * copies
         joined = {"pooler_output": _join([part["pooler_output"] for part in parts])}
@@ -88,10 +87,10 @@ class Vision:
 
     def backward(self, prompt: Prompt) -> None:
         """Carries the gradient collected on a prompt's features through the tower, one chunk at a time."""
-        if not self.trainable or prompt.pictures is None:
+        if not self.trainable or prompt.images is None:
             return
         for indices, features in self._encoded.pop(prompt):
-            again = tree_leaves(self.encode(prompt.pictures.pixels(indices)))
+            again = tree_leaves(self.encode(prompt.images.pixels(indices)))
             pairs = [(new, old.grad) for new, old in zip(again, tree_leaves(features), strict=True)]
             live = [(new, gradient) for new, gradient in pairs if new.requires_grad and gradient is not None]
             if live:

@@ -1,13 +1,13 @@
 """From rewards to advantages. A completion with no reward is in no statistic, and its advantage is 0."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Group
+from lightning_grpo.records import Group, Trajectory
 
 Values = NDArray[np.float64]
 
@@ -59,3 +59,9 @@ def attach_advantages(groups: list[Group], loss: GRPOLoss, weights: Mapping[str,
         scales = [_spread(values) + EPSILON if loss.scale_rewards == "group" else 1.0 for values in rewards]
     for group, values, scale in zip(groups, relative, scales, strict=True):
         group.advantages = np.nan_to_num(values / scale).tolist()
+
+
+def trajectories_of(group: Group, loss: GRPOLoss, policy_version: int) -> Iterator[Trajectory]:
+    for c, advantage in zip(group.completions, group.advantages, strict=True):
+        mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
+        yield Trajectory(group.prompt.row.serial, c.ids, mask, c.logprobs, [advantage] * len(c.ids), policy_version)

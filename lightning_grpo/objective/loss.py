@@ -82,9 +82,7 @@ class GRPOLoss:
         self.beta, self.use_bias_correction_kl = beta, use_bias_correction_kl
         self.epsilon, self.epsilon_high, self.delta = epsilon, epsilon_high, delta
         self.importance_sampling_level = importance_sampling_level
-        self.scale_rewards = (
-            {True: "group", False: "none"}[scale_rewards] if isinstance(scale_rewards, bool) else scale_rewards
-        )
+        self.scale_rewards = "group" if scale_rewards is True else "none" if scale_rewards is False else scale_rewards
         self.mask_truncated_completions = mask_truncated_completions
         self.leave_one_out, self.multi_objective_aggregation = leave_one_out, multi_objective_aggregation
         self.entropy_coef, self.top_entropy_quantile = entropy_coef, top_entropy_quantile
@@ -113,9 +111,7 @@ class GRPOLoss:
         for name, known in choices.items():
             require_choice(name, settings[name], known)
         for name in ("beta", "epsilon", "epsilon_high", "router_aux_loss_coef", "vllm_importance_sampling_clip_min"):
-            require(
-                settings[name] is None or 0 <= settings[name] < math.inf, f"{name}={settings[name]} must be 0 or more."
-            )
+            require(0 <= (settings[name] or 0) < math.inf, f"{name}={settings[name]} must be 0 or more.")
         for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg", "vllm_importance_sampling_clip_max"):
             require(settings[name] is None or settings[name] > 0, f"{name}={settings[name]} must be above 0.")
         for name in ("top_entropy_quantile", "ref_model_mixup_alpha"):
@@ -151,8 +147,9 @@ class GRPOLoss:
     def _raw_sampler_weights(self, tokens: Tokens) -> Tensor | None:
         if tokens.sampler_logprobs is None or not self.vllm_importance_sampling_correction:
             return None
-        gap = tokens.old_logprobs - tokens.sampler_logprobs
-        return bounded_exp(gap if self.vllm_importance_sampling_mode.startswith("token") else tokens.sequence_sum(gap))
+        log_ratio = tokens.old_logprobs - tokens.sampler_logprobs
+        by_token = self.vllm_importance_sampling_mode.startswith("token")
+        return bounded_exp(log_ratio if by_token else tokens.sequence_sum(log_ratio))
 
     def sampler_weights(self, tokens: Tokens) -> Tensor | None:
         """[tokens]: the correction for an engine whose probabilities differ from the trainer's."""
@@ -164,10 +161,8 @@ class GRPOLoss:
     def __call__(self, tokens: Tokens, totals: Totals) -> Tensor:
         """These completions' share of the update's loss."""
         loss = self.token_loss(tokens)
-        if loss.shape != tokens.logprobs.shape:
-            raise ValueError(
-                f"{type(self).__name__}.token_loss must return one value a token, not {tuple(loss.shape)}."
-            )
+        wrong = f"{type(self).__name__}.token_loss must return one value a token, not {tuple(loss.shape)}."
+        require(loss.shape == tokens.logprobs.shape, wrong)
         if self.off_policy_mask_threshold is not None:
             source = tokens.old_logprobs if tokens.sampler_logprobs is None else tokens.sampler_logprobs
             drift = tokens.sequence_mean(source - tokens.logprobs.detach())
@@ -187,8 +182,8 @@ class GRPOLoss:
     def kl(self, tokens: Tokens) -> Tensor:
         """[tokens]: the k3 estimate of the KL from the reference."""
         assert tokens.ref_logprobs is not None
-        gap = tokens.ref_logprobs - tokens.logprobs
-        k3 = bounded_exp(gap) - gap - 1
+        log_ratio = tokens.ref_logprobs - tokens.logprobs
+        k3 = bounded_exp(log_ratio) - log_ratio - 1
         return k3 * bounded_exp(tokens.log_ratio) if self.use_bias_correction_kl else k3
 
     def statistics(self, tokens: Tokens) -> Iterator[tuple[str, Tensor]]:
@@ -200,12 +195,8 @@ class GRPOLoss:
         if self.loss_type == "cispo":
             yield "clip_ratio", gaining & (ratio > self.upper_epsilon)
         else:
-            yield (
-                "clip_ratio",
-                torch.where(
-                    gaining, ratio > 1 + self.upper_epsilon, (ratio < 1 - self.epsilon) & (tokens.advantages < 0)
-                ),
-            )
+            too_low = (ratio < 1 - self.epsilon) & (tokens.advantages < 0)
+            yield "clip_ratio", torch.where(gaining, ratio > 1 + self.upper_epsilon, too_low)
         if tokens.sampler_logprobs is not None:
             yield "sampler/gap", (tokens.old_logprobs - tokens.sampler_logprobs).abs()
         if (weights := self.sampler_weights(tokens)) is not None:

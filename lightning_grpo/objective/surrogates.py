@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_grpo.objective.tokens import MAX_LOG_RATIO, Tokens, Totals
 
-if TYPE_CHECKING:
-    from lightning_grpo.objective.loss import GRPOLoss
+Loss = Any  # a `GRPOLoss`, which imports this file
 
 
-def clipped(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
+def clipped(loss: Loss, tokens: Tokens) -> Tensor:
     ratio = loss.ratio(tokens)
     inside = ratio.clamp(1 - loss.epsilon, 1 + loss.upper_epsilon)
     if loss.delta is not None:
@@ -21,18 +20,18 @@ def clipped(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
     return -torch.min(ratio * tokens.advantages, inside * tokens.advantages)
 
 
-def cispo(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
+def cispo(loss: Loss, tokens: Tokens) -> Tensor:
     """Clips the weight, not the update, so no token loses its gradient. As in TRL, the cap is `epsilon_high` itself."""
     return -loss.ratio(tokens).clamp(max=loss.upper_epsilon).detach() * tokens.advantages * tokens.logprobs
 
 
-def sapo(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
+def sapo(loss: Loss, tokens: Tokens) -> Tensor:
     """A smooth gate in place of the clip."""
     sharpness = torch.where(tokens.advantages > 0, loss.sapo_temperature_pos, loss.sapo_temperature_neg)
     return -torch.sigmoid(sharpness * (loss.ratio(tokens) - 1)) * 4 / sharpness * tokens.advantages
 
 
-def vespo(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
+def vespo(loss: Loss, tokens: Tokens) -> Tensor:
     """Weights a completion by a gamma kernel of its whole importance ratio, the sampler's part included."""
     floor = math.log(1e-8)
     steps, kept = tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), torch.ones_like(tokens.advantages)
@@ -44,7 +43,7 @@ def vespo(loss: "GRPOLoss", tokens: Tokens) -> Tensor:
     return -(shape * log_weight + rate * (1 - log_weight.exp())).exp() * kept * tokens.advantages * tokens.logprobs
 
 
-Surrogate = Callable[["GRPOLoss", Tokens], Tensor]
+Surrogate = Callable[[Loss, Tokens], Tensor]
 Denominator = Callable[[Tokens, Totals], Tensor | int]
 
 

@@ -1,4 +1,4 @@
-"""Matrix products for decoding. Each kernel is chosen by a fixed rule, never by timing, so that a run repeats."""
+"""Matmuls for decoding. Each kernel is chosen by a fixed rule, never by timing, so that a run repeats."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,12 +16,12 @@ _PACKED_FOR_ROWS = 16
 WIDE_BMM_DEVICES = ("cuda",)
 
 
-def _holds(kernel: str, product: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> bool:
-    """Compares `product(x, weight)` with `x @ weight.T` in float32."""
+def _holds(kernel: str, matmul: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> bool:
+    """Compares `matmul(x, weight)` with `x @ weight.T` in float32."""
     x, weight = torch.arange(80 * 64, device=like.device).cos().view(80, 64).to(like.dtype).split([16, 64])
     exact = (x.float()[:, None] * weight.float()).sum(-1)
     try:
-        fault = None if torch.allclose(product(x, weight), exact, atol=1e-3) else "its result is wrong"
+        fault = None if torch.allclose(matmul(x, weight), exact, atol=1e-3) else "its result is wrong"
     except (RuntimeError, AttributeError, TypeError) as error:
         fault = str(error).split("\n")[0]
     if fault is not None:
@@ -61,10 +61,10 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def _has_wide_bmm(device: torch.device, dtype: torch.dtype) -> bool:
-    def product(x: Tensor, weight: Tensor) -> Tensor:
+    def matmul(x: Tensor, weight: Tensor) -> Tensor:
         return torch.bmm(x[None], weight.T[None], out_dtype=torch.float32)[0]
 
-    return _holds("a float32 result from bmm", product, torch.empty(0, device=device, dtype=dtype))
+    return _holds("a float32 result from bmm", matmul, torch.empty(0, device=device, dtype=dtype))
 
 
 def float32_bmm(a: Tensor, b: Tensor) -> Tensor:

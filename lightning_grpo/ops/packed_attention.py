@@ -1,15 +1,14 @@
-"""Attention over one row in which each prompt is followed by all of its completions."""
+"""Attention over a pack: one sequence in which each prompt is followed by all of its completions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
-
-from lightning_grpo.model.attention import Kernel, Rule, additive
 
 # No mask, and no head's scores, has more entries than this, so memory stays linear in length.
 BLOCK_ENTRIES = 1 << 21
@@ -19,17 +18,52 @@ LOWER_RIGHT_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True, slots=True)
-class Branches:
-    """Sequences side by side that each continue the same `trunk` tokens."""
+class Kernel:
+    """One layer's own attention function, with the arguments that the layer passed."""
 
-    trunk: int
+    function: Callable[..., tuple[Tensor, Any]]
+    eager: bool
+    options: dict[str, Any]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """[batch, heads, tokens, size] in, [batch, tokens, heads, size] out."""
+        return self.function(query, key, value, mask, **self.options)[0]
+
+
+@dataclass(eq=False)
+class Rule:
+    """The model's own rule for who attends to whom, for one kind of layer in one forward pass."""
+
+    function: Callable[..., Tensor]
+    causal: bool  # nothing is laid over causality and the window
+    window: int | None
+    masks: dict[Any, Tensor] = field(default_factory=dict)  # shared by the layers of this kind
+
+    def is_plain(self, length: int) -> bool:
+        return self.causal and (self.window is None or length < self.window)
+
+    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Evaluates the rule on two index tensors of two axes that broadcast together."""
+        zero = queries.new_zeros((1, 1, 1, 1))
+        return self.function(zero, zero, queries[None, None], keys[None, None])[0, 0]
+
+
+def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Completions side by side that each continue the same `prefix` tokens."""
+
+    prefix: int
     lengths: tuple[int, ...]
 
     def mask(self, rule: Rule, queries: slice, keys: slice, like: Tensor) -> Tensor:
         """The model's rule at the positions that the tokens would have alone, cut between siblings."""
-        counts = (self.trunk, *self.lengths)
+        counts = (self.prefix, *self.lengths)
         steps = [torch.arange(n, device=like.device) for n in counts]
-        position = torch.cat([step + (self.trunk if i else 0) for i, step in enumerate(steps)])
+        position = torch.cat([step + (self.prefix if i else 0) for i, step in enumerate(steps)])
         owner = torch.cat([torch.full_like(step, i) for i, step in enumerate(steps)])
         related = (owner[None, keys] == 0) | (owner[None, keys] == owner[queries, None])
         return additive(related & rule.allows(position[queries, None], position[None, keys]), like.dtype)[None, None]
@@ -42,44 +76,44 @@ def _lower_right(queries: int, keys: int) -> CausalBias:
     return bias
 
 
-def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor, branches: Branches) -> Tensor:
-    """`key` and `value` cover the trunk and the branches, `query` only the branches."""
-    trunk, total = branches.trunk, key.shape[2]
-    single = len(branches.lengths) == 1
+def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor, segment: Segment) -> Tensor:
+    """`key` and `value` cover the prefix and the segment, `query` only the segment."""
+    prefix, total = segment.prefix, key.shape[2]
+    single = len(segment.lengths) == 1
     if single and not kernel.eager and rule.is_plain(total):
-        if trunk == 0 or query.shape[2] == 1:  # a lone last token sees every key
+        if prefix == 0 or query.shape[2] == 1:  # a lone last token sees every key
             return kernel(query, key, value, None)
         if query.device.type in LOWER_RIGHT_DEVICES:
             # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
             query, key = query.to(value.dtype), key.to(value.dtype)
-            return kernel(query, key, value, _lower_right(total - trunk, total))
+            return kernel(query, key, value, _lower_right(total - prefix, total))
 
     step = max(MIN_BLOCK_QUERIES, BLOCK_ENTRIES // total)
-    if (total - trunk) * total <= BLOCK_ENTRIES:
-        if branches not in rule.masks:
-            rule.masks[branches] = branches.mask(rule, slice(trunk, total), slice(total), query)
-        return kernel(query, key, value, rule.masks[branches])
+    if (total - prefix) * total <= BLOCK_ENTRIES:
+        if segment not in rule.masks:
+            rule.masks[segment] = segment.mask(rule, slice(prefix, total), slice(total), query)
+        return kernel(query, key, value, rule.masks[segment])
 
     def block(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         end = start + query.shape[2]
         first = max(0, start - rule.window) if single and rule.causal and rule.window else 0
         keys = slice(first, end if rule.causal else total)
-        return kernel(query, key[:, :, keys], value[:, :, keys], branches.mask(rule, slice(start, end), keys, query))
+        return kernel(query, key[:, :, keys], value[:, :, keys], segment.mask(rule, slice(start, end), keys, query))
 
     run = partial(checkpoint, block, use_reentrant=False) if torch.is_grad_enabled() else block
-    return torch.cat([run(trunk + i * step, part, key, value) for i, part in enumerate(query.split(step, 2))], 1)
+    return torch.cat([run(prefix + i * step, part, key, value) for i, part in enumerate(query.split(step, 2))], 1)
 
 
-class TreeAttention:
-    """The handler for a row of groups, each given as its prompt's length and its completions' lengths."""
+class PackedAttention:
+    """The handler for a pack of groups, each given as its prompt's length and its completions' lengths."""
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], merge: bool) -> None:
-        self.segments: list[Branches] = []
+        self.segments: list[Segment] = []
         for prompt, completions in groups:
             if len(completions) == 1:  # nothing to share: one ordinary sequence
-                self.segments.append(Branches(0, (prompt + completions[0],)))
+                self.segments.append(Segment(0, (prompt + completions[0],)))
                 continue
-            self.segments.append(Branches(0, (prompt,)))
+            self.segments.append(Segment(0, (prompt,)))
             # Short completions go together: that wastes a few scores, and saves copies of the prompt's keys.
             room = max(MIN_BLOCK_QUERIES, min(prompt // 2, BLOCK_ENTRIES // (2 * prompt))) if merge else 0
             runs: list[list[int]] = []
@@ -87,7 +121,7 @@ class TreeAttention:
                 if not runs or sum(runs[-1]) + length > room:
                     runs.append([])
                 runs[-1].append(length)
-            self.segments += [Branches(prompt, tuple(run)) for run in runs]
+            self.segments += [Segment(prompt, tuple(run)) for run in runs]
 
     def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if len(self.segments) == 1:
@@ -95,7 +129,7 @@ class TreeAttention:
         sizes = [sum(segment.lengths) for segment in self.segments]
         outputs = []
         for segment, q, k, v in zip(self.segments, *(x.split(sizes, 2) for x in (query, key, value)), strict=True):
-            if segment.trunk == 0:
+            if segment.prefix == 0:
                 prompt_key, prompt_value = k, v
             else:
                 k, v = torch.cat([prompt_key, k], 2), torch.cat([prompt_value, v], 2)

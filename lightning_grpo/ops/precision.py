@@ -1,4 +1,4 @@
-"""Torch's global switches for how exact a float32 product is."""
+"""Torch's global switches for how exact a float32 matmul is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

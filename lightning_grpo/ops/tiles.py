@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
 
-# e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's products.
+# e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
 LOG_FLOOR = -60.0
 
 
@@ -132,14 +132,14 @@ def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor) -> Tensor:
+def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor) -> Tensor:
     out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
     if bias is None:
         return torch.mm(hidden, weight.T, out=out).detach()
     return torch.addmm(bias[span].to(hidden.dtype), hidden, weight.T, out=out).detach()
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
     else:
@@ -165,11 +165,11 @@ class _TiledHead(torch.autograd.Function):
                 states, running = hidden[rows].to(job.dtype), tuple(row[rows].clone() for row in sums)
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _product(states, part, bias, span, space)
+                    x = _matmul(states, part, bias, span, space)
                     local = targets[rows] - span.start
                     running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype)
                     if expected is not None:
-                        _add_product(expected[rows].mul_(rescale[:, None]), weights, part)
+                        _add_matmul(expected[rows].mul_(rescale[:, None]), weights, part)
                     del weights
                 sums[:, rows] = torch.stack(running)
             peak, total, others, moment, chosen = sums
@@ -206,12 +206,12 @@ class _TiledHead(torch.autograd.Function):
                 entropy_weight = None if by_entropy is None else by_entropy[rows] * gain
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _product(states, part, bias, span, space)
+                    x = _matmul(states, part, bias, span, space)
                     gradient = logit_gradient(x, targets[rows] - span.start, facts, entropy_weight, job.transform)
                     if to_hidden is not None:
-                        _add_product(to_hidden[rows], gradient, part)
+                        _add_matmul(to_hidden[rows], gradient, part)
                     if to_weight is not None:
-                        _add_product(to_weight[span], gradient.T, states)
+                        _add_matmul(to_weight[span], gradient.T, states)
                     if to_bias is not None:
                         to_bias[span] += gradient.sum(0, dtype=torch.float32)
         return to_hidden, to_weight, to_bias, None, None
@@ -233,7 +233,7 @@ def token_logprobs(
 ) -> TokenScores:
     """`log_softmax(hidden @ weight.T)` at `targets`, differentiable, without the tokens × vocabulary tensor.
 
-    A frozen `weight` costs two matrix products for forward and backward together, a trainable one four.
+    A frozen `weight` costs two matmuls for forward and backward together, a trainable one four.
 
     Args:
         hidden: [tokens, hidden size].
@@ -245,7 +245,7 @@ def token_logprobs(
         softcap: `c` in `c·tanh(x/c)`, applied after the scale.
         temperature: Divides the logits last.
         tile: Tokens and vocabulary entries in one tile.
-        dtype: Of the products; by default autocast's, else the wider of the inputs'. Sums are always float32.
+        dtype: Of the matmuls; by default autocast's, else the wider of the inputs'. Sums are always float32.
         compile: Fuse the work on a tile with torch.compile; by default on CUDA only.
     """
     shapes = tuple(hidden.shape), tuple(weight.shape), tuple(targets.shape)
@@ -259,13 +259,8 @@ def token_logprobs(
         wider = torch.promote_types(hidden.dtype, weight.dtype)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else wider
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-    job = _Job(
-        Transform(scale, softcap, temperature),
-        tile,
-        dtype,
-        entropy,
-        compile=device == "cuda" if compile is None else compile,
-        gather_slope=frozen and hidden.requires_grad and torch.is_grad_enabled(),
-    )
+    compile = device == "cuda" if compile is None else compile
+    gather_slope = frozen and hidden.requires_grad and torch.is_grad_enabled()
+    job = _Job(Transform(scale, softcap, temperature), tile, dtype, entropy, compile, gather_slope)
     logprobs, entropies = _TiledHead.apply(hidden, weight, bias, targets.long(), job)
     return TokenScores(logprobs, entropies if entropy else None)

@@ -1,73 +1,28 @@
 """Start-up checks: a fast path is taken only after it has been seen to be right on this very model."""
 
-import random
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.errors import NonFiniteError, UnsupportedModelError
+from lightning_grpo.errors import NonFiniteError, UnsupportedModelError, require
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.attention import ROUTED
-from lightning_grpo.model.dtypes import HALF, CastInputs, Float32Arithmetic
+from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.model.head import FusedHead, Head, ModuleHead
-from lightning_grpo.model.head_probe import measure_transform
 from lightning_grpo.model.loading import fall_back_to_sdpa
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.precision import exact_matmuls
+from lightning_grpo.model.probes import exactly, leaves_after, measure_transform, probe_run
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, holds_everywhere, require_close, verdict
-from lightning_grpo.policy.kernel_checks import check_half_attention
+from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, holds_everywhere, require_close, verdict
+from lightning_grpo.policy.kernel_checks import check_compiled_head
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
-from lightning_grpo.records import MicroBatch, Prompt, Row, Sample
-
-
-def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -> list[Sample]:
-    """A made-up group of these lengths. It draws from no global generator."""
-    config = network.base.config
-    size = getattr(config.get_text_config(decoder=True), "vocab_size", 128)
-    tokens = sorted(set(range(min(4, size // 2), min(size, 128))) - anatomy.media_token_ids(config))
-    draw = random.Random(seed).choices
-    shared = Prompt(Row("a start-up check", ""), draw(tokens, k=prompt))
-    return [Sample(shared, draw(tokens, k=length), list(range(length))) for length in completions]
-
-
-@contextmanager
-def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
-    """Runs the network in float32 arithmetic, whatever its weights are stored in."""
-    with ExitStack() as stack:
-        if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
-            implementation = "sdpa" if network.base._supports_sdpa else "eager"
-        stack.enter_context(network.running(implementation, autocast=False))
-        stack.enter_context(exact_matmuls())
-        if network.gathered_dtype in HALF or any(parameter.dtype in HALF for parameter in network.base.parameters()):
-            stack.enter_context(Float32Arithmetic())
-        if isinstance(network.head, FusedHead):
-            stack.enter_context(shadow(network.head, compile=False))
-        yield
-
-
-@contextmanager
-def leaves_after(module: nn.Module) -> Iterator[list[Tensor]]:
-    """Collects zeros that are added to the module's output: a backward pass to them touches no weight's gradient."""
-    leaves: list[Tensor] = []
-
-    def add_leaf(_: nn.Module, args: tuple[Tensor, ...], output: Any) -> Any:
-        if not isinstance(output, Tensor):  # some layers return more than their states
-            return add_leaf(_, args, output[0]), *output[1:]
-        leaves.append(torch.zeros_like(output, requires_grad=True))
-        return output + leaves[-1]
-
-    with module.register_forward_hook(add_leaf):
-        yield leaves
-
-
-def embeddings_as_leaves(network: Network) -> AbstractContextManager[list[Tensor]]:
-    return leaves_after(network.base.get_input_embeddings())
+from lightning_grpo.records import MicroBatch, Prompt, Sample
+from lightning_grpo.settings import Paths
 
 
 def _weighted(logprobs: Tensor) -> Tensor:
@@ -76,19 +31,19 @@ def _weighted(logprobs: Tensor) -> Tensor:
 
 def check_finite(network: Network) -> None:
     with torch.no_grad(), network.running():
-        scores, _ = network.score([probe_run(network, 6, 3)], 1.0, layout=PaddedLayout())
-    if not scores.logprobs.isfinite().all():
+        logprobs = PaddedLayout().logprobs(network, [probe_run(network, 6, 3)])
+    if not logprobs.isfinite().all():
         raise NonFiniteError("The model's log-probs are not finite, before any training.")
 
 
 def check_causal(network: Network) -> None:
     """A token must score the same alone, before later tokens, and before padding. Without that no layout is right."""
     (long,) = run = probe_run(network, 7, 9)
-    long.scored = [0, 1, 2]
-    short = Sample(long.prompt, long.ids[:3], long.scored)
+    long.targets = [0, 1, 2]
+    short = Sample(long.prompt, long.ids[:3], long.targets)
     require_close(
-        _plain_logprobs(network, [[*run, short]]),
-        _plain_logprobs(network, [[short]]).repeat(2),
+        plain_logprobs(network, [[*run, short]]),
+        plain_logprobs(network, [[short]]).repeat(2),
         f"{type(network.base).__name__} is not causal: a token's score depends on what follows it, so the policy in "
         "training would not be the one that sampled. Use a causal model, or set is_decoder or causal in its config.",
     )
@@ -100,18 +55,37 @@ def check_attention(network: Network) -> None:
         return
 
     def trains() -> None:
-        with torch.enable_grad(), network.running(), embeddings_as_leaves(network) as leaves:
-            network.score([probe_run(network, 6, 3, 2)], 1.0, layout=PaddedLayout())[0].logprobs.sum().backward(
-                inputs=leaves
-            )
+        with torch.enable_grad(), network.running(), leaves_after(network) as leaves:
+            PaddedLayout().logprobs(network, [probe_run(network, 6, 3, 2)]).sum().backward(inputs=leaves)
 
-    ladder: Ladder = [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
-    _, chosen = first_that_holds("attn_implementation", "auto", ladder)
+    fallbacks: Fallbacks = [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
+    _, chosen = first_that_holds("attn_implementation", "auto", fallbacks)
     if chosen != name:
         log.warning("Attention falls back to %s.", chosen)
 
 
-def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
+def choose_head(network: Network, paths: Paths, float32: bool) -> tuple[Head, str]:
+    hooked = partial(_hooked_head, network)
+    heads: Fallbacks = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
+    head, chosen = first_that_holds("paths.head", paths.head, heads)
+    if not isinstance(head, FusedHead):
+        return head, chosen
+    head = replace(head, dtype=torch.float32 if float32 else None)
+    if network.device.type == "cuda" if paths.compile_head is None else paths.compile_head:
+        tiles: Fallbacks = [("compiled", partial(check_compiled_head, network, head)), ("plain", lambda: False)]
+        compiles, tile = first_that_holds("paths.compile_head", "auto", tiles)
+        return replace(head, compile=compiles), chosen if compiles else f"{chosen}, with its tile {tile}"
+    return head, chosen
+
+
+def check_router_loss(network: Network) -> None:
+    if network.router_loss:
+        with torch.enable_grad(), network.running():
+            found = PaddedLayout().run(network, [probe_run(network, 4, 2)]).router_loss
+        require(isinstance(found, Tensor), "This model returns no router loss. Set router_aux_loss_coef=0.")
+
+
+def _hooked_head(network: Network, fused: bool) -> Head:
     module = network.base.get_output_embeddings()
     ids = torch.tensor([probe_run(network, 6, 1)[0].prompt.ids], device=network.device)
     with exactly(network):
@@ -121,68 +95,61 @@ def hooked_head(network: Network, fused: bool, compile: bool | None) -> Head:
     plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
     if fused and not (plain and all(isinstance(hook, CastInputs) for hook in hooks)):
         raise UnsupportedModelError(f"the head is not a plain nn.Linear ({type(module).__qualname__})")
-    head = FusedHead(module, transform, vocabulary, compile) if fused else ModuleHead(module, transform, vocabulary)
-    batch, results = [probe_run(network, 5, 3, 2)], []
-    for candidate in (head, Head()):
-        with torch.no_grad(), shadow(network, head=candidate), exactly(network):
-            results.append(network.score(batch, 1.0, layout=PaddedLayout())[0].logprobs)
-    require_close(results[0], results[1], "hooking the head changes the log-probs")
+    head = (FusedHead if fused else ModuleHead)(module, transform, vocabulary)
+    batch = [probe_run(network, 5, 3, 2)]
+    hooked, own = (plain_logprobs(network.variant(head=candidate), batch) for candidate in (head, Head()))
+    require_close(hooked, own, "hooking the head changes the log-probs")
     return head
 
 
-def check_row_length(network: Network, length: int) -> None:
-    """Equal groups at both ends of a row of about this length must score the same."""
+def place_is_irrelevant(network: Network, length: int) -> bool:
+    """Whether equal groups at both ends of a pack of about this length get the same log-probs."""
     twin = probe_run(network, 11, 6, 3)
     filler = [probe_run(network, 8, *[15] * 8, seed=i + 1) for i in range(max(1, -(-length // 128)))]
     for sample in (sample for run in filler for sample in run):
-        sample.scored = []
+        sample.targets = []
 
     def agree(running: AbstractContextManager[None]) -> bool:
         with torch.no_grad(), running:
-            logprobs = network.score([twin, *filler, twin], 1.0, layout=SharedLayout())[0].logprobs
+            logprobs = SharedLayout().logprobs(network, [twin, *filler, twin])
         if not logprobs.isfinite().all():
             raise NonFiniteError("The model's log-probs are not finite.")
         first, last = logprobs.chunk(2)
         return holds_everywhere(torch.allclose(first, last, rtol=2e-5, atol=1e-4))
 
-    # A GPU's half-precision products may round by the place in the row too, so float32 has the last word.
-    if not (agree(network.running(ROUTED)) or agree(exactly(network, ROUTED))):
-        network.reads_row_index = True
-        verdict(False, "a token's score depends on its place in the row")
+    # A GPU's half-precision matmuls may round by the place in the pack too, so float32 has the last word.
+    return agree(network.running(ROUTED)) or agree(exactly(network, ROUTED))
 
 
-def _plain_logprobs(network: Network, batch: MicroBatch) -> Tensor:
+def plain_logprobs(network: Network, batch: MicroBatch) -> Tensor:
     with torch.no_grad(), exactly(network):
-        return network.score(batch, 1.0, layout=PaddedLayout())[0].logprobs
+        return PaddedLayout().logprobs(network, batch)
 
 
-def shared_layout(network: Network) -> Layout:
+def check_shared_layout(network: Network) -> None:
     layout, run = SharedLayout(), probe_run(network, 19, 12, 12)
-    with torch.enable_grad(), exactly(network, ROUTED), embeddings_as_leaves(network) as leaves:
-        logprobs = network.score([run], 1.0, layout=layout)[0].logprobs
+    with torch.enable_grad(), exactly(network, ROUTED), leaves_after(network) as leaves:
+        logprobs = layout.logprobs(network, [run])
         _weighted(logprobs[12:]).backward(inputs=leaves)
     gradient = leaves[0].grad
     apart = gradient is not None and not gradient[0, 19:31].any() and bool(gradient[0, :19].any())
     verdict(apart, "tokens also mix outside the attention interface")
     with torch.no_grad(), exactly(network, ROUTED):  # long completions attend one by one, on CUDA with another kernel
-        one_by_one = network.score([run], 1.0, layout=SharedLayout(merge=False))[0].logprobs
-    plain = _plain_logprobs(network, [run])
+        one_by_one = SharedLayout(merge=False).logprobs(network, [run])
+    plain = plain_logprobs(network, [run])
     for found in (logprobs.detach(), one_by_one):
-        require_close(found, plain, "one row scores differently from separate rows")
-    check_row_length(network, 0)
-    check_half_attention(network)
-    return layout
+        require_close(found, plain, "a pack gives other log-probs than separate sequences")
 
 
 def cached_layout(network: Network, in_step: bool) -> Layout:
-    """Compares log-probs and the prompt's gradient with separate rows in float32, then follows each recurrent state."""
+    """Compares log-probs and the prompt's gradient with the padded layout's, then follows each recurrent state."""
     if network.router_loss or anatomy.rope_switch(network.base.config):
         raise UnsupportedModelError("the router loss and longrope need whole sequences")
     layout, run = CachedLayout(in_step), probe_run(network, 19, 12, 5)
     results = []
     for candidate in (layout, PaddedLayout()):
-        with torch.enable_grad(), exactly(network), embeddings_as_leaves(network) as leaves:
-            logprobs = network.score([run], 1.0, layout=candidate)[0].logprobs
+        with torch.enable_grad(), exactly(network), leaves_after(network) as leaves:
+            logprobs = candidate.logprobs(network, [run])
             _weighted(logprobs).backward(inputs=leaves)
         assert leaves[0].grad is not None
         results.append((logprobs.detach(), leaves[0].grad[:, :19].sum(0)))
@@ -190,7 +157,7 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
     require_close(results[0][1], results[1][1], "the gradient does not flow back through the cache")
 
     # A state that fades fast could be dropped within the tolerance, so each must be seen to reach the loss.
-    with torch.enable_grad(), exactly(network), embeddings_as_leaves(network) as leaves:
+    with torch.enable_grad(), exactly(network), leaves_after(network) as leaves:
         last, cache = layout.prefill(network, run[0].prompt, len(run))
         states, reached = list(cache.recurrent_tensors()), []
         for state in states:
@@ -202,27 +169,25 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
 
 def check_mlp_slices(network: Network) -> bool:
     batch = [probe_run(network, 9, 6)]
-    with shadow(network.sizes, mlp_slice_tokens=None):
-        whole = _plain_logprobs(network, batch)
-    with shadow(network.sizes, mlp_slice_tokens=4):
-        require_close(_plain_logprobs(network, batch), whole, "its MLP mixes tokens")
+    whole, sliced = (plain_logprobs(network.sized(mlp_slice_tokens=tokens), batch) for tokens in (None, 4))
+    require_close(sliced, whole, "its MLP mixes tokens")
     return True
 
 
-def check_pictures(network: Network, prompt: Prompt) -> None:
+def check_images(network: Network, layout: Layout, prompt: Prompt) -> None:
     """On a real prompt: our positions and token types must give what the model gives when left to itself."""
-    assert prompt.pictures is not None
+    assert prompt.images is not None
     tail = probe_run(network, 1, 3)[0].ids
     run = [Sample(prompt, tail, [0, 1, 2]), Sample(prompt, tail[:1], [])]
     ids = torch.tensor([prompt.ids + tail], device=network.device)
     owner = network.base.base_model
     with torch.no_grad(), ExitStack() as stack:
         with network.running():
-            features = network.vision.features(prompt)
-        with exactly(network, network.layout.attention):
-            ours = network.score([run], 1.0)[0].logprobs
-        inputs = {name: nn.functional.pad(value, (0, 3))[None] for name, value in prompt.pictures.token_inputs.items()}
-        inputs |= prompt.pictures.pixels(range(len(prompt.row.images)))
+            features = network.vision.features(prompt, network.sizes.vision_pixels)
+        with exactly(network, layout.attention):
+            ours = layout.logprobs(network, [run])
+        inputs = {name: nn.functional.pad(value, (0, 3))[None] for name, value in prompt.images.token_inputs.items()}
+        inputs |= prompt.images.pixels(range(len(prompt.row.images)))
         stack.enter_context(shadow(owner, get_image_features=lambda *args, **kwargs: features))
         if hasattr(owner, "rope_deltas"):
             stack.enter_context(shadow(owner, rope_deltas=None))

@@ -8,12 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import UnsupportedModelError, is_out_of_memory
+from lightning_grpo.errors import REFUSALS, UnsupportedModelError, is_out_of_memory
 
-Ladder = Sequence[tuple[str, Callable[[], Any]]]  # each rung's name, and what checks and builds it
+Fallbacks = Sequence[tuple[str, Callable[[], Any]]]  # each path's name, and what checks and builds it
 
-# How models say that they cannot take a call.
-REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 # Relative error in float32. Right paths stay under a tenth of it.
 TOLERANCE = 2e-4
 
@@ -61,10 +59,10 @@ def require_close(actual: Tensor, expected: Tensor, complaint: str) -> None:
     verdict(is_close(actual, expected), complaint)
 
 
-def first_that_holds(setting: str, wanted: str, ladder: Ladder) -> tuple[Any, str]:
-    """Builds the first rung that passes its check, and says why each one above it did not."""
+def first_that_holds(setting: str, wanted: str, fallbacks: Fallbacks) -> tuple[Any, str]:
+    """Builds the first path that passes its check, and says why each one above it did not."""
     reasons: dict[str, str] = {}
-    for name, build in ladder:
+    for name, build in fallbacks:
         if wanted not in ("auto", name):
             continue
         try:
@@ -79,7 +77,7 @@ def first_that_holds(setting: str, wanted: str, ladder: Ladder) -> tuple[Any, st
             if not isinstance(error, _Agreed):
                 _votes(reasons[name])
         else:
-            why = "; ".join(f"not {rung}: {reason}" for rung, reason in reasons.items() if rung != name)
+            why = "; ".join(f"not {path}: {reason}" for path, reason in reasons.items() if path != name)
             return found, f"{name} ({why})" if why else name
     advice = "This model is not supported." if wanted == "auto" else f'Set {setting}="auto".'
     name, reason = reasons.popitem()

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lightning_grpo.model.attention import ROUTED, Kernel, Rule
+from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.packed_attention import Branches, attend
+from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
 from lightning_grpo.ops.tiles import token_logprobs
 from lightning_grpo.policy.fallbacks import TOLERANCE, is_close, verdict
 
 HALF_TOLERANCE = 0.03
 # A prompt, a completion after one, a completion of one token, and short completions that go together.
-_PATTERNS = (Branches(0, (24,)), Branches(24, (9,)), Branches(24, (1,)), Branches(24, (5, 4)))
+_PATTERNS = (Segment(0, (24,)), Segment(24, (9,)), Segment(24, (1,)), Segment(24, (5, 4)))
 
 
 def _made_up(like: Tensor, *shape: int, seed: int) -> Tensor:
@@ -38,9 +38,9 @@ def _agree(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: T
     return all(is_close(ours, theirs, tolerance) for ours, theirs in zip(*results, strict=True))
 
 
-def _plain_attention(kernel: Kernel, rule: Rule, branches: Branches, *inputs: Tensor) -> Tensor:
+def _plain_attention(kernel: Kernel, rule: Rule, segment: Segment, *inputs: Tensor) -> Tensor:
     query, key, value = (x.float().repeat_interleave(inputs[0].shape[1] // x.shape[1], 1) for x in inputs)
-    mask = branches.mask(rule, slice(branches.trunk, None), slice(None), query)
+    mask = segment.mask(rule, slice(segment.prefix, None), slice(None), query)
     with torch.autocast(query.device.type, enabled=False):
         output = scaled_dot_product_attention(query, key, value, mask, scale=kernel.options.get("scaling"))
     return output.transpose(1, 2)
@@ -54,19 +54,19 @@ def check_half_attention(network: Network) -> None:
 
     def compare(kernel: Kernel, rule: Rule, *given: Tensor) -> Tensor:
         kind = (rule, *((x.shape, x.dtype) for x in given))
-        for branches in _PATTERNS if not kernel.eager and kind not in results else ():
-            queries = sum(branches.lengths)
-            lengths = queries, branches.trunk + queries, branches.trunk + queries
+        for segment in _PATTERNS if not kernel.eager and kind not in results else ():
+            queries = sum(segment.lengths)
+            lengths = queries, segment.prefix + queries, segment.prefix + queries
             query, key, value = (
                 _made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed)
                 for seed, (x, n) in enumerate(zip(given, lengths, strict=True), 1)
             )
             query /= (kernel.options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5
-            fast = partial(attend, kernel, rule, branches=branches)
-            plain = partial(_plain_attention, kernel, rule, branches)
+            fast = partial(attend, kernel, rule, segment=segment)
+            plain = partial(_plain_attention, kernel, rule, segment)
             holds = _agree(fast, plain, query, key, value, tolerance=HALF_TOLERANCE)
             results[kind] = results.get(kind, True) and holds
-        return attend(kernel, rule, *given, Branches(0, (given[0].shape[2],)))  # type: ignore[call-arg, arg-type]
+        return attend(kernel, rule, *given, Segment(0, (given[0].shape[2],)))  # type: ignore[call-arg, arg-type]
 
     with torch.no_grad(), network.running(ROUTED):
         network.states(torch.arange(4, 8, device=network.device)[None], handler=compare)

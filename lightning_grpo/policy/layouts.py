@@ -1,30 +1,35 @@
-"""Three ways to lay a micro-batch out in rows. All give the same log-probs; two compute a prompt once."""
+"""Three ways to lay a micro-batch out. All give the same log-probs; two compute a prompt once."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.cache import DifferentiableCache
-from lightning_grpo.ops.packed_attention import BLOCK_ENTRIES, TreeAttention
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.packed_attention import BLOCK_ENTRIES, PackedAttention
+from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.records import MicroBatch, Prompt, Sample
-
-if TYPE_CHECKING:
-    from lightning_grpo.model.network import Network
 
 
 @dataclass(frozen=True, slots=True)
 class States:
     values: Tensor  # [tokens computed, hidden size], or the model's logits
-    rows: list[int]  # for each token with loss, the row of `values` that predicts it
+    indices: list[int]  # for each token with loss, where in `values` its state is
     router_loss: Tensor | None
+
+    def logprobs(self, network: Network, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
+        """Of the targets, in the order of the samples."""
+        targets = [sample.ids[index] for run in batch for sample in run for index in sample.targets]
+        indices, ids = torch.tensor([self.indices, targets], device=network.device)
+        return network.head.logprobs(self.values, indices, ids, temperature, entropy, network.sizes.head_tile)
 
 
 def _predictors(sample: Sample, last_of_prompt: int, start: int) -> list[int]:
-    return [start + index - 1 if index else last_of_prompt for index in sample.scored]
+    return [start + index - 1 if index else last_of_prompt for index in sample.targets]
 
 
 def _pad(rows: list[list[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -46,7 +51,7 @@ class Layout(ABC):
         """How many tokens' keys and values are copied for completions to attend to."""
         return 0
 
-    def scores(self, batch: MicroBatch) -> int:
+    def attention_entries(self, batch: MicroBatch) -> int:
         """How many attention scores each head stores, if its kernel stores them."""
         return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for run in batch for s in run)
 
@@ -55,11 +60,15 @@ class Layout(ABC):
         return 0
 
     @abstractmethod
-    def run(self, network: "Network", batch: MicroBatch) -> States: ...
+    def run(self, network: Network, batch: MicroBatch) -> States: ...
+
+    def logprobs(self, network: Network, batch: MicroBatch) -> Tensor:
+        """At a temperature of 1, for the checks."""
+        return self.run(network, batch).logprobs(network, batch, 1.0, entropy=False).logprobs
 
 
 class SharedLayout(Layout):
-    """One row: each prompt, then its completions, which attend to the prompt and not to each other."""
+    """One packed sequence: each prompt, then its completions, which attend to the prompt and not to each other."""
 
     name = "shared"
     attention = ROUTED
@@ -70,20 +79,20 @@ class SharedLayout(Layout):
     def tokens(self, batch: MicroBatch) -> int:
         return sum(len(run[0].prompt.ids) + sum(len(sample.ids) for sample in run) for run in batch)
 
-    def _tree(self, batch: MicroBatch, eager: bool) -> TreeAttention:
+    def _attention(self, batch: MicroBatch, eager: bool) -> PackedAttention:
         shape = [(len(run[0].prompt.ids), [len(sample.ids) for sample in run]) for run in batch]
-        return TreeAttention(shape, merge=self.merge and not eager)
+        return PackedAttention(shape, merge=self.merge and not eager)
 
     def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
-        return sum(part.trunk + sum(part.lengths) for part in self._tree(batch, eager).segments if part.trunk)
+        return sum(part.prefix + sum(part.lengths) for part in self._attention(batch, eager).segments if part.prefix)
 
-    def scores(self, batch: MicroBatch) -> int:
-        sizes = ((sum(part.lengths), part.trunk) for part in self._tree(batch, eager=True).segments)
-        return sum(min(queries * (trunk + queries), BLOCK_ENTRIES) for queries, trunk in sizes)
+    def attention_entries(self, batch: MicroBatch) -> int:
+        sizes = ((sum(part.lengths), part.prefix) for part in self._attention(batch, eager=True).segments)
+        return sum(min(queries * (prefix + queries), BLOCK_ENTRIES) for queries, prefix in sizes)
 
-    def run(self, network: "Network", batch: MicroBatch) -> States:
+    def run(self, network: Network, batch: MicroBatch) -> States:
         ids: list[int] = []
-        rows: list[int] = []
+        indices: list[int] = []
         positions = []
         for run in batch:
             prompt = run[0].prompt
@@ -92,16 +101,13 @@ class SharedLayout(Layout):
             ids += prompt.ids
             last_of_prompt = len(ids) - 1
             for sample in run:
-                rows += _predictors(sample, last_of_prompt, len(ids))
+                indices += _predictors(sample, last_of_prompt, len(ids))
                 positions.append(whole[..., len(prompt.ids) : len(prompt.ids) + len(sample.ids)])
                 ids += sample.ids
-        states, router_loss = network.states(
-            torch.tensor([ids], device=network.device),
-            pictures_of=batch[0][0].prompt,
-            handler=self._tree(batch, network.eager_attention),
-            position_ids=torch.cat(positions, -1).to(network.device),
-        )
-        return States(states[0], rows, router_loss)
+        inputs, handler = torch.tensor([ids], device=network.device), self._attention(batch, network.eager_attention)
+        places = torch.cat(positions, -1).to(network.device)
+        states, router_loss = network.states(inputs, batch[0][0].prompt, handler, position_ids=places)
+        return States(states[0], indices, router_loss)
 
 
 class CachedLayout(Layout):
@@ -130,37 +136,34 @@ class CachedLayout(Layout):
         prompt, width = len(run[0].prompt.ids), max(len(sample.ids) for sample in run)
         return 0 if self._is_plain(run) else len(run) * width * (prompt + width)
 
-    def run(self, network: "Network", batch: MicroBatch) -> States:
+    def run(self, network: Network, batch: MicroBatch) -> States:
         (run,) = batch
         if self._is_plain(run):
             return PaddedLayout().run(network, batch)
         return self.continue_from(*self.prefill(network, run[0].prompt, len(run)), network, run)
 
-    def prefill(self, network: "Network", prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
+    def prefill(self, network: Network, prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
         cache = DifferentiableCache(network.base.config)
         ids = torch.tensor([prompt.ids], device=network.device)
         positions = network.positions(prompt, 0).to(network.device)
-        states, _ = network.states(ids, pictures_of=prompt, cache=cache, position_ids=positions)
+        states, _ = network.states(ids, images_of=prompt, cache=cache, position_ids=positions)
         cache.reorder_cache(ids.new_zeros(copies))
         return states[0, -1:], cache
 
-    def continue_from(self, last: Tensor, cache: DifferentiableCache, network: "Network", run: list[Sample]) -> States:
+    def continue_from(self, last: Tensor, cache: DifferentiableCache, network: Network, run: list[Sample]) -> States:
         prompt = run[0].prompt
         width = max(2, *(len(sample.ids) for sample in run))  # one token would take the in-place decoding kernels
         ids, _ = _pad([sample.ids for sample in run], width, network.device)
         positions = network.positions(prompt, width)[..., len(prompt.ids) :].to(network.device)
-        states, _ = network.states(
-            ids,
-            cache=cache,
-            attention_mask=ids.new_ones((len(run), len(prompt.ids) + width)),  # no real token sees the padding
-            position_ids=positions.repeat_interleave(len(run), dim=-2),
-        )
-        rows = [row for i, sample in enumerate(run) for row in _predictors(sample, 0, 1 + i * width)]
-        return States(torch.cat([last, states.flatten(0, 1)]), rows, None)
+        mask = ids.new_ones((len(run), len(prompt.ids) + width))  # no real token sees the padding
+        positions = positions.repeat_interleave(len(run), dim=-2)
+        states, _ = network.states(ids, cache=cache, attention_mask=mask, position_ids=positions)
+        indices = [index for i, sample in enumerate(run) for index in _predictors(sample, 0, 1 + i * width)]
+        return States(torch.cat([last, states.flatten(0, 1)]), indices, None)
 
 
 class PaddedLayout(Layout):
-    """The floor: one right-padded row for each completion, with its own copy of the prompt."""
+    """The floor: one right-padded sequence for each completion, with its own copy of the prompt."""
 
     name = "padded"
 
@@ -169,9 +172,9 @@ class PaddedLayout(Layout):
         return len(lengths) * max(lengths)
 
     def masked(self, batch: MicroBatch) -> int:
-        return self.scores(batch) if sum(map(len, batch)) > 1 else 0
+        return self.attention_entries(batch) if sum(map(len, batch)) > 1 else 0
 
-    def run(self, network: "Network", batch: MicroBatch) -> States:
+    def run(self, network: Network, batch: MicroBatch) -> States:
         samples = [sample for run in batch for sample in run]
         width, first = self.tokens(batch) // len(samples), samples[0].prompt
         ids, mask = _pad([sample.prompt.ids + sample.ids for sample in samples], width, network.device)
@@ -179,13 +182,13 @@ class PaddedLayout(Layout):
         positions = network.positions(first, width - len(first.ids))
         if positions.ndim == 3:  # with one axis, the model's own positions are right
             inputs["position_ids"] = positions.repeat_interleave(len(samples), dim=1).to(network.device)
-        states, router_loss = network.states(ids, pictures_of=first, attention_mask=mask, **inputs)
+        states, router_loss = network.states(ids, images_of=first, attention_mask=mask, **inputs)
         starts = [i * width + len(sample.prompt.ids) for i, sample in enumerate(samples)]
-        rows = [row for s, start in zip(samples, starts, strict=True) for row in _predictors(s, start - 1, start)]
-        return States(states.flatten(0, 1), rows, router_loss)
+        indices = [i for s, start in zip(samples, starts, strict=True) for i in _predictors(s, start - 1, start)]
+        return States(states.flatten(0, 1), indices, router_loss)
 
 
-def fill(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None) -> list[MicroBatch]:
+def pack(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None) -> list[MicroBatch]:
     """Cuts samples into micro-batches of at most `budget` tokens. One that is longer by itself runs alone."""
 
     def is_long(sample: Sample) -> bool:
@@ -203,8 +206,8 @@ def fill(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | 
             runs[-1].append(sample)
 
     def can_join(batch: MicroBatch, run: list[Sample]) -> bool:
-        # A mask rule for image blocks is indexed by the row, so a prompt with images starts its own.
-        text_only = batch[0][0].prompt.pictures is None and run[0].prompt.pictures is None
+        # A mask rule for image blocks is indexed by the place in the pack, so a prompt with images starts its own.
+        text_only = batch[0][0].prompt.images is None and run[0].prompt.images is None
         alike = layout.mixes_prompts and text_only and is_long(batch[0][0]) == is_long(run[0])
         return alike and layout.tokens([*batch, run]) <= budget
 

@@ -1,125 +1,131 @@
 """The model in training, with the paths chosen for it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import UnsupportedModelError, require
+from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
-from lightning_grpo.model.dtypes import Precision
-from lightning_grpo.model.head import FusedHead, Head
+from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
+from lightning_grpo.model.head import Head
 from lightning_grpo.model.network import Network
 from lightning_grpo.policy import checks
-from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, together
-from lightning_grpo.policy.kernel_checks import check_compiled_head
-from lightning_grpo.policy.layouts import PaddedLayout, SharedLayout, fill
+from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together, verdict
+from lightning_grpo.policy.kernel_checks import check_half_attention
+from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, pack
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 from lightning_grpo.settings import Paths, Sizes
 
 T = TypeVar("T")
 
 
-class Policy(nn.Module):
+class Policy(Uncast):
     """One whole copy of the model, as on a single device or under DDP. `ShardedPolicy` is the FSDP2 form."""
 
     sharded = False
     is_whole = True  # a forward pass needs no other rank
+    shard_ranks = Ranks()  # those that share these weights, and so run every pass together
 
-    def __init__(self, model: Any, sizes: Sizes, paths: Paths, precision: Precision) -> None:
+    def __init__(self, model: Any, sizes: Sizes, paths: Paths, precision: Precision, router_loss: bool) -> None:
         super().__init__()
         self.model = anatomy.uncompiled(model)
-        self.network = Network(model, sizes, precision.autocast)
+        self.network = Network(model, sizes, precision.autocast, router_loss)
         self.paths = paths
-        self.float32_head = False
-        self.chosen: dict[str, str] = {}  # for each ladder, the rung and why not a higher one
+        self.layout: Layout = PaddedLayout()
+        self.chosen: dict[str, str] = {}  # the head and the layout, each with why not a faster one
+        self.reads_token_index = False  # it counts a token's place from the pack's start, whatever its position id
         self._checked_length = 128
-        self._checked_pictures = False
+        self._checked_images = False
         self._checked_slices = False
 
     def forward(self, work: Callable[[], T]) -> T:
         """All work on the weights goes through here, where FSDP2 gathers those that no layer owns."""
         return work()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows moves between devices but no casts: bf16-true would round adapters and rotary frequencies."""
-        probe = fn(torch.zeros(0, dtype=torch.float32, device=self.network.device))
-        return super()._apply(fn if probe.dtype == torch.float32 else lambda x: x.to(probe.device), recurse)
+    def use_precision(self, precision: Precision) -> None:
+        """For a later Trainer."""
+        if not self.sharded:
+            settle_dtypes(self.model, precision)
+        if self.network.gathered_dtype in (None, precision.autocast):
+            self.network.use_precision(precision.autocast, self.network.gathered_dtype)
+        else:
+            log.warning("This module was sharded to compute in %s, and keeps to that.", self.network.autocast)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
-    def choose_paths(self, ranks: Ranks | None = None) -> None:
-        network, paths = self.network, self.paths
-        with together(ranks or Ranks()):
-            self.chosen = self.probe(partial(self._choose, network, paths))
-        if paths.compile_layers:
-            network.compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in network.layers}
+    def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
+        with together(ranks):
+            self.probe(partial(self._choose, self.network, float32_head))
+        if self.paths.compile_layers:
+            self.network.compile_layers()
 
-    def _choose(self, network: Network, paths: Paths) -> dict[str, str]:
-        network.head = Head()
+    def _choose(self, network: Network, float32_head: bool) -> None:
+        network.use_head(Head())
         checks.check_attention(network)
         checks.check_finite(network)
         checks.check_causal(network)
-        hooked = partial(checks.hooked_head, network, compile=paths.compile_head)
-        heads: Ladder = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
-        network.head, head = first_that_holds("paths.head", paths.head, heads)
-        if self.float32_head and isinstance(network.head, FusedHead):
-            network.head.dtype = torch.float32
-        if isinstance(network.head, FusedHead) and (
-            network.device.type == "cuda" if paths.compile_head is None else paths.compile_head
-        ):
-            tiles: Ladder = [
-                ("compiled", partial(check_compiled_head, network, network.head)),
-                ("plain", lambda: False),
-            ]
-            network.head.compile, tile = first_that_holds("paths.compile_head", "auto", tiles)
-            head += "" if network.head.compile else f", with its tile {tile}"
-        if network.router_loss:
-            with torch.enable_grad(), network.running():
-                found = network.score([checks.probe_run(network, 4, 2)], 1.0, layout=PaddedLayout())[1]
-            require(isinstance(found, Tensor), "This model returns no router loss. Set router_aux_loss_coef=0.")
-        network.layout, layout = first_that_holds("paths.layout", paths.layout, self._layouts())
-        return {"head": head, "layout": layout}
+        head, self.chosen["head"] = checks.choose_head(network, self.paths, float32_head)
+        network.use_head(head)
+        checks.check_router_loss(network)
+        self.layout, self.chosen["layout"] = first_that_holds("paths.layout", self.paths.layout, self._layouts())
 
-    def _layouts(self) -> Ladder:
+    def _layouts(self) -> Fallbacks:
+        def shared() -> Layout:
+            checks.check_shared_layout(self.network)
+            self._check_places(0)
+            check_half_attention(self.network)
+            return SharedLayout()
+
         cached = partial(checks.cached_layout, self.network, in_step=self.sharded)
-        return [("shared", partial(checks.shared_layout, self.network)), ("cached", cached), ("padded", PaddedLayout)]
+        return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
 
-    def check_for(self, row_length: int) -> None:
-        """Checks that wait for their need. Some models read a token's index in the row only in long rows."""
-        network = self.network
-        if isinstance(network.layout, SharedLayout) and row_length > self._checked_length:
-            try:
-                self.probe(partial(checks.check_row_length, network, row_length * 5 // 4))
-                self._checked_length = row_length * 5 // 4
-            except UnsupportedModelError as error:
-                choose = partial(first_that_holds, "paths.layout", "auto", self._layouts()[1:])
-                network.layout, self.chosen["layout"] = self.probe(choose)
-                log.warning("In rows of %d tokens %s, so the layout is now %s.", row_length, error, network.layout.name)
-        if network.sizes.mlp_slice_tokens and not self._checked_slices:
-            ladder: Ladder = [("sliced", partial(checks.check_mlp_slices, network)), ("whole", lambda: False)]
-            holds, why = self.probe(partial(first_that_holds, "memory.mlp_slice_tokens", "auto", ladder))
+    def _check_places(self, length: int) -> None:
+        self.reads_token_index = not checks.place_is_irrelevant(self.network, length)
+        verdict(not self.reads_token_index, "a token's log-prob depends on its place in the pack")
+
+    def check_packs(self, samples: list[Sample]) -> None:
+        """Some models read a token's index only in long packs. A lone sequence has no offset to go wrong."""
+        packs = [batch for batch in self.micro_batches(samples) if sum(map(len, batch)) > 1]
+        length = self.shard_ranks.most(max(map(self.layout.tokens, packs), default=0))
+        if isinstance(self.layout, SharedLayout) and length > self._checked_length:
+            with together(self.shard_ranks):
+                try:
+                    self.probe(partial(self._check_places, length * 5 // 4))
+                    self._checked_length = length * 5 // 4
+                except UnsupportedModelError as error:
+                    choose = partial(first_that_holds, "paths.layout", "auto", self._layouts()[1:])
+                    self.layout, self.chosen["layout"] = self.probe(choose)
+                    log.warning("In packs of %d tokens %s, so the layout is now %s.", length, error, self.layout.name)
+        self.check_slices(self.network.sizes)
+
+    def check_slices(self, sizes: Sizes) -> None:
+        """Once, when sizes first ask for MLPs in slices."""
+        if sizes.mlp_slice_tokens and not self._checked_slices:
+            ways: Fallbacks = [("sliced", partial(checks.check_mlp_slices, self.network)), ("whole", lambda: False)]
+            with together(self.shard_ranks):
+                holds, why = self.probe(partial(first_that_holds, "memory.mlp_slice_tokens", "auto", ways))
             self._checked_slices = True
             if not holds:
-                network.mlps = []
+                self.network.keep_mlps_whole()
                 log.warning("MLPs run %s.", why)
 
-    def check_pictures(self, prompts: list[Prompt]) -> None:
+    def check_images(self, prompts: list[Prompt]) -> None:
         """Needs `inference()` around it."""
-        shown = [prompt for prompt in prompts if prompt.pictures is not None]
-        if shown and not self._checked_pictures:
-            checks.check_pictures(self.network, min(shown, key=lambda prompt: len(prompt.ids)))
-            self._checked_pictures = True
+        shown = [prompt for prompt in prompts if prompt.images is not None]
+        if shown and not self._checked_images:
+            checks.check_images(self.network, self.layout, min(shown, key=lambda prompt: len(prompt.ids)))
+            self._checked_images = True
 
     def micro_batches(self, samples: list[Sample]) -> list[MicroBatch]:
         network = self.network
-        return fill(samples, network.layout, network.sizes.micro_batch_tokens, anatomy.rope_switch(network.base.config))
+        return pack(samples, self.layout, network.sizes.micro_batch_tokens, anatomy.rope_switch(network.base.config))
 
     def inference(self, work: Callable[[], T]) -> T:
         """Runs any number of forward passes without gradients. All ranks must call it."""
@@ -137,12 +143,12 @@ class Policy(nn.Module):
     def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, Tensor]:
         """Each sample's log-probs, or its entropies. Needs `inference()` around it."""
         results: dict[Sample, Tensor] = {}
-        with self.network.running(self.network.layout.attention):
+        with self.network.running(self.layout.attention):
             for batch in self.micro_batches(samples):
-                scores, _ = self.network.score(batch, temperature, entropy)
+                scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
                 members = [sample for run in batch for sample in run]
                 values = scores.logprobs if scores.entropy is None else scores.entropy
-                results.update(zip(members, values.split([len(sample.scored) for sample in members]), strict=True))
+                results.update(zip(members, values.split([len(sample.targets) for sample in members]), strict=True))
         return results
 
     def accumulate(self, batches: list[MicroBatch], loss_of: Callable[[MicroBatch], Tensor]) -> None:
@@ -150,15 +156,14 @@ class Policy(nn.Module):
         network = self.network
         network.vision.drop_gradients()
         last_use = {batch[0][0].prompt: batch for batch in batches}
-        with torch.enable_grad(), network.running(network.layout.attention), self._in_step(len(batches)):
+        with torch.enable_grad(), network.running(self.layout.attention), self._in_step(len(batches)):
             for batch in batches:
                 self._backward(partial(loss_of, batch))
                 if last_use[batch[0][0].prompt] is batch:
                     network.vision.backward(batch[0][0].prompt)
 
-    @contextmanager
-    def _in_step(self, passes: int) -> Iterator[None]:
-        yield
+    def _in_step(self, passes: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _backward(self, work: Callable[[], Tensor]) -> None:
         loss = self(work)

@@ -3,24 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
+from lightning_grpo.distributed.sharding import local
+from lightning_grpo.model.dtypes import Uncast
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.sharded import local
 
 
-class Reference(nn.Module):
+class Reference(Uncast):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         # Frozen parameters, not buffers, which DDP would broadcast before every step.
         self.weights = nn.ParameterDict(
             {name.replace(".", "/"): nn.Parameter(p.detach().clone(), False) for name, p in policy.trainable().items()}
         )
-
-    def _apply(self, fn, recurse=True):  # type: ignore[no-untyped-def]
-        """Follows moves between devices, but no casts."""
-        return super()._apply(lambda x: x.to(fn(torch.zeros(0, device=x.device)).device), recurse)
 
     def _pairs(self, policy: Policy) -> Iterator[tuple[Tensor, Tensor]]:
         for name, parameter in policy.trainable().items():

@@ -50,21 +50,20 @@ def _plain(value: Any) -> Any:
 def entries_of(group: Group, stage: str, step: int) -> list[Entry]:
     row = group.prompt.row
     shared = {"stage": stage, "step": step, "row": row.where, "prompt": _transcript(row.prompt)}
-    return [
-        _plain(
-            shared
-            | {
-                "completion": _transcript(completion.turns or completion.text),
-                "reward": group.rewards[i],
-                "rewards": {name: values[i] for name, values in group.scores.items()},
-                "advantage": group.advantages[i] if group.advantages else None,
-                "tokens": len(completion.ids),
-                "truncated": completion.truncated,
-                "extra": {name: values[i] for name, values in group.extras.items()},
-            }
-        )
+    entries = [
+        {
+            **shared,
+            "completion": _transcript(completion.turns or completion.text),
+            "reward": group.rewards[i],
+            "rewards": {name: values[i] for name, values in group.scores.items()},
+            "advantage": group.advantages[i] if group.advantages else None,
+            "tokens": len(completion.ids),
+            "truncated": completion.truncated,
+            "extra": {name: values[i] for name, values in group.extras.items()},
+        }
         for i, completion in enumerate(group.completions)
     ]
+    return _plain(entries)
 
 
 def thumbnails(group: Group) -> list[str]:

@@ -21,7 +21,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 464, 34, 204
 @dataclass(frozen=True)
 class Chart:
     title: str
-    series: dict[str, list[tuple[float, float]]]  # by stage, in the picture's coordinates
+    series: dict[str, list[tuple[float, float]]]  # by stage, in the image's coordinates
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -29,11 +29,8 @@ class Chart:
 def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     """Round values that enclose the range."""
     rough = max((high - low) / 5, least_gap) or abs(high) / 5 or 0.2
-    gap = next(
-        m * 10 ** math.floor(math.log10(rough))
-        for m in (1, 2, 5, 10)
-        if m >= rough / 10 ** math.floor(math.log10(rough))
-    )
+    power = 10 ** math.floor(math.log10(rough))
+    gap = next(m * power for m in (1, 2, 5, 10) if m >= rough / power)
     first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
     return [i * gap for i in range(first, max(last, first + 1) + 1)]
 
@@ -62,8 +59,6 @@ def render(title: str, history: list[dict[str, Any]], early: dict[str, list[Any]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"visible": visible, "number": number}
     page = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
-    pairs = {
-        stage: list(zip(early[stage], late[stage], strict=False)) for stage in ("val", "train") if early.get(stage)
-    }
+    pairs = {key: list(zip(early[key], late[key], strict=False)) for key in ("val", "train") if early.get(key)}
     charts = [chart(name, history) for name in CURVES]
     return page.render(title=title, charts=charts, pairs=pairs, box=(_LEFT, _RIGHT, _TOP, _BOTTOM))

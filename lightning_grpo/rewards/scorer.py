@@ -56,7 +56,7 @@ def _as_trl(row: Row, completion: Completion) -> Any:
     return copy.deepcopy(completion.turns) or [{"role": "assistant", "content": completion.text}]
 
 
-def _picture_columns(row: Row) -> dict[str, Callable[[], Any]]:
+def _image_columns(row: Row) -> dict[str, Callable[[], Any]]:
     if not row.images:
         return {}
     return {"image": row.images[0], "images": lambda: [load() for load in row.images]}
@@ -130,7 +130,7 @@ class Scorer:
         for group in groups:
             row = group.prompt.row
             columns = dict(row.columns)
-            columns |= {k: load() for k, load in _picture_columns(row).items() if k in columns and reward.wants(k)}
+            columns |= {k: load() for k, load in _image_columns(row).items() if k in columns and reward.wants(k)}
             for index, completion in enumerate(group.completions):
                 own = {"prompt": copy.deepcopy(row.prompt), "completion_ids": list(completion.ids)}
                 own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
@@ -172,9 +172,7 @@ class Scorer:
                 try:
                     return call.reward.values(await asyncio.wait_for(blamed(call), self.timeout), call.rows)
                 except TimeoutError:
-                    late = (
-                        f"The reward {call.reward.name} took over reward_timeout={self.timeout} s and counts as None."
-                    )
+                    late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
                     warnings.warn(late, stacklevel=1)
                     return [math.nan] * len(call.entries)
 

@@ -2,31 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import EngineError
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.records import Completion, Prompt
+from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.sampling import Sampling
 
-MAX_FIRST_GAP = 1.0
-MIN_GAP_LIMIT = 0.05
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """One completion for each seed, going on from the prompt and then `prefix`, the earlier turns of an episode."""
-
-    prompt: Prompt
-    seeds: list[int]
-    max_new_tokens: int
-    prefix: list[int] = field(default_factory=list)
-
-    @property
-    def ids(self) -> list[int]:
-        return self.prompt.ids + self.prefix
+MAX_FIRST_MISMATCH = 1.0
+MIN_MISMATCH_LIMIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,7 +38,7 @@ class Rollout(ABC):
     separate_weights = False
     max_gap: float | None = None  # between the two, on average; by default from the first that is seen
     context: RolloutContext
-    _first_gap: float | None = None
+    _first_mismatch: float | None = None
 
     def check(self, sampling: Sampling, corrected: bool) -> None:  # noqa: B027
         """Refuses what this engine cannot do, before the model loads."""
@@ -77,20 +63,16 @@ class Rollout(ABC):
 
     def observe_gap(self, gap: float) -> None:
         """Gets the mean distance between this engine's log-probs and the trainer's, before the optimizer steps."""
-        first = self._first_gap
-        limit = self.max_gap or (MAX_FIRST_GAP if first is None else max(5 * first, MIN_GAP_LIMIT))
+        first = self._first_mismatch
+        limit = self.max_gap or (MAX_FIRST_MISMATCH if first is None else max(5 * first, MIN_MISMATCH_LIMIT))
         if gap > limit:
-            then = (
-                "This is the first step, so it may hold another model"
-                if first is None
-                else f"At first it was {first:.2g}"
-            )
+            then = "In a first step, it may hold another model" if first is None else f"At first it was {first:.2g}"
             raise EngineError(
                 f"The engine's weights may be stale: its log-probs are {gap:.2g} from the trainer's on average, past "
                 f"the limit of {limit:.2g}. {then}. If the gap is honest (bf16, QLoRA, a mixture of experts), raise "
                 "the rollout's max_gap."
             )
-        self._first_gap = gap if first is None else first
+        self._first_mismatch = gap if first is None else first
 
     def reserved_bytes(self, phase: str) -> int:
         """Device memory that the engine will take in "generation" or in the "update", and has not taken yet."""

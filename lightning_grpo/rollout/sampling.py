@@ -36,9 +36,7 @@ class Sampling:
         require(0 <= self.temperature < math.inf, f"temperature={self.temperature} must be 0 or more.")
         require(self.top_p is None or 0 < self.top_p <= 1, f"top_p={self.top_p} must be above 0 and at most 1.")
         require(0 <= (self.min_p or 0) <= 1, f"min_p={self.min_p} must lie between 0 and 1.")
-        require(
-            all(isinstance(s, str) and s for s in self.stop_strings), f"stop={self.stop!r} must be non-empty strings."
-        )
+        require(all(isinstance(s, str) and s for s in self.stop_strings), f"stop={self.stop!r} must be non-empty text.")
 
     @property
     def stop_strings(self) -> list[str]:

@@ -10,12 +10,14 @@ import numpy as np
 
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.objective.advantages import has_signal
-from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row
-from lightning_grpo.rewards.scorer import Scorer, TrainerState
-from lightning_grpo.rollout import Episodes, Request, Rollout, Sampling
+from lightning_grpo.rewards.scorer import TrainerState
+from lightning_grpo.rollout import Request, Sampling
+from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.recovery import Recovery
 
@@ -31,84 +33,77 @@ def pass_at_k(total: int, right: int, k: int) -> float:
 
 @dataclass
 class Collector:
-    rollout: Rollout
+    args: Arguments
+    policy: Policy
+    ranks: Ranks
     encoder: PromptEncoder
-    scorer: Scorer
-    loss: GRPOLoss
-    episodes: Episodes | None
     recovery: Recovery
     state: Callable[[], TrainerState]
-    stale: bool = True  # the weights have changed since the engine last saw them
+    _synced: int | None = None  # the version of the weights that the engine has
+
+    def sync(self, metrics: Metrics) -> None:
+        if self._synced != self.policy.network.version:
+            with metrics.timing("sync"):
+                self.args.rollout.sync()
+            self._synced = self.policy.network.version
 
     def collect(self, rows: list[Row], sampling: Sampling, seed: int, stage: str, metrics: Metrics) -> list[Group]:
         """All ranks must call it. A completion's seed comes from its row's place in the data, not from its rank."""
-        if self.stale:
-            with metrics.timing("sync"):
-                self.rollout.sync()
-            self.stale = False
+        self.sync(metrics)
         requests, worlds = [], []
         for row in rows:
             count = sampling.num_generations
-            row, some = self.episodes.begin(row, count) if self.episodes else (row, [])
+            row, some = self.args.episodes.begin(row, count) if self.args.episodes else (row, [])
             if (prompt := self.encoder(row, sampling.max_new_tokens)) is not None:
                 seeds = [_seed(seed, stage, row.serial, member) for member in range(count)]
                 requests.append(Request(prompt, seeds, sampling.max_new_tokens))
                 worlds.append(some)
         if len(requests) < len(rows):
             metrics.add("skipped_prompts", len(rows) - len(requests), "sum")
-        context = self.rollout.context
         with metrics.timing("rollout"):
-            groups = context.policy.generation(partial(self._roll_out, requests, worlds, sampling, metrics))
+            groups = self.policy.generation(partial(self._roll_out, requests, worlds, sampling, metrics))
+        self._synced = self.policy.network.version  # under FSDP2 a rollout counts it up, and moves no weight
         with metrics.timing("reward"):
-            self.scorer.score(groups, self.state(), metrics.add, with_metrics=stage == "val")
+            self.args.scorer.score(groups, self.state(), metrics.add, with_metrics=stage == "val")
         self._measure(groups, metrics, stage)
-        context.ranks.wait()
+        self.ranks.wait()
         return groups
 
     def _roll_out(
         self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, metrics: Metrics
     ) -> list[Group]:
         def generate(some: list[Request]) -> list[list[Completion]]:
-            results = self.recovery.attempt("generation", partial(self.rollout.generate, some, sampling))
+            results = self.recovery.attempt("generation", partial(self.args.rollout.generate, some, sampling))
             fits = [len(result) for result in results] == [len(request.seeds) for request in some]
             whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
-            require(
-                fits and whole,
-                f"{type(self.rollout).__name__} must return a completion a seed, with a log-prob a token.",
-            )
+            engine = type(self.args.rollout).__name__
+            require(fits and whole, f"{engine} must return a completion a seed, with a log-prob a token.")
             return results
 
-        policy = self.rollout.context.policy
-        self.recovery.attempt("generation", partial(policy.check_pictures, [request.prompt for request in requests]))
-        if self.episodes is not None:
-            return self.episodes.play(requests, worlds, generate, self.encoder, metrics.add)
+        self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
+        if self.args.episodes is not None:
+            return self.args.episodes.play(requests, worlds, generate, self.encoder, metrics.add)
         groups = [Group(request.prompt, some) for request, some in zip(requests, generate(requests), strict=True)]
         for completion in (completion for group in groups for completion in group.completions):
             completion.text = self.encoder.tokenizer.decode(completion.ids, skip_special_tokens=True)
         return groups
 
     def rest(self) -> None:
-        self.stale = bool(self.rollout.rest()) or self.stale
+        if self.args.rollout.rest():
+            self._synced = None
 
     def has_signal(self, group: Group) -> bool:
-        return has_signal(group, self.loss, self.scorer.weights)
+        return has_signal(group, self.args.loss, self.args.scorer.weights)
 
-    def replace_flat_groups(
-        self,
-        groups: list[Group],
-        batch: PromptBatch,
-        rounds: int,
-        collect: Callable[[list[Row]], list[Group]],
-        metrics: Metrics,
-    ) -> list[Group]:
+    def replace_flat_groups(self, groups: list[Group], batch: PromptBatch, seed: int, metrics: Metrics) -> list[Group]:
         """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
-        ranks = batch.ranks
-        for _ in range(rounds):
+        ranks = self.ranks
+        for _ in range(self.args.dynamic_sampling_rounds):
             own = [group.prompt.row.serial for group in groups if not self.has_signal(group)]
             flat = sorted(serial for some in ranks.gather(own) for serial in some)
             if not flat:
                 break
-            fresh = collect(batch.more(len(flat)))
+            fresh = self.collect(batch.more(len(flat)), self.args.sampling, seed, "train", metrics)
             replaced = set(flat[: sum(ranks.gather(len(fresh)))])
             groups = [group for group in groups if group.prompt.row.serial not in replaced] + fresh
             metrics.add("resampled_prompts", len(fresh), "sum")
@@ -125,7 +120,7 @@ class Collector:
             metrics.add("reward_std", float(np.std(known, ddof=1)) if len(known) > 1 else 0.0)
             metrics.add("frac_reward_zero_std", not self.has_signal(group))
             for name, values in group.scores.items():
-                scored = add_known(f"{'rewards' if name in self.scorer.weights else 'metrics'}/{name}", values)
+                scored = add_known(f"{'rewards' if name in self.args.scorer.weights else 'metrics'}/{name}", values)
                 metrics.add("missing_rewards", len(values) - len(scored), "sum")
             lengths = [float(sum(completion.loss_mask)) for completion in completions]
             add_known("completion_length", lengths)

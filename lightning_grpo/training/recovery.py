@@ -3,20 +3,19 @@
 import gc
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from lightning_grpo.errors import NonFiniteError, is_out_of_memory
+from lightning_grpo.training.contracts import GRPOCallback
 
 T = TypeVar("T")
 
-# Gets the phase that failed, and says whether it changed anything.
-Remedy = Callable[[str], bool]
-
 _SETTINGS = {
     "generation": "the rollout's max_batch_size, memory.prefill_tokens or VisionChunking's max_pixels",
-    "scoring": "micro_batch_tokens or memory.head_tile",
+    "log-probs": "micro_batch_tokens or memory.head_tile",
     "update": "micro_batch_tokens, or set memory.gradient_checkpointing or memory.mlp_slice_tokens",
     "start-up": "the model's size, with LoRA, 4-bit weights or FSDP2",
 }
@@ -26,12 +25,14 @@ FP16_ADVICE = (
 )
 
 
+@dataclass(frozen=True)
 class Recovery:
-    def __init__(self) -> None:
-        self.for_memory: list[Remedy] = []
-        self.for_overflow: list[Remedy] = []
-        self.fp16 = False
-        self.sharded = False  # a rank under FSDP2 cannot repeat a collective alone
+    callbacks: list[GRPOCallback]
+    fp16: bool
+    sharded: bool  # a rank under FSDP2 cannot repeat a collective alone
+
+    def widen(self, phase: str) -> bool:
+        return any(callback.on_overflow(phase) for callback in self.callbacks)
 
     def likely_cause(self) -> str:
         return FP16_ADVICE if self.fp16 else "The likely cause is too high a learning rate, or broken weights."
@@ -42,16 +43,15 @@ class Recovery:
             try:
                 return work()
             except NonFiniteError as error:
-                if not any(remedy(phase) for remedy in self.for_overflow):
+                if not self.widen(phase):
                     raise NonFiniteError(f"{error} {self.likely_cause()}") from error
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
-                if self.sharded or not any(remedy(phase) for remedy in self.for_memory):
-                    tuner = "" if self.for_memory else " The MemoryAutotune callback does that by itself."
-                    message = f"Out of memory in {phase}. Lower {_SETTINGS[phase]}.{tuner}"
-                    raise torch.OutOfMemoryError(f"{message} The allocator said: {error}") from error
+                if self.sharded or not any(callback.on_out_of_memory(phase) for callback in self.callbacks):
+                    advice = f"Lower {_SETTINGS[phase]}. The MemoryAutotune callback does that while it can."
+                    raise torch.OutOfMemoryError(f"Out of memory in {phase}. {advice} Torch said: {error}") from error
             gc.collect()
             if torch.accelerator.is_available():
                 torch.accelerator.empty_cache()

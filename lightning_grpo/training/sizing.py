@@ -1,6 +1,7 @@
 """Sizes that suit the device and what is free on it. `MemoryAutotune` builds on this."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,14 @@ import lightning as L
 import torch
 
 from lightning_grpo.data import PromptDataModule
+from lightning_grpo.distributed.sharding import local
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
-from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy.sharded import local
+from lightning_grpo.memory.tuning import TunedUpdate
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
+from lightning_grpo.training.contracts import GRPOCallback
 
 GIB = 2**30
 UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
@@ -30,7 +32,7 @@ def workload(trainer: L.Trainer, module: Any, training: bool) -> plan.Workload:
     prompts = 64
     if isinstance(data, PromptDataModule):
         prompts = data.batch_size if training else data.val_batch_size or data.batch_size
-    longest = max((len(prompt.ids) for prompt in module.known_prompts), default=UNKNOWN_PROMPT)
+    longest = max((len(prompt.ids) for prompt in module.prepare().known_prompts), default=UNKNOWN_PROMPT)
     window = trainer.accumulate_grad_batches if training else 1
     return plan.Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts * window)
 
@@ -40,9 +42,8 @@ def _optimizer_copies(optimizer: torch.optim.Optimizer, device: torch.device) ->
     settings = optimizer.defaults
     moments = bool(settings["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2
     # Off a CPU, torch by default steps all weights at once, through a temporary of their size.
-    foreach = (
-        device.type != "cpu" and not settings.get("fused") if settings.get("foreach") is None else settings["foreach"]
-    )
+    foreach = settings.get("foreach")
+    foreach = device.type != "cpu" and not settings.get("fused") if foreach is None else foreach
     return 1 + (0 if optimizer.state else moments) + (foreach and moments > 1)
 
 
@@ -58,7 +59,7 @@ def standing_bytes(trainer: L.Trainer, module: Any, training: bool) -> Iterator[
         yield everything - sum(layers) + 2 * max(layers, default=0)
 
 
-class Sizing(L.Callback):
+class Sizing(GRPOCallback):
     """Widens generation, and on an accelerator the update's passes, to fill half of what is free.
 
     Sizes move the last bits of a result, so a checkpoint records them, and a resumed run keeps them while they fit.
@@ -69,27 +70,25 @@ class Sizing(L.Callback):
 
     def __init__(self) -> None:
         self.predicted_bytes: dict[str, float] = {}  # the peak of each phase, on top of the loaded model
-        self._sizes: Sizes | None = None
+        self._module: Any = None
         self._saved: dict[str, Any] = {}
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self._sizes, self._saved = pl_module.sizes, {}
+        self._module, self._saved = pl_module, {}
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         pl_module.prepare()
         saved, self._saved = self._saved, {}
-        pl_module.sizes.suggest(**saved)
+        sizes = pl_module.sizes.suggested(**saved)
         if saved:
-            with shadow(pl_module.sizes, chosen_by_user=set(pl_module.sizes.values())):
-                forecast = self._tune(trainer, pl_module, training=True)
+            old = self._tune(trainer, pl_module, replace(sizes, chosen_by_user=frozenset(sizes.values())), True)
             # Half of the headroom may go, since what is free is never quite the same twice.
-            if forecast.needed - forecast.kept <= self.room(forecast.free, forecast.kept, self.headroom / 2):
-                return
-        before = pl_module.sizes.values()
-        self.report(trainer, pl_module, self._tune(trainer, pl_module, training=True))
-        if saved and pl_module.sizes.values() != before and trainer.is_global_zero:
-            sizes = in_words(forecast.needed), in_words(forecast.free)
-            log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", *sizes)
+            if old.needed - old.kept <= self.room(old.free, old.kept, self.headroom / 2):
+                return pl_module.loaded_policy().network.resize(sizes)
+        self.adopt(trainer, pl_module, self._tune(trainer, pl_module, sizes, training=True))
+        if saved and pl_module.sizes != sizes and trainer.is_global_zero:
+            needed, free = in_words(old.needed), in_words(old.free)
+            log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", needed, free)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         if self._saved:  # under FSDP2, Lightning loads the checkpoint only after `on_fit_start`
@@ -98,47 +97,46 @@ class Sizing(L.Callback):
     def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
             pl_module.prepare()
-            self.report(trainer, pl_module, self._tune(trainer, pl_module, training=False))
+            self.adopt(trainer, pl_module, self._tune(trainer, pl_module, pl_module.sizes, training=False))
 
     def room(self, free: float, kept: float, headroom: float) -> float:
         """What a phase may take."""
         return (free - kept) * (1 - headroom)
 
-    def _tune(self, trainer: L.Trainer, module: Any, training: bool) -> plan.Forecast:
-        policy, rollout, ranks = module.loaded_policy(), module.rollout, module.ranks
+    def _tune(self, trainer: L.Trainer, module: Any, sizes: Sizes, training: bool) -> plan.Forecast:
+        rollout, ranks = module.rollout, module.ranks
         free = free_bytes(module.device, trainer.num_devices) - rollout.reserved_bytes("update")
         free = min(ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
         kept = ranks.most(sum(standing_bytes(trainer, module, training)))
         room, work = self.room(free, kept, self.headroom), workload(trainer, module, training)
-        attempt = partial(module.recovery.attempt, "start-up")
-        attempt(partial(self.tune_tower, module, room))
+        attempt = partial(module.prepare().collector.recovery.attempt, "start-up")
+        sizes = attempt(partial(self.tune_tower, module, sizes, room))
         if isinstance(rollout, TransformersRollout):
-            rollouts = [work, *([workload(trainer, module, False)] if "val" in module.preview else [])]
-            peaks = {"generation": attempt(partial(tuning.tune_generation, policy, ranks, rollout, rollouts, room))}
+            validates = "val" in getattr(trainer.datamodule, "feeds", ())  # type: ignore[attr-defined]
+            rollouts = [work, *([workload(trainer, module, False)] if validates else [])]
+            sizes, peak = attempt(partial(tuning.tune_generation, rollout, sizes, rollouts, room))
         else:  # an engine that sleeps must find room beside the optimizer's state when it wakes
-            peaks = {"generation": rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")}
-        per_token = None
-        if training:
-            peaks["update"], per_token = attempt(partial(self.tune_update, module, work, room))
-        self.predicted_bytes = {phase: kept + peak for phase, peak in peaks.items()}
-        return plan.Forecast(work, free, kept, max(ranks.gather(kept + max(peaks.values()))), per_token)
+            peak = rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")
+        update = attempt(partial(self.tune_update, module, sizes, work, room)) if training else TunedUpdate(sizes)
+        self.predicted_bytes = {"generation": kept + peak} | ({"update": kept + update.peak} if training else {})
+        needed = max(ranks.gather(max(self.predicted_bytes.values())))
+        return plan.Forecast(update.sizes, work, free, kept, needed, update.per_token)
 
-    def tune_tower(self, module: Any, room: float) -> None:
-        """Leaves it whole."""
+    def tune_tower(self, module: Any, sizes: Sizes, room: float) -> Sizes:
+        return sizes
 
-    def tune_update(self, module: Any, work: plan.Workload, room: float) -> tuple[float, float | None]:
-        """The predicted peak and a token's bytes, if they were measured."""
-        if module.device.type == "cpu":
-            return 0.0, None
-        return tuning.widen_update(module.loaded_policy(), module.ranks, work, room)
+    def tune_update(self, module: Any, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
+        on_cpu = module.device.type == "cpu"
+        return TunedUpdate(sizes) if on_cpu else tuning.widen_update(module.loaded_policy(), sizes, work, room)
 
-    def report(self, trainer: L.Trainer, module: Any, forecast: plan.Forecast) -> None:
+    def adopt(self, trainer: L.Trainer, module: Any, forecast: plan.Forecast) -> None:
+        module.loaded_policy().network.resize(forecast.sizes)
         ungathered = module.loaded_policy().sharded and not module.sizes.gather_weights
         if ungathered and isinstance(module.rollout, TransformersRollout) and trainer.is_global_zero:
             log.warning("The whole model does not fit a device, so each token gathers it. A vLLM server is far faster.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._sizes is None else {"sizes": self._sizes.values()}
+        return {} if self._module is None else {"sizes": self._module.sizes.values()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Without the tuner, the ways to save memory are the user's to set and to unset.

@@ -36,13 +36,13 @@ class Traffic(TorchDispatchMode):
 def test_the_device_is_read_once_in_sixteen_tokens(family, monkeypatch):
     class Watch(L.Callback):
         def on_train_start(self, trainer, module):
+            assert module.rollout.describe() == "shared, captured" and records
             with traffic:
                 completions.extend(module.rollout.generate([asked], Sampling(max_new_tokens=65, top_k=2))[0])
 
     records = as_on_a_gpu(monkeypatch, device="sim")
     traffic, asked, completions = Traffic(), request(range(10, 20), new=65), []
     run = fit(tiny_model(family), rows(4), [Watch()], sampling=Sampling(2, 2))
-    assert run.module.rollout.describe() == "shared, captured" and records
     assert max(len(completion.ids) for completion in completions) == 65
     assert traffic.reads == 1 + 64 // 16 + 3  # the first token, the looks, and the comparison of the first replay
     assert_plain(run.plain, asked, completions)

@@ -58,6 +58,14 @@ def gradients(strategy, nodes, folder):
         run = fit(tiny_model("llama", tie_word_embeddings=True), halves(harness.rows(4, 5)), (), on(), **options)
         errors[f"10 tokens against 1,000, {loss_type}"] = error_over_ranks(run, loss_type=loss_type)
 
+    options["loss"] = GRPOLoss("bnpo")
+    run = fit(tiny_model("llama"), halves(harness.rows(4, 5)), (), on(), **options)
+    first, second = (
+        dense.gradient(run.plain, lines) for lines in run.module.ranks.gather(harness.lines_of(run.steps[0].groups))
+    )
+    mean = {name: (value + second[name]) / 2 for name, value in first.items()}
+    errors["bnpo, which averages on each rank"] = dense.relative_error(run.steps[0].gradient, mean)
+
     run = fit(tiny_model("lfm2"), halves(harness.rows(7)), (), on(), memory={"gradient_checkpointing": True})
     errors["a hybrid, and a rank with no prompt"] = error_over_ranks(run)
 

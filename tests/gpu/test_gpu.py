@@ -35,7 +35,7 @@ def test_captured_against_eager(family, monkeypatch):
         return validated(model, sampling=sampling, rollout=TransformersRollout(8), trainer=BF16)
 
     captured = run()
-    assert captured.rollout.describe() == "shared, captured"
+    assert captured.to(harness.DEVICE).rollout.describe() == "shared, captured"
     monkeypatch.setitem(graphs.RECORDERS, harness.DEVICE, lambda step, sibling: step)
     assert completions_of(captured) == completions_of(run())
 

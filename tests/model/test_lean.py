@@ -52,6 +52,23 @@ def test_a_gated_mlp_saves_half_and_repeats_no_large_product(lora):
 
     plain = cost()
     with contextlib.ExitStack() as stack:
-        for module, forward in list(lean.forwards([mlp], halve_mlps=True)):
+        for module, forward in list(lean.forwards([mlp], list(filter(lean.is_gated, [mlp])))):
             stack.enter_context(shadow(module, forward=forward))
         assert cost() == (plain[0] / 2, pytest.approx(plain[1], rel=0.03))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda mlp, x: mlp.act_fn(mlp.gate_proj(x).clamp(max=7000)) * mlp.up_proj(x),
+        lambda mlp, x: mlp.act_fn(mlp.up_proj(x)) * mlp.gate_proj(x),
+        lambda mlp, x: (mlp.act_fn(mlp.gate_proj(x).float()) * mlp.up_proj(x).float()).to(x.dtype),
+        lambda mlp, x: mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x.to(mlp.up_proj.weight.dtype)),
+    ],
+    ids=["a far clamp", "swapped", "widened", "reads a weight"],
+)
+def test_an_mlp_that_computes_anything_else_is_left_alone(inner):
+    mlp = tiny_model("llama").model.layers[0].mlp
+    assert lean.is_gated(mlp)
+    mlp.__class__ = type("Other", (type(mlp),), {"forward": lambda self, x: self.down_proj(inner(self, x))})
+    assert not lean.is_gated(mlp)

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import dense
 import harness
@@ -12,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import GRPOLoss, Memory, Paths, Sampling, UnsupportedModelError
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.model.attention import Kernel, Rule
-from lightning_grpo.ops import packed_attention as tree
+from lightning_grpo.model.attention import sdpa
+from lightning_grpo.ops import packed_attention
+from lightning_grpo.ops.packed_attention import Kernel, Rule
 
 FAMILIES = {
     "llama": "shared", "gpt2": "shared", "qwen3": "shared", "gemma2": "shared", "cohere": "shared",
@@ -26,7 +28,7 @@ FAMILIES = {
 @pytest.mark.parametrize(("family", "layout"), FAMILIES.items())
 def test_each_family_samples_and_trains_as_its_plain_forward_does(family, layout):
     run = fit(tiny_model(family), memory=Memory(gradient_checkpointing=True), micro_batch_tokens=48)
-    assert run.module.policy.network.layout.name == layout
+    assert run.module.policy.layout.name == layout
     assert error_of(run) < 1e-4
     with torch.no_grad():
         plain = torch.cat([dense.scores(run.plain, line)[0] for line in harness.lines_of(run.groups[0])])
@@ -49,16 +51,16 @@ def test_any_lengths_and_budget_give_the_dense_gradient(prompts, lengths, budget
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_attention_in_blocks(family, monkeypatch):
-    monkeypatch.setattr(tree, "BLOCK_ENTRIES", 64)
-    monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 5)
+    monkeypatch.setattr(packed_attention, "BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(packed_attention, "MIN_BLOCK_QUERIES", 5)
     assert error_of(fit(tiny_model(family))) < 1e-4
 
 
 class TestTheLowerRightKernelThatCudaTakes:
     @pytest.fixture(autouse=True)
     def _on_a_cpu(self, monkeypatch):
-        monkeypatch.setattr(tree, "LOWER_RIGHT_DEVICES", ("cpu",))
-        monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 1)
+        monkeypatch.setattr(packed_attention, "LOWER_RIGHT_DEVICES", ("cpu",))
+        monkeypatch.setattr(packed_attention, "MIN_BLOCK_QUERIES", 1)
 
     def test_it_can_be_tuned_and_gives_the_dense_gradient(self):
         run = fit(tiny_model("llama"), callbacks=[MemoryAutotune()], memory=Memory(prefill_tokens=6))
@@ -74,7 +76,7 @@ class TestTheLowerRightKernelThatCudaTakes:
             return mask.untyped_storage().nbytes()
 
         kernel.eager, rule, x = False, Rule(None, causal=True, window=None), torch.zeros(1, 1, 3000, 1)
-        assert tree.attend(kernel, rule, x[:, :, :1000], x, x, tree.Branches(2000, (1000,))) == 0
+        assert packed_attention.attend(kernel, rule, x[:, :, :1000], x, x, packed_attention.Segment(2000, (1000,))) == 0
 
 
 @pytest.mark.skipif(harness.DEVICE != "cpu", reason="elsewhere it depends on the kernel")
@@ -82,7 +84,7 @@ def test_grouped_heads_save_one_copy_of_their_keys():
     layer, saved = tiny_model("llama", num_key_value_heads=1).model.layers[0].self_attn, []
     query, key, mask = torch.randn(1, 4, 3, 16, requires_grad=True), torch.randn(1, 1, 50, 16), torch.randn(1, 1, 3, 50)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        output = Kernel(layer, False, {"scaling": 0.3})(query, key, key, mask)
+        output = Kernel(partial(sdpa, layer), False, {"scaling": 0.3})(query, key, key, mask)
     assert max(saved) == key.numel()
     torch.testing.assert_close(output, ((query @ key.mT * 0.3 + mask).softmax(-1) @ key).transpose(1, 2))
 

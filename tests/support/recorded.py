@@ -78,6 +78,6 @@ def as_on_a_gpu(monkeypatch, kind=Tape, device="cpu", **pace):
 
     monkeypatch.setitem(graphs.RECORDERS, device, record)
     monkeypatch.setattr(
-        shared, "ON_CPU", shared.Pace(**dict(ticks=4, least_rows=8, least_width=8, fine_rows=False) | pace)
+        shared, "ON_CPU", shared.Pace(**dict(ticks=4, least_batch=8, least_width=8, fine_batch=False) | pace)
     )
     return records

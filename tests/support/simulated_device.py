@@ -9,7 +9,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lightning_grpo.ops import packed_attention as tree
+from lightning_grpo.ops import packed_attention
 
 _library = ctypes.CDLL(str(Path(__file__).parents[2] / ".venv" / "simulated_device.so"))
 capacity, live, peak, side_copies = (
@@ -34,7 +34,7 @@ vars(_module).update(
 torch.utils.rename_privateuse1_backend("sim")
 torch._register_device_module("sim", _module)
 DEVICE = torch.device("sim", 0)
-tree.LOWER_RIGHT_DEVICES += ("sim",)
+packed_attention.LOWER_RIGHT_DEVICES += ("sim",)
 
 
 class Simulated(CPUAccelerator):

@@ -24,9 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_grpo import Paths, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.model import attention
-from lightning_grpo.ops import packed_attention as tree
-from lightning_grpo.ops import tiles
-from lightning_grpo.rollout.vllm import weight_sync as couriers
+from lightning_grpo.ops import packed_attention, tiles
+from lightning_grpo.rollout.vllm import weight_sync
 from lightning_grpo.training import sizing
 
 
@@ -43,8 +42,8 @@ def test_cudnns_attention_is_off_in_every_pass_and_back_afterwards():
 
 @pytest.fixture
 def as_cuda_without_flash(monkeypatch):
-    monkeypatch.setattr(tree, "LOWER_RIGHT_DEVICES", ("cpu",))
-    monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 1)
+    monkeypatch.setattr(packed_attention, "LOWER_RIGHT_DEVICES", ("cpu",))
+    monkeypatch.setattr(packed_attention, "MIN_BLOCK_QUERIES", 1)
     monkeypatch.setattr(attention, "FLASH_DEVICES", ("cpu",))
 
 
@@ -189,8 +188,8 @@ def test_the_nccl_transfer_runs_on_the_trainers_device(monkeypatch):
     current, seen = [0], []
     monkeypatch.setattr(torch._C, "_accelerator_exchangeDevice", lambda index: current.append(index) or current[-2])
     monkeypatch.setattr(torch._C, "_accelerator_maybeExchangeDevice", current.append)
-    monkeypatch.setattr(couriers.NCCLCourier, "_load", lambda self, server: seen.append(current[-1]))
-    couriers.NCCLCourier(context, Path()).deliver(types.SimpleNamespace(call=lambda *_: None))
+    monkeypatch.setattr(weight_sync.NCCLSync, "_load", lambda self, server: seen.append(current[-1]))
+    weight_sync.NCCLSync(context, Path()).deliver(types.SimpleNamespace(call=lambda *_: None))
     assert seen == [3] and current[-1] == 0
 
 

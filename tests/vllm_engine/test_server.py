@@ -69,9 +69,7 @@ class Restart(L.Callback):
 
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step == 2:
-            collector = module.prepare()
-            module.rollout.sync()
-            collector.stale = False
+            module.prepare().collector.sync(module.prepare().updater.metrics)
             self.server.kill()
             self.server.start()
 

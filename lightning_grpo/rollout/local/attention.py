@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_grpo.model.attention import Kernel, Rule, additive
 from lightning_grpo.ops.matmul import float32_bmm
-from lightning_grpo.ops.packed_attention import Branches, attend
+from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, additive, attend
 from lightning_grpo.rollout.local.cache import Cache, HeldPrompt
 
 
@@ -29,10 +28,10 @@ class LayerCounter:
 
 @dataclass
 class PromptAttention:
-    """For the same span of several prompts, one a row."""
+    """For the same span of several prompts."""
 
     cache: Cache
-    entries: Tensor  # [rows]
+    entries: Tensor  # [batch]
     span: slice
     layers: LayerCounter = field(default_factory=LayerCounter)
 
@@ -43,7 +42,7 @@ class PromptAttention:
         keys[self.entries, :, self.span], values[self.entries, :, self.span] = key, value
         if start:
             key, value = keys[self.entries, :, :end], values[self.entries, :, :end]
-        return attend(kernel, rule, query, key, value, Branches(start, (end - start,)))
+        return attend(kernel, rule, query, key, value, Segment(start, (end - start,)))
 
 
 @dataclass
@@ -52,7 +51,7 @@ class PrefixAttention:
 
     cache: Cache
     prompt: HeldPrompt
-    row: int
+    index: int  # of the slot
     span: slice
     layers: LayerCounter = field(default_factory=LayerCounter)
 
@@ -60,10 +59,10 @@ class PrefixAttention:
         layer, length, joined = self.layers(key, value)[0], len(self.prompt.prompt.ids), []
         stores = self.cache.table.of_layer(layer, key, value), self.cache.own.of_layer(layer, key, value)
         for new, table, own in zip((key, value), *stores, strict=True):
-            own[self.row, :, self.span] = new[0]
-            joined.append(torch.cat([table[self.prompt.entry, :, :length], own[self.row, :, : self.span.stop]], 1))
-        branches = Branches(length + self.span.start, (query.shape[2],))
-        return attend(kernel, rule, query, joined[0][None], joined[1][None], branches)
+            own[self.index, :, self.span] = new[0]
+            joined.append(torch.cat([table[self.prompt.entry, :, :length], own[self.index, :, : self.span.stop]], 1))
+        segment = Segment(length + self.span.start, (query.shape[2],))
+        return attend(kernel, rule, query, joined[0][None], joined[1][None], segment)
 
 
 @dataclass
@@ -101,15 +100,15 @@ class StepAttention:
 
     def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         (layer, is_new), (split, width) = self.layers(key, value), self.widths
-        (rows, heads, _, size), options = key.shape, kernel.options
-        own = [x[:rows] for x in self.cache.own.of_layer(layer, key, value)]
+        (batch, heads, _, size), options = key.shape, kernel.options
+        own = [x[:batch] for x in self.cache.own.of_layer(layer, key, value)]
         for stored, new in zip(own, (key, value), strict=True) if is_new else ():
             stored.scatter_(2, self.own_length.view(-1, 1, 1, 1).expand_as(new), new.to(stored.dtype))
         keys, values = (x[:, :, :width].flatten(0, 1) for x in own)
         prompt_keys, prompt_values = (
             x[: len(self.grid), :, :split].flatten(0, 1) for x in self.cache.table.of_layer(layer, key, value)
         )
-        query = query.to(keys.dtype).reshape(rows * heads, -1, size)
+        query = query.to(keys.dtype).reshape(batch * heads, -1, size)
         there, back = self._to_grid_and_back(heads)
 
         def on_grid(x: Tensor) -> Tensor:
@@ -120,13 +119,13 @@ class StepAttention:
 
         with torch.autocast(query.device.type, enabled=False):
             scores = [by_slot(float32_bmm(on_grid(query), prompt_keys.mT)), float32_bmm(query, keys.mT)]
-            logits, scale = torch.cat(scores, -1).unflatten(0, (rows, heads)), options.get("scaling") or size**-0.5
+            logits, scale = torch.cat(scores, -1).unflatten(0, (batch, heads)), options.get("scaling") or size**-0.5
             del scores
             if kernel.eager and (softcap := options.get("softcap")):
                 logits, scale = logits.mul_(scale / softcap).tanh_(), softcap
             logits = torch.add(self._bias(rule), logits, alpha=scale)
             if (sinks := options.get("s_aux")) is not None:
-                logits = torch.cat([logits, sinks.view(1, heads, -1, 1).expand(rows, -1, -1, -1)], -1)
+                logits = torch.cat([logits, sinks.view(1, heads, -1, 1).expand(batch, -1, -1, -1)], -1)
             weights = logits.softmax(-1).to(values.dtype).flatten(0, 1)
             mixed = by_slot(torch.bmm(on_grid(weights[..., :split]), prompt_values))
-            return mixed.baddbmm_(weights[..., split : split + width], values).view(rows, 1, -1, values.shape[2])
+            return mixed.baddbmm_(weights[..., split : split + width], values).view(batch, 1, -1, values.shape[2])

@@ -14,7 +14,7 @@ from lightning_grpo.records import Prompt
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.sampler import Sequence
 
-ALIGNMENT = 8  # tensor cores want the sides of a product in multiples of this
+ALIGNMENT = 8  # tensor cores want the sides of a matmul in multiples of this
 
 
 def aligned(count: int) -> int:
@@ -33,22 +33,22 @@ def _grown(tensor: Tensor, *shape: int) -> Tensor:
 
 
 class KeysAndValues:
-    """Two tensors of [rows, heads, width, size] for each attention layer, made when that layer first asks."""
+    """Two tensors of [batch, heads, width, size] for each attention layer, made when that layer first asks."""
 
     def __init__(self) -> None:
-        self.rows = self.width = 0
+        self.batch = self.width = 0
         self.tensors: list[Tensor] = []
 
     def of_layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if 2 * index == len(self.tensors):
-            self.tensors += [value.new_zeros(self.rows, x.shape[1], self.width, x.shape[3]) for x in (key, value)]
+            self.tensors += [value.new_zeros(self.batch, x.shape[1], self.width, x.shape[3]) for x in (key, value)]
         return self.tensors[2 * index : 2 * index + 2]
 
-    def reserve(self, rows: int = 0, width: int = 0) -> None:
-        if rows > self.rows or width > self.width:
-            self.rows, self.width = max(rows, self.rows), max(aligned(width), self.width)
+    def reserve(self, batch: int = 0, width: int = 0) -> None:
+        if batch > self.batch or width > self.width:
+            self.batch, self.width = max(batch, self.batch), max(aligned(width), self.width)
             for i, tensor in enumerate(self.tensors):  # one at a time, so that only one exists twice
-                self.tensors[i] = _grown(tensor, self.rows, tensor.shape[1], self.width, tensor.shape[3])
+                self.tensors[i] = _grown(tensor, self.batch, tensor.shape[1], self.width, tensor.shape[3])
 
     def copy(self, source: int, to: int, tokens: int) -> None:
         for tensor in self.tensors if source != to and tokens else ():
@@ -82,11 +82,11 @@ class Slot:
 
 
 def _key(prompt: Prompt) -> Hashable:
-    return tuple(prompt.ids) if prompt.pictures is None else prompt
+    return tuple(prompt.ids) if prompt.images is None else prompt
 
 
 def _swap_forward(items: list, is_live: list[bool], tensors: list[Tensor]) -> None:
-    """Exchanges live rows at the back with idle ones at the front."""
+    """Exchanges live entries at the back with idle ones at the front."""
     count = sum(is_live)
     holes = [i for i in range(count) if not is_live[i]]
     movers = [i for i in range(count, len(items)) if is_live[i]]
@@ -110,15 +110,15 @@ class Cache:
     @property
     def capacity(self) -> tuple[int, ...]:
         """The tensors stay where they are for as long as this stays the same."""
-        return self.table.rows, self.table.width, self.own.rows, self.own.width
+        return self.table.batch, self.table.width, self.own.batch, self.own.width
 
     def live(self) -> list[tuple[int, HeldPrompt, Sequence]]:
-        return [(row, s.prompt, s.sequence) for row, s in enumerate(self.slots) if s.sequence and s.prompt]
+        return [(index, s.prompt, s.sequence) for index, s in enumerate(self.slots) if s.sequence and s.prompt]
 
     def reserve_slots(self, count: int) -> None:
         if count > len(self.slots):
             self.slots += [Slot() for _ in range(count - len(self.slots))]
-            self.own.reserve(rows=count)
+            self.own.reserve(batch=count)
             self.states = [_grown(state, count, *state.shape[1:]) for state in self.states]
 
     def find(self, prompt: Prompt) -> HeldPrompt:
@@ -149,21 +149,21 @@ class Cache:
         """Takes the idle slot that holds most of the request, or else the longest unused. Also says how much."""
         prefix = sequence.request.prefix
         reused, _, back = max(
-            (slot.reusable(prefix) if prefix and slot.prompt is held else 0, -slot.last_use, -row)
-            for row, slot in enumerate(self.slots)
+            (slot.reusable(prefix) if prefix and slot.prompt is held else 0, -slot.last_use, -index)
+            for index, slot in enumerate(self.slots)
             if slot.sequence is None
         )
         recurrent = self.slots[-back].recurrent if reused else held.recurrent
         self.slots[-back] = Slot(held, list(prefix), recurrent and recurrent.clone() if prefix else recurrent, sequence)
         return -back, reused
 
-    def load_state(self, row: int) -> None:
+    def load_state(self, index: int) -> None:
         """Sets a slot's recurrent layers to their state after its request."""
-        if (recurrent := self.slots[row].recurrent) is not None:
+        if (recurrent := self.slots[index].recurrent) is not None:
             values = list(recurrent.recurrent_tensors())
             self.states = self.states or [value.new_zeros(len(self.slots), *value.shape[1:]) for value in values]
             for state, value in zip(self.states, values, strict=True):
-                state[row : row + 1] = value
+                state[index : index + 1] = value
 
     def retire(self) -> None:
         """Frees the slots of sequences that have ended."""

@@ -55,7 +55,7 @@ class CachedDecoder(Decoder):
             request, cache = sequences[0].request, DifferentiableCache(network.base.config)
             ids = torch.tensor([request.ids], device=network.device)
             positions = network.positions(request.prompt, len(request.prefix) + 1).to(ids.device)
-            for span in prefill_spans(network, 0, ids.shape[1], whole=request.prompt.pictures is not None):
+            for span in prefill_spans(network, 0, ids.shape[1], whole=request.prompt.images is not None):
                 states, _ = network.states(ids[:, span], request.prompt, cache=cache, position_ids=positions[..., span])
             self.draw_first(network, sequences, states[0, -1:], sampler)
             for some in _in_batches([sequence for sequence in sequences if not sequence.done], network):
@@ -116,7 +116,7 @@ class GenerateDecoder(Decoder):
 
     def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
         for group in groups:
-            if group[0].request.prompt.pictures is not None:  # `generate` would encode the images for every row
+            if group[0].request.prompt.images is not None:  # `generate` would encode the images for every row
                 UncachedDecoder().run(network, [group], sampler)
                 continue
             for sequences in _in_batches(group, network):
@@ -127,9 +127,8 @@ class GenerateDecoder(Decoder):
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
             live = [i for i, sequence in enumerate(sequences) if not sequence.done]
             sampler([sequences[i] for i in live], logits[live].float())
-            return torch.zeros_like(logits).scatter_(
-                1, ids.new_tensor([sequence.ids[-1:] for sequence in sequences]), 1.0
-            )
+            chosen = ids.new_tensor([sequence.ids[-1:] for sequence in sequences])
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
         def finished(ids: Tensor, logits: Tensor, **_: Any) -> Tensor:
             return ids.new_full((len(ids),), all(sequence.done for sequence in sequences), dtype=torch.bool)
@@ -139,10 +138,5 @@ class GenerateDecoder(Decoder):
         longest = max(sequence.tokens_left for sequence in sequences)
         config = GenerationConfig(max_new_tokens=longest, do_sample=False, use_cache=True)
         with shadow(network.base, generation_config=config):  # nothing comes from the checkpoint's defaults
-            network.base.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                logits_processor=[choose],
-                stopping_criteria=[finished],
-                synced_gpus=False,
-            )
+            steering = {"logits_processor": [choose], "stopping_criteria": [finished], "synced_gpus": False}
+            network.base.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **steering)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require_choice, require_counts
+from lightning_grpo.model.probes import probe_run
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy import checks
-from lightning_grpo.policy.fallbacks import Ladder, first_that_holds, together
+from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together
 from lightning_grpo.policy.layouts import SharedLayout
-from lightning_grpo.records import Completion
-from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
+from lightning_grpo.records import Completion, Request
+from lightning_grpo.rollout.base import Rollout, RolloutContext
 from lightning_grpo.rollout.local import experts, graphs, weights
 from lightning_grpo.rollout.local.checks import check_decoder, forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
@@ -57,29 +57,30 @@ class TransformersRollout(Rollout):
 
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
-        context.policy.network.sizes.pin(generation_batch=self.max_batch_size)
+        context.policy.network.resize(context.policy.network.sizes.pinned(generation_batch=self.max_batch_size))
         self._choose(context.ranks)
 
     def _choose(self, ranks: Ranks) -> None:
         policy, check = self.context.policy, partial(check_decoder, self.context)
-        ladder: Ladder = [
+        fallbacks: Fallbacks = [
             ("shared", lambda: self._try_capture(check(SharedDecoder()))),
             ("cached", partial(check, CachedDecoder(mix=True))),
             ("cached", partial(check, CachedDecoder(mix=False))),
             ("generate", partial(check, GenerateDecoder())),
             ("uncached", UncachedDecoder),
         ]
-        choose = partial(first_that_holds, "rollout.decoder", self.wanted, ladder)
+        choose = partial(first_that_holds, "rollout.decoder", self.wanted, fallbacks)
         with torch.inference_mode(False), torch.no_grad(), together(ranks):
             self.decoder, self._chosen = policy.probe(choose)
-        self._chosen_for = policy.network.layout
+        self._chosen_for = policy.layout
 
     def _try_capture(self, decoder: Decoder) -> Decoder:
         """Decodes a few tokens as a rollout will, so that the start-up line can say whether that is captured."""
         network = self.context.policy.network
         session = self._new_session(forced_sampler(self.context), new_tokens=0, may_copy=False)
-        with self._decoding(decoder, session), shadow(network.sizes, generation_batch=2):
-            decoder.run(network, [[forced(sample) for sample in checks.probe_run(network, 4, 3, 3)]], session.sampler)
+        group = [forced(sample) for sample in probe_run(network, 4, 3, 3)]
+        with self._decoding(decoder, session):
+            decoder.run(network.sized(generation_batch=2), [group], session.sampler)
         decoder.drop()
         return decoder
 
@@ -106,9 +107,9 @@ class TransformersRollout(Rollout):
     def sync(self) -> None:
         self.rest()
         policy = self.context.policy
-        if isinstance(self._chosen_for, SharedLayout) and policy.network.layout is not self._chosen_for:
-            # A longer row failed the layout's check. Only under FSDP2 does that happen on all ranks at once.
-            self._choose(self.context.ranks if policy.sharded else Ranks())
+        if isinstance(self._chosen_for, SharedLayout) and policy.layout is not self._chosen_for:
+            # A longer pack failed the layout's check. Only under FSDP2 does that happen on all ranks at once.
+            self._choose(policy.shard_ranks)
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         network, groups = self.context.policy.network, [Sequence.group(request) for request in requests]
@@ -141,5 +142,5 @@ class TransformersRollout(Rollout):
         if why_not:
             return f"shared (not captured: {why_not})"
         if not all(experts.groups_on_device(found.down_proj) for found in experts.experts_of(policy.network.layers)):
-            return "shared (captured only for a few rows: more need grouped_mm, with bf16 weights on Hopper or later)"
+            return "shared (captured only for a few completions: more need grouped_mm, in bf16 on Hopper or later)"
         return "shared, captured while the weights are gathered" if policy.sharded else "shared, captured"

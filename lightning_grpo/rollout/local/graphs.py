@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_grpo.errors import is_out_of_memory
+from lightning_grpo.errors import REFUSALS, is_out_of_memory
 from lightning_grpo.log import log
-from lightning_grpo.policy.fallbacks import REFUSALS
 from lightning_grpo.rollout.local.experts import groups_on_device
-from lightning_grpo.rollout.local.step import Step
+from lightning_grpo.rollout.local.step import DecodingStep
 
 Replay = Callable[[], Any]
 aten = torch.ops.aten
@@ -28,7 +27,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class CudaGraph:
     """The graphs of a batch never run at once and leave nothing in their memory, so a sibling lends its pool."""
 
-    def __init__(self, step: Step, sibling: "CudaGraph | None") -> None:
+    def __init__(self, step: DecodingStep, sibling: "CudaGraph | None") -> None:
         self.graph, stream = torch.cuda.CUDAGraph(), _capture_stream(step.network.device)
         pool = None if sibling is None else sibling.graph.pool()
         # The outer context restores the stream if the capture fails. Other threads, such as NCCL's, may use CUDA.
@@ -39,7 +38,7 @@ class CudaGraph:
         self.graph.replay()
 
 
-RECORDERS: dict[str, Callable[[Step, Any], Replay]] = {"cuda": CudaGraph}
+RECORDERS: dict[str, Callable[[DecodingStep, Any], Replay]] = {"cuda": CudaGraph}
 
 
 class Obstacles(TorchDispatchMode):
@@ -76,7 +75,7 @@ class Capture:
 
     def __init__(self) -> None:
         self.allowed = False  # only in a real rollout, and not while FSDP2 gathers the layers for each token
-        self.obstacles: dict[int, str | None] = {}  # by rows, on which the experts' kernel depends
+        self.obstacles: dict[int, str | None] = {}  # by batch size, on which the experts' kernel depends
         self.failure: str | None = None
 
     @property
@@ -92,7 +91,7 @@ def _assign(tensors: list[Tensor], values: list[Tensor]) -> None:
 class Replayed:
     """A step that runs eagerly for its first token, is recorded and compared at its second, and is then replayed."""
 
-    def __init__(self, step: Step, capture: Capture, siblings: list["Replayed"]) -> None:
+    def __init__(self, step: DecodingStep, capture: Capture, siblings: list["Replayed"]) -> None:
         self.step, self.capture, self._calls = step, capture, 0
         self._sibling = next((other.replay for other in siblings if other.replay is not None), None)
         self.replay: Replay | None = None
@@ -105,24 +104,24 @@ class Replayed:
             (self.replay or self.step)()
 
     def _second_token(self) -> None:
-        step, capture, rows = self.step, self.capture, self.step.shape.rows
+        step, capture, batch = self.step, self.capture, self.step.shape.batch
         record, known = RECORDERS.get(step.network.device.type), capture.why_not
         before = [tensor.clone() for tensor in step.changes] if record else []
-        if rows in capture.obstacles or (record is None and capture.obstacles):
+        if batch in capture.obstacles or (record is None and capture.obstacles):
             step()
         else:
             with Obstacles(step.network.device) as obstacles:
                 step()
-            capture.obstacles[rows] = obstacles.found
-        if record is not None and capture.obstacles[rows] is None:
+            capture.obstacles[batch] = obstacles.found
+        if record is not None and capture.obstacles[batch] is None:
             capture.failure = self._record(record, before)
             if capture.failure is not None:
                 _assign(step.changes, before)
                 step()
         if record is not None and capture.why_not != known:
-            log.warning("At %d rows decoding is not captured, and so is slower: %s.", rows, capture.why_not)
+            log.warning("At %d completions decoding is not captured, and so is slower: %s.", batch, capture.why_not)
 
-    def _record(self, record: Callable[[Step, Any], Replay], before: list[Tensor]) -> str | None:
+    def _record(self, record: Callable[[DecodingStep, Any], Replay], before: list[Tensor]) -> str | None:
         """Repeats the step that has just run, by a replay. Returns why that failed, if it did."""
         step, eager = self.step, [tensor.clone() for tensor in self.step.outputs]
         try:

@@ -18,14 +18,14 @@ AMPLE_ON_CPU = 512  # tokens; a larger pass only takes more memory
 
 
 def position_ids(positions: Tensor) -> Tensor:
-    """From [axes, rows, tokens]. Transformers wants no leading axis where there is only one."""
+    """From [axes, batch, tokens]. Transformers wants no leading axis where there is only one."""
     return positions if len(positions) > 1 else positions[0]
 
 
 def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: RecurrentState | None) -> None:
-    # Padding would enter a recurrent state, and under longrope a key depends on the length of its row.
+    # Padding would enter a recurrent state, and under longrope a key depends on the length of its sequence.
     by_itself = blank is not None or anatomy.rope_switch(network.base.config) is not None
-    plain = [held for held in new if not by_itself and held.prompt.pictures is None]
+    plain = [held for held in new if not by_itself and held.prompt.images is None]
     for held in new:
         if held not in plain:
             held.recurrent = blank and blank.clone()
@@ -40,7 +40,7 @@ def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: R
 
 
 def _copy_common_start(cache: Cache, held: HeldPrompt) -> int:
-    sources = [other for other in cache.prompts if other.next_position and other.prompt.pictures is None]
+    sources = [other for other in cache.prompts if other.next_position and other.prompt.images is None]
     found = ((common_length(other.prompt.ids, held.prompt.ids[:-1]), other.entry) for other in sources)
     tokens, entry = max(found, default=(0, 0))
     if tokens < MIN_REUSED:
@@ -70,19 +70,19 @@ def _read(network: Network, cache: Cache, batch: list[HeldPrompt], start: int) -
     ids = torch.tensor([held.prompt.ids + [0] * (width - len(held.prompt.ids)) for held in batch], device=device)
     positions = network.positions(longest, 1).view(-1, 1, width + 1)
     on_device = position_ids(positions.to(device).expand(-1, len(batch), -1))
-    for span in prefill_spans(network, start, width, whole=longest.pictures is not None):
+    for span in prefill_spans(network, start, width, whole=longest.images is not None):
         handler = PromptAttention(cache, entries, span)
         states, _ = network.states(ids[:, span], longest, handler, recurrent, position_ids=on_device[..., span])
         if recurrent is not None:
             recurrent.begun = True
-    for held, row in zip(batch, states, strict=True):
-        held.last_state = row[len(held.prompt.ids) - 1 - span.start].clone()
+    for held, own in zip(batch, states, strict=True):
+        held.last_state = own[len(held.prompt.ids) - 1 - span.start].clone()
         held.next_position = positions[:, 0, len(held.prompt.ids)].tolist()
 
 
-def read_prefix(network: Network, cache: Cache, row: int, start: int) -> Tensor:
+def read_prefix(network: Network, cache: Cache, index: int, start: int) -> Tensor:
     """Reads what follows the prompt in this slot's request. Returns the state that predicts the first token."""
-    slot = cache.slots[row]
+    slot = cache.slots[index]
     assert slot.prompt is not None and slot.prompt.last_state is not None
     last_state = slot.prompt.last_state
     if slot.ids:
@@ -90,8 +90,8 @@ def read_prefix(network: Network, cache: Cache, row: int, start: int) -> Tensor:
         positions = torch.tensor(slot.prompt.next_position)[:, None, None] + torch.arange(len(slot.ids))
         positions = position_ids(positions.to(ids.device))
         for span in prefill_spans(network, start, len(slot.ids)):
-            handler = PrefixAttention(cache, slot.prompt, row, span)
+            handler = PrefixAttention(cache, slot.prompt, index, span)
             states, _ = network.states(ids[:, span], None, handler, slot.recurrent, position_ids=positions[..., span])
         last_state = states[0, -1].clone()
-    cache.load_state(row)
+    cache.load_state(index)
     return last_state

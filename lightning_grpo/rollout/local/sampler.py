@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.errors import NonFiniteError
-from lightning_grpo.rollout.base import Request, RolloutContext
+from lightning_grpo.records import Request
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 
 

@@ -1,4 +1,4 @@
-"""Decoding in fixed shapes, with one copy of each prompt's keys. A row that ends gives its slot to one that waits."""
+"""Decoding in fixed shapes, with one copy of each prompt's keys. A completion that ends gives up its slot."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from lightning_grpo.rollout.local.decoders import Decoder
 from lightning_grpo.rollout.local.graphs import Capture, Replayed
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.sampler import Sampler, Sequence
-from lightning_grpo.rollout.local.step import Shape, Step
+from lightning_grpo.rollout.local.step import DecodingStep, Shape
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Pace:
     """How often the host looks, and how coarse the shapes are."""
 
     ticks: int  # tokens between two looks
-    least_rows: int
+    least_batch: int
     least_width: int
-    fine_rows: bool
+    fine_batch: bool
 
 
-# A CPU pays for every idle row and nothing for a look. An accelerator pays for every look and every capture.
-ON_CPU = Pace(ticks=1, least_rows=1, least_width=32, fine_rows=True)
-ON_ACCELERATOR = Pace(ticks=16, least_rows=64, least_width=128, fine_rows=False)
+# A CPU pays for every idle slot and nothing for a look. An accelerator pays for every look and every capture.
+ON_CPU = Pace(ticks=1, least_batch=1, least_width=32, fine_batch=True)
+ON_ACCELERATOR = Pace(ticks=16, least_batch=64, least_width=128, fine_batch=False)
 
 
 def bucket(count: int, least: int = 1, fine: bool = False) -> int:
@@ -81,17 +81,17 @@ class Batch:
         prefill.read_prompts(network, cache, cache.enter(list(prompts)), self._blank)
         held = {prompt: cache.find(prompt) for prompt in prompts}
         seats = [cache.seat(sequence, held[sequence.request.prompt]) for sequence in sequences]
-        states = [prefill.read_prefix(network, cache, row, reused) for row, reused in seats]
+        states = [prefill.read_prefix(network, cache, index, reused) for index, reused in seats]
         self.sampler(sequences, network.head.logits(torch.stack(states), 1.0))
         return True
 
     def _fitting_shape(self) -> Shape:
-        """The shape in use is kept unless it is outgrown, or a smaller bucket of rows or tokens would do."""
+        """The shape in use is kept unless it is outgrown, or a smaller bucket of slots or tokens would do."""
         cache, pace, live = self.cache, self.pace, self.cache.live()
         limit = max(len(s.request.prefix) + s.request.max_new_tokens for *_, s in live)
         tokens = max(len(s.request.prefix) + len(s.ids) + min(pace.ticks, s.tokens_left) for *_, s in live)
         wanted = Shape(
-            rows=min(len(cache.slots), bucket(len(live), pace.least_rows, pace.fine_rows)),
+            batch=min(len(cache.slots), bucket(len(live), pace.least_batch, pace.fine_batch)),
             width=min(aligned(limit), bucket(tokens, pace.least_width, fine=True)),
             prompts=min(len(cache.prompts), bucket(len({held for _, held, _ in live}))),
             prompt_width=min(cache.table.width, bucket(max(len(held.prompt.ids) for _, held, _ in live), 32, True)),
@@ -101,7 +101,7 @@ class Batch:
         old = self._shape
         fits = old is not None and old[:2] == wanted[:2] and all(a >= b for a, b in zip(old, wanted, strict=True))
         shape = old if old is not None and fits else wanted
-        if any(row >= shape.rows or held.entry >= shape.prompts for row, held, _ in live):
+        if any(index >= shape.batch or held.entry >= shape.prompts for index, held, _ in live):
             cache.compact()
         cache.own.reserve(width=shape.width)
         self._shape = shape
@@ -111,7 +111,7 @@ class Batch:
         if self._capacity != self.cache.capacity:  # the tensors have moved
             self._steps, self._capacity = {}, self.cache.capacity
         if shape not in self._steps:
-            step = Step(self.network, self.cache, self.sampler, shape, self.pace.ticks)
+            step = DecodingStep(self.network, self.cache, self.sampler, shape, self.pace.ticks)
             self._steps[shape] = Replayed(step, self.capture, list(self._steps.values()))
         return self._steps[shape]
 

@@ -11,11 +11,11 @@ from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.prefill import position_ids
 from lightning_grpo.rollout.local.sampler import Sampler
 
-_FIELDS = 5  # rows of `Step.slots` before the positions
+_FIELDS = 5  # of `DecodingStep.slots` before the positions
 
 
 class Shape(NamedTuple):
-    rows: int  # slots
+    batch: int  # slots
     width: int  # tokens of a slot
     prompts: int  # entries of the table
     prompt_width: int
@@ -23,18 +23,18 @@ class Shape(NamedTuple):
     axes: int  # of a position
 
 
-class Step:
+class DecodingStep:
     """The host calls `load`, then the step up to `ticks` times, then `read`. In between it needs nothing back."""
 
     def __init__(self, network: Network, cache: Cache, sampler: Sampler, shape: Shape, ticks: int) -> None:
         self.network, self.cache, self.sampler, self.shape = network, cache, sampler, shape
         with network.device:
-            self.slots = torch.zeros(_FIELDS + shape.axes, shape.rows, dtype=torch.long)
+            self.slots = torch.zeros(_FIELDS + shape.axes, shape.batch, dtype=torch.long)
             self.grid = torch.zeros(shape.prompts, shape.members, dtype=torch.long)
-            self.numbers = torch.zeros(ticks, shape.rows)
+            self.numbers = torch.zeros(ticks, shape.batch)
             self.tick = torch.zeros(1, dtype=torch.long)
-            self.drawn = torch.zeros(ticks, 2, shape.rows)  # tokens and log-probs; float32 holds any id below 2**24
-        self._states = [state[: shape.rows] for state in cache.states]
+            self.drawn = torch.zeros(ticks, 2, shape.batch)  # tokens and log-probs; float32 holds any id below 2**24
+        self._states = [state[: shape.batch] for state in cache.states]
         self._recurrent = next((slot.recurrent for slot in cache.slots if slot.recurrent), None)
 
     @property
@@ -67,24 +67,24 @@ class Step:
 
     def load(self) -> None:
         shape, ticks = self.shape, len(self.numbers)
-        slots = [[0, 0, len(slot.ids), 0, 0, *[0] * shape.axes] for slot in self.cache.slots[: shape.rows]]
-        numbers = [[0.0] * ticks] * shape.rows
+        slots = [[0, 0, len(slot.ids), 0, 0, *[0] * shape.axes] for slot in self.cache.slots[: shape.batch]]
+        numbers = [[0.0] * ticks] * shape.batch
         grid: list[list[int]] = [[] for _ in range(shape.prompts)]
-        for row, held, sequence in self.cache.live():
+        for index, held, sequence in self.cache.live():
             own_length = len(sequence.request.prefix) + len(sequence.ids) - 1
             cell = held.entry * shape.members + len(grid[held.entry])
-            grid[held.entry].append(row)
+            grid[held.entry].append(index)
             # Beside a prompt with images, a text prompt needs its position on every axis.
             position = [first + own_length for first in held.next_position] * (shape.axes // len(held.next_position))
-            slots[row] = [sequence.ids[-1], sequence.tokens_left, own_length, len(held.prompt.ids), cell, *position]
-            numbers[row] = [sequence.next_number() for _ in range(ticks)]
+            slots[index] = [sequence.ids[-1], sequence.tokens_left, own_length, len(held.prompt.ids), cell, *position]
+            numbers[index] = [sequence.next_number() for _ in range(ticks)]
         self.slots.copy_(torch.tensor(slots).T)
         self.numbers.copy_(torch.tensor(numbers).T)
-        self.grid.copy_(torch.tensor([rows + [0] * (shape.members - len(rows)) for rows in grid]))
+        self.grid.copy_(torch.tensor([batch + [0] * (shape.members - len(batch)) for batch in grid]))
         self.tick.zero_()
 
     def read(self) -> None:
         """Waits for the device."""
         tokens, logprobs = self.drawn.permute(1, 2, 0).tolist()
-        rows, _, sequences = zip(*self.cache.live(), strict=True)
-        self.sampler.extend(list(sequences), [tokens[row] for row in rows], [logprobs[row] for row in rows])
+        batch, _, sequences = zip(*self.cache.live(), strict=True)
+        self.sampler.extend(list(sequences), [tokens[index] for index in batch], [logprobs[index] for index in batch])

@@ -21,7 +21,7 @@ MIN_TOKENS_TO_FOLD = 64
 
 
 def _linears(network: Network) -> Iterator[tuple[nn.Module, Any, lean.Adapter | None]]:
-    """Each plain or adapted linear layer, with the module that does its large product."""
+    """Each plain or adapted linear layer, with the module that does its large matmul."""
     inside: set[nn.Module] = set()
     owners = [*network.layers, network.base.get_output_embeddings()]
     for module in dict.fromkeys(m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()):
@@ -54,8 +54,8 @@ def _with_adapter(base: Forward, down: Tensor, up: Tensor, scale: float, x: Tens
     return base(rows).addmm_(linear(rows, down), up, alpha=scale).view(*x.shape[:-1], up.shape[1])
 
 
-def _product(base: Any, adapter: lean.Adapter | None, dtype: torch.dtype, copied: bool) -> Forward:
-    product: Forward = base
+def _linear(base: Any, adapter: lean.Adapter | None, dtype: torch.dtype, copied: bool) -> Forward:
+    forward: Forward = base
     if lean.is_bare(base):
         weight, bias = base.weight, base.bias
         if copied and adapter is not None and dtype == torch.float32:
@@ -63,21 +63,21 @@ def _product(base: Any, adapter: lean.Adapter | None, dtype: torch.dtype, copied
         elif copied:
             weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         if dtype == torch.float32 and matmul.suits_onednn(weight):
-            product = partial(matmul.onednn_linear, weight=matmul.pack(weight) if copied else weight, bias=bias)
+            forward = partial(matmul.onednn_linear, weight=matmul.pack(weight) if copied else weight, bias=bias)
         else:
-            product = partial(linear, weight=weight, bias=bias)
+            forward = partial(linear, weight=weight, bias=bias)
     if adapter is None:
-        return product
+        return forward
     down, up = adapter.down.weight.to(dtype), adapter.up.weight.to(dtype).T
-    return partial(_with_adapter, product, down, up, adapter.scale)
+    return partial(_with_adapter, forward, down, up, adapter.scale)
 
 
-def _forward(module: nn.Module, dtype: torch.dtype, product: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(module: nn.Module, dtype: torch.dtype, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Steps aside where the model runs this layer in another dtype, as in a block that overflows in fp16."""
     device = x.device.type
     if args or kwargs or dtype != (torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype):
         return type(module).forward(module, x, *args, **kwargs)
-    return product(x if x.dtype == dtype else x.to(dtype))
+    return forward(x if x.dtype == dtype else x.to(dtype))
 
 
 def forwards(network: Network, new_tokens: int, may_copy: bool) -> dict[nn.Module, Forward]:
@@ -86,5 +86,5 @@ def forwards(network: Network, new_tokens: int, may_copy: bool) -> dict[nn.Modul
     with torch.autocast(network.device.type, enabled=False):
         for module, base, adapter in _linears(network):
             copied = may_copy and _is_copied(base, adapter is not None, dtype, new_tokens)
-            found[module] = partial(_forward, module, dtype, _product(base, adapter, dtype, copied))
+            found[module] = partial(_forward, module, dtype, _linear(base, adapter, dtype, copied))
     return found

@@ -25,11 +25,9 @@ class Server:
         self.command = "vllm serve"  # the one that starts a server that fits, for messages
 
     def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
-        limit = timeout or self.timeout
+        limit, url = timeout or self.timeout, self.url + route
         try:
-            reply = requests.request(
-                method, self.url + route, json=body, headers=self.headers, timeout=(min(10, limit), limit)
-            )
+            reply = requests.request(method, url, json=body, headers=self.headers, timeout=(min(10, limit), limit))
         except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
             raise Unavailable(f"The vLLM server at {self.url} does not answer ({type(error).__name__}).") from error
         if reply.ok:

@@ -7,8 +7,8 @@ from peft import PeftModel
 
 from lightning_grpo.errors import DataError, EngineError, require
 from lightning_grpo.log import log
-from lightning_grpo.records import Completion
-from lightning_grpo.rollout.base import Request, Rollout, RolloutContext
+from lightning_grpo.records import Completion, Request
+from lightning_grpo.rollout.base import Rollout, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
 
@@ -84,8 +84,8 @@ class VLLMBase(Rollout):
     @staticmethod
     def prompt_ids(request: Request) -> list[int]:
         """vLLM expands each image's placeholder itself."""
-        pictures = request.prompt.pictures
-        return request.ids if pictures is None else pictures.unexpanded_ids + request.prefix
+        images = request.prompt.images
+        return request.ids if images is None else images.unexpanded_ids + request.prefix
 
     def completions(
         self, request: Request, seen: list[int] | None, outputs: list[tuple[list[int], list[float], str]]

@@ -20,8 +20,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_grpo.errors import EngineError, require
 from lightning_grpo.model import anatomy
 from lightning_grpo.ops.precision import kept_matmul_precision
-from lightning_grpo.records import Completion
-from lightning_grpo.rollout.base import Request, RolloutContext
+from lightning_grpo.records import Completion, Request
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
@@ -43,6 +43,10 @@ def _launcher_variables(context: RolloutContext) -> Iterator[None]:
         for name, value in before.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
+
+
+def _own_logprobs(output: Any) -> list[float]:
+    return [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
 
 
 class VLLMRollout(VLLMBase):
@@ -93,7 +97,7 @@ class VLLMRollout(VLLMBase):
             import vllm
 
             self._folder = tempfile.TemporaryDirectory(prefix="lightning-grpo-")
-            # It reseeds everything, and sets the precision of float32 products for the whole process.
+            # It reseeds everything, and sets the precision of float32 matmuls for the whole process.
             with _launcher_variables(context), isolate_rng(), kept_matmul_precision(), torch.inference_mode(False):
                 self.llm = vllm.LLM(**self._engine_arguments(context) | self.engine_kwargs)
             self.rest()
@@ -157,9 +161,7 @@ class VLLMRollout(VLLMBase):
         self.llm.reset_mm_cache()
         self.llm.llm_engine.reset_encoder_cache()
         if not self.llm.reset_prefix_cache(reset_running_requests=True):
-            raise EngineError(
-                "vLLM could not reset its prefix cache. Set enable_prefix_caching=False in engine_kwargs."
-            )
+            raise EngineError("vLLM cannot reset its prefix cache. Set enable_prefix_caching=False in engine_kwargs.")
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         from vllm import SamplingParams
@@ -168,24 +170,15 @@ class VLLMRollout(VLLMBase):
         self._asleep = False
         prompts: list[dict[str, Any]] = [{"prompt_token_ids": self.prompt_ids(request)} for request in requests]
         for prompt, request in zip(prompts, requests, strict=True):
-            if request.prompt.pictures is not None:
+            if request.prompt.images is not None:
                 prompt["multi_modal_data"] = {"image": [load() for load in request.prompt.row.images]}
         limit, quick = self.llm.model_config.max_model_len, {"detokenize": bool(sampling.stop_strings)}
         settings = [SamplingParams(**quick | self.parameters(request, sampling, limit)) for request in requests]
         with isolate_rng():
-            results = (
-                self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter) if requests else []
-            )
+            results: Any = prompts and self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
         groups = []
         for request, result in zip(requests, results, strict=True):
-            outputs = [
-                (
-                    o.token_ids,
-                    [step[t].logprob for step, t in zip(o.logprobs, o.token_ids, strict=True)],
-                    o.finish_reason,
-                )
-                for o in result.outputs
-            ]
+            outputs = [(o.token_ids, _own_logprobs(o), o.finish_reason) for o in result.outputs]
             groups.append(self.completions(request, result.prompt_token_ids, outputs))
         self.context.progress(sum(len(completion.ids) for group in groups for completion in group))
         return groups

@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 from lightning_grpo.errors import EngineError, require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
-from lightning_grpo.records import Completion
-from lightning_grpo.rollout.base import Request, RolloutContext
+from lightning_grpo.records import Completion, Request
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.client import Server, Unavailable
 from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
-from lightning_grpo.rollout.vllm.weight_sync import AdapterCourier, Courier, FolderCourier, NCCLCourier
+from lightning_grpo.rollout.vllm.weight_sync import AdapterSync, FolderSync, NCCLSync, WeightSync
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
 
@@ -32,14 +32,14 @@ def _as_url(image: Any) -> dict[str, str]:
     return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
-def _command(url: str, model: Any, kind: type[Courier]) -> str:
+def _command(url: str, model: Any, kind: type[WeightSync]) -> str:
     """The one that starts a server that fits."""
     base, address = anatomy.transformer_of(model), urlsplit(url)
     switch, flags = "VLLM_SERVER_DEV_MODE=1", ["--logprobs-mode", "processed_logprobs"]
-    if kind is AdapterCourier:
+    if kind is AdapterSync:
         switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         flags += ["--enable-lora", "--max-lora-rank", str(lora_room(model))]
-    if kind is NCCLCourier:
+    if kind is NCCLSync:
         flags += ["--weight-transfer-config", '{"backend": "nccl"}']
     if anatomy.tower_of(base):
         flags.append("--enable-scale-out")  # for the one route that takes ids together with images
@@ -86,7 +86,7 @@ class VLLMServerRollout(VLLMBase):
         self.servers = [Server(one, timeout, api_key) for one in urls]
         self.sync_dir, self.weight_transfer = sync_dir, weight_transfer
         self.served_model, self.retries, self.start_retries = served_model, retries, start_retries
-        self._courier: Courier | None = None
+        self._sync: WeightSync | None = None
 
     def check(self, sampling: Sampling, corrected: bool) -> None:
         super().check(sampling, corrected)
@@ -106,12 +106,12 @@ class VLLMServerRollout(VLLMBase):
                     f"The vLLM server at {server.url} takes {server.max_length} tokens, and the longest prompt needs "
                     f"more. Start it with: {server.command} --max-model-len {context.max_length}"
                 )
-        self._courier = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
+        self._sync = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
 
-    def _vet_servers(self, model: Any) -> type[Courier]:
+    def _vet_servers(self, model: Any) -> type[WeightSync]:
         """Refuses a server that cannot train this model. Returns the way that the weights will take."""
-        full = NCCLCourier if self.weight_transfer == "nccl" else FolderCourier
-        kind = AdapterCourier if weights.adapter_travels_alone(model) else full
+        full = NCCLSync if self.weight_transfer == "nccl" else FolderSync
+        kind = AdapterSync if weights.adapter_travels_alone(model) else full
         name = self.served_model or anatomy.transformer_of(model).name_or_path
         for server in self.servers:
             server.command = _command(server.url, model, kind)
@@ -124,11 +124,8 @@ class VLLMServerRollout(VLLMBase):
 
         check_version(server.get("/version")["version"], f"The vLLM server at {server.url}")
         cards = [card for card in server.get("/v1/models")["data"] if not card.get("parent")]
-        same = (
-            c
-            for c in cards
-            if not wanted or any(Path(c[k]).resolve() == Path(wanted).resolve() for k in ("id", "root"))
-        )
+        place = Path(wanted).resolve()
+        same = (c for c in cards if not wanted or place in {Path(c[key]).resolve() for key in ("id", "root")})
         if (card := next(same, None)) is None:
             raise refuse(f"serves {cards[0]['id']}, not {wanted} (if those are the same, set served_model)")
         server.model, server.max_length = card["id"], card["max_model_len"]
@@ -141,23 +138,18 @@ class VLLMServerRollout(VLLMBase):
             server.call("/resume")
         # With one token left to choose, only log-probs from after the sampling settings are zero.
         probe = {"model": server.model, "prompt": [4, 5], "max_tokens": 1, "top_k": 1, "temperature": 2, "logprobs": 0}
-        if (
-            self._scaled
-            and server.call("/v1/completions", probe)["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6
-        ):
+        reply = server.call("/v1/completions", probe) if self._scaled else None
+        if reply and reply["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6:
             raise refuse("leaves the temperature out of its log-probs")
 
     def sync(self) -> None:
-        courier = self._courier
-        assert courier is not None
-        courier.pack()
-        if courier.first:
-            with ThreadPoolExecutor(1 if isinstance(courier, NCCLCourier) else len(self.servers)) as pool:
-                list(
-                    pool.map(
-                        lambda server: server.retried(partial(courier.deliver, server), self.retries), self.servers
-                    )
-                )
+        sync = self._sync
+        assert sync is not None
+        sync.pack()
+        if sync.first:
+            with ThreadPoolExecutor(1 if isinstance(sync, NCCLSync) else len(self.servers)) as pool:
+                work = [partial(sync.deliver, server) for server in self.servers]
+                list(pool.map(Server.retried, self.servers, work, [self.retries] * len(work)))
         self.context.ranks.wait()  # for the delivery
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
@@ -173,21 +165,21 @@ class VLLMServerRollout(VLLMBase):
 
     def _generate_on(self, server: Server, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """Any failure fails them all: what follows a restart would come from the server's own first weights."""
-        courier = self._courier
-        assert courier is not None
-        if not courier.has_reached(server):
+        sync = self._sync
+        assert sync is not None
+        if not sync.has_reached(server):
             log.warning("The server at %s has lost the current weights, so it gets them again.", server.url)
-            courier.deliver(server)
+            sync.deliver(server)
         with ThreadPoolExecutor(_MAX_IN_FLIGHT) as pool:
-            groups = list(pool.map(partial(self._complete, server, courier.model_on(server), sampling), requests))
-        if not courier.has_reached(server):
+            groups = list(pool.map(partial(self._complete, server, sync.model_on(server), sampling), requests))
+        if not sync.has_reached(server):
             raise Unavailable(f"The server at {server.url} changed its weights while it generated.")
         return groups
 
     def _complete(self, server: Server, model: str, sampling: Sampling, request: Request) -> list[Completion]:
         settings, ids = self.parameters(request, sampling, server.max_length), self.prompt_ids(request)
         body = {"model": model, "return_token_ids": True}
-        if request.prompt.pictures is None:
+        if request.prompt.images is None:
             choices = server.call("/v1/completions", body | settings | {"prompt": ids})["choices"]
             seen, logprobs = choices[0]["prompt_token_ids"], [c["logprobs"]["token_logprobs"] for c in choices]
         else:
@@ -203,12 +195,12 @@ class VLLMServerRollout(VLLMBase):
         return self.completions(request, seen, [(c["token_ids"], p, c["finish_reason"]) for c, p in outputs])
 
     def teardown(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier is None or not courier.first:
+        sync, self._sync = self._sync, None
+        if sync is None or not sync.first:
             return
         for server in self.servers:
             try:
-                courier.withdraw(server)
+                sync.withdraw(server)
             except Unavailable as error:
                 log.warning("%s It may still hold this run's adapter.", error)
-        courier.discard()
+        sync.discard()

@@ -15,7 +15,7 @@ from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.client import Server, Unavailable
 
 
-class Courier(ABC):
+class WeightSync(ABC):
     routes: tuple[str, ...] = ("/pause", "/resume", "/weight_info", "/update_weight_version")
 
     def __init__(self, context: RolloutContext, root: Path) -> None:
@@ -63,15 +63,15 @@ class Courier(ABC):
         """Frees what a server keeps for this run."""
 
 
-class FolderCourier(Courier):
-    routes = (*Courier.routes, "/collective_rpc")
+class FolderSync(WeightSync):
+    routes = (*WeightSync.routes, "/collective_rpc")
 
     def _write(self) -> None:
         policy = self.context.policy
         weights.write_weights(weights.checkpoint_weights(policy.model), self.path, self.first, policy.network.autocast)
 
 
-class AdapterCourier(Courier):
+class AdapterSync(WeightSync):
     """Each version has a name of its own, which keeps its entries in the server's caches apart too."""
 
     routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
@@ -98,10 +98,10 @@ class AdapterCourier(Courier):
             server.call("/v1/unload_lora_adapter", {"lora_name": name})
 
 
-class NCCLCourier(Courier):
+class NCCLSync(WeightSync):
     """Rank 0 broadcasts to each server's workers, through vLLM's own weight-transfer engine."""
 
-    routes = (*Courier.routes, "/init_weight_transfer_engine", "/update_weights")
+    routes = (*WeightSync.routes, "/init_weight_transfer_engine", "/update_weights")
 
     def __init__(self, context: RolloutContext, root: Path) -> None:
         super().__init__(context, root)
@@ -132,9 +132,7 @@ class NCCLCourier(Courier):
         from vllm.utils.network_utils import get_ip, get_open_port
 
         sender, sent = self._senders.pop(server, (None, None))
-        if (
-            sender is None or sent != server.get("/weight_info")["weight_version"]
-        ):  # a new server is in no group of ours
+        if sender is None or sent != server.get("/weight_info")["weight_version"]:  # it is in no group of ours
             size = 1 + server.get("/get_world_size")["world_size"]
             meeting = NCCLTrainerInitInfo(master_address=get_ip(), master_port=get_open_port(), world_size=size, rank=0)
             sender = WeightTransferTrainerFactory.trainer_init(meeting, client=server, source=ModuleSource(self))

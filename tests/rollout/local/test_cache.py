@@ -109,7 +109,7 @@ REQUESTS = st.tuples(
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
 def test_any_run_of_requests_gives_plain_log_probs(family, monkeypatch):
     """With few slots, so that entries and slots are taken over, moved and grown, under graphs that must keep up."""
-    as_on_a_gpu(monkeypatch, least_rows=1, ticks=3)
+    as_on_a_gpu(monkeypatch, least_batch=1, ticks=3)
     model, engine, _ = engine_for(
         family, slots=4, num_hidden_layers=2, layer_types=tiny_model(family).config.layer_types[:2]
     )

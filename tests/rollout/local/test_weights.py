@@ -41,7 +41,8 @@ def operations_of(engine, new_tokens):
 )
 def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_is_room(new_tokens, may_copy, folded):
     module = validated(model := adapted(tiny_model("llama", **WIDE), lora_alpha=9))
-    module.sizes.copy_weights, before = may_copy, copy.deepcopy(model.state_dict())
+    module.policy.network.resize(module.sizes.pinned(copy_weights=may_copy))
+    before = copy.deepcopy(model.state_dict())
     operations, asked, completions = operations_of(module.rollout, new_tokens)
     assert_plain(model, asked, completions)
     assert bool(operations.named("addmm_")) != folded

@@ -1,0 +1,35 @@
+"""Tensors that FSDP2 may have cut into shards."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full tensor. For a sharded one, all ranks must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def shaped_like(value: Tensor, like: Tensor) -> Tensor:
+    """This rank's part of a full tensor, if `like` is sharded and of its shape."""
+    if not isinstance(like, DTensor) or value.shape != like.shape:
+        return value
+    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+
+def receive(tensor: Tensor, device: torch.device) -> None:
+    """Brings rank 0's values to this rank's device, in the same tensor object, so that tied weights stay tied."""
+    value = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device).contiguous()
+    dist.broadcast(value, src=0)
+    if tensor.is_meta:
+        value = value.detach()  # a new handle: the broadcast may still hold the first, which a swap refuses
+        is_weight = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad) if is_weight else value)
+    else:
+        tensor.data = value

@@ -1,0 +1,96 @@
+"""Ways to try a model out: made-up samples, exact arithmetic, and a measure of what follows its head."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_grpo.errors import UnsupportedModelError
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.dtypes import HALF, Float32Arithmetic
+from lightning_grpo.model.head import FusedHead
+from lightning_grpo.model.network import Network
+from lightning_grpo.ops.precision import exact_matmuls
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.tiles import Transform
+from lightning_grpo.records import Prompt, Row, Sample
+
+
+def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -> list[Sample]:
+    """A made-up group of these lengths. It draws from no global generator."""
+    config = network.base.config
+    size = getattr(config.get_text_config(decoder=True), "vocab_size", 128)
+    tokens = sorted(set(range(min(4, size // 2), min(size, 128))) - anatomy.media_token_ids(config))
+    draw = random.Random(seed).choices
+    shared = Prompt(Row("a start-up check", ""), draw(tokens, k=prompt))
+    return [Sample(shared, draw(tokens, k=length), list(range(length))) for length in completions]
+
+
+@contextmanager
+def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
+    """Runs the network in float32 arithmetic, whatever its weights are stored in."""
+    with ExitStack() as stack:
+        if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
+            implementation = "sdpa" if network.base._supports_sdpa else "eager"
+        stack.enter_context(network.running(implementation, autocast=False))
+        stack.enter_context(exact_matmuls())
+        if network.gathered_dtype in HALF or any(parameter.dtype in HALF for parameter in network.base.parameters()):
+            stack.enter_context(Float32Arithmetic())
+        if isinstance(network.head, FusedHead):
+            stack.enter_context(shadow(network.head, compile=False))
+        yield
+
+
+@contextmanager
+def leaves_after(network: Network, module: nn.Module | None = None) -> Iterator[list[Tensor]]:
+    """Collects zeros added to the embeddings, or to a module's output. A backward pass to them spares the weights."""
+    leaves: list[Tensor] = []
+
+    def add_leaf(_: nn.Module, args: tuple[Tensor, ...], output: Any) -> Any:
+        if not isinstance(output, Tensor):  # some layers return more than their states
+            return add_leaf(_, args, output[0]), *output[1:]
+        leaves.append(torch.zeros_like(output, requires_grad=True))
+        return output + leaves[-1]
+
+    with (module or network.base.get_input_embeddings()).register_forward_hook(add_leaf):
+        yield leaves
+
+
+def measure_transform(head: nn.Module | None, forward: Callable[[], Any]) -> tuple[Transform, int]:
+    """The function from the head's output to the logits, and how many entries it keeps.
+
+    `forward` runs the model on one short sequence. Config fields mislead, so none is read.
+    """
+    if not isinstance(head, nn.Module):
+        raise UnsupportedModelError("the model has no output embeddings")
+    outputs: list[Tensor] = []
+    ramps: list[Tensor] = []
+
+    def replace_by_ramp(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+        ramp = torch.linspace(-12, 12, output.numel(), dtype=torch.float32, device=output.device).sinh().flip(0) / 64
+        ramp[0], ramp[1] = 1e-4, 1e9  # the slope at zero, and the ceiling
+        ramps.append(ramp.view(output.shape))
+        return ramps[-1].clone()
+
+    with torch.no_grad(), head.register_forward_hook(lambda _, args, output: outputs.append(output.clone())):
+        real = forward().logits
+    if len(outputs) != 1 or outputs[0].shape[:-1] != real.shape[:-1] or outputs[0].shape[-1] < real.shape[-1]:
+        raise UnsupportedModelError("its logits do not come from one call of the head")
+    with torch.enable_grad(), head.register_forward_hook(replace_by_ramp):
+        answer = forward().logits
+    if answer.requires_grad:
+        raise UnsupportedModelError("trainable weights act after the head")
+
+    vocabulary = real.shape[-1]
+    low, high = answer.flatten()[:2].tolist()
+    scale = float(f"{low / 1e-4:.7g}")
+    transform = Transform(scale, softcap=high if 0 < high < 1e8 * scale else None)
+    rounding = max(4 * torch.finfo(outputs[0].dtype).eps, 1e-5)
+    on_ramp = torch.allclose(transform(ramps[0][..., :vocabulary]), answer.float(), rtol=1e-5, atol=1e-7)
+    on_real = torch.allclose(transform(outputs[0][..., :vocabulary].float()), real.float(), rounding, rounding)
+    if not (on_ramp and on_real):
+        raise UnsupportedModelError("what follows the head is neither a scale nor a softcap")
+    return transform, vocabulary

@@ -1,0 +1,72 @@
+"""A training step, from top to bottom. `GRPOModule`'s hooks call it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
+from lightning_grpo.records import Group, Prompt, Row, Sample, Serial, Trajectory
+from lightning_grpo.training.collector import Collector
+from lightning_grpo.training.diagnostics import Diagnostics
+from lightning_grpo.training.metrics import Metrics
+from lightning_grpo.training.updater import Updater
+
+
+@dataclass
+class Step:
+    """All ranks must call each method."""
+
+    collector: Collector
+    updater: Updater
+    known_prompts: list[Prompt]  # some of the data, the longest among them
+    _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
+    _prompts: dict[Serial, Prompt] = field(default_factory=dict)
+    _mini_batch: list[Sample] | None = None
+    _diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    _val_metrics: Metrics = field(default_factory=Metrics)
+
+    def collect(self, rows: list[Row], batch: PromptBatch, seed: int, steps_taken: int) -> list[Group]:
+        """Rolls out, scores, and finds the advantages."""
+        collector, args, metrics = self.collector, self.collector.args, self.updater.metrics
+        groups = collector.collect(rows, args.sampling, seed, "train", metrics)
+        groups = collector.replace_flat_groups(groups, batch, seed, metrics)
+        collector.rest()
+        attach_advantages(groups, args.loss, args.scorer.weights, collector.ranks)
+        for group in groups:
+            self._prompts[group.prompt.row.serial] = group.prompt
+            self._trajectories += trajectories_of(group, args.loss, steps_taken)
+        self._diagnostics.note(groups, collector.ranks)
+        return groups
+
+    def update(self, optimizer_step: Callable[[], None], steps_taken: int) -> dict[str, float]:
+        """Trains on what has been collected, and returns the metrics. `optimizer_step` calls `backward`."""
+        updater, args, policy = self.updater, self.updater.args, self.updater.policy
+        mini_batches = updater.plan(self._trajectories, self._prompts)
+        with updater.metrics.timing("update"):
+            for self._mini_batch in mini_batches * args.num_iterations:
+                optimizer_step()
+                policy.zero_grad()
+                policy.network.weights_changed()
+        self._trajectories, self._prompts, self._mini_batch = [], {}, None
+        if updater.reference and args.loss.sync_ref_model and (steps_taken + 1) % args.loss.ref_model_sync_steps == 0:
+            updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
+        values = updater.metrics.drain(updater.ranks)
+        if updater.ranks.rank == 0:
+            self._diagnostics.observe(values, list(args.scorer.weights))
+        return values
+
+    def backward(self, scale: Callable[[Tensor], Tensor]) -> Tensor:
+        """Leaves the mini-batch's gradient on the weights. What it returns makes Lightning reduce it over the ranks."""
+        if self._mini_batch is None:  # accumulating: the weights will not move, so all is trained at the window's end
+            return torch.zeros((), device=self.updater.policy.network.device, requires_grad=True)
+        return self.updater.backward(self._mini_batch, scale) + self.updater.policy.anchor()
+
+    def validate(self, rows: list[Row], seed: int) -> list[Group]:
+        return self.collector.collect(rows, self.collector.args.val_sampling, seed, "val", self._val_metrics)
+
+    def end_validation(self) -> dict[str, float]:
+        self.collector.rest()
+        return self._val_metrics.drain(self.collector.ranks)

@@ -1,0 +1,81 @@
+"""The private names of other libraries that the package uses. A release that drops one fails the test of that name."""
+
+import ast
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.strategies import DDPStrategy
+from transformers import GenerationMixin, LlamaConfig, PreTrainedModel
+
+PACKAGE = Path(__file__).parents[1] / "lightning_grpo"
+
+# Each name, with what must have it.
+ATTRIBUTES = {
+    "_apply": torch.nn.Module,
+    "_forward_hooks _forward_pre_hooks _backward_hooks": torch.nn.Identity,
+    "_orig_mod": lambda: torch.compile(torch.nn.Identity()),
+    "_base _make_subclass": lambda: torch.Tensor,
+    "_assert_async": lambda: torch,
+    "_schema": lambda: torch.ops.aten.add.Tensor,
+    "_to_copy": lambda: torch.ops.aten,
+    "_linear_pointwise _reorder_linear_weight": lambda: torch.ops.mkldnn,
+    "_attn_implementation _attn_implementation_internal": LlamaConfig,
+    "_experts_implementation _experts_implementation_internal": LlamaConfig,
+    "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
+    "_prepare_position_ids_for_generation": GenerationMixin,
+    "_trainer": L.LightningModule,
+    "_ddp_kwargs": DDPStrategy,
+    "_metric_component": RichProgressBar,
+}
+OWNERS = {name: make for names, make in ATTRIBUTES.items() for name in names.split()}
+IMPORTS = [
+    "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch.utils._pytree:tree_leaves",
+    "torch.utils._pytree:tree_map_only",
+    "torch._dynamo.exc:TorchDynamoException",
+    "torch.fx.experimental._config:use_duck_shape",
+]
+
+
+@pytest.mark.parametrize("name", OWNERS)
+def test_attribute(name):
+    assert hasattr(OWNERS[name](), name)
+
+
+@pytest.mark.parametrize("name", IMPORTS)
+def test_import(name):
+    module, attribute = name.split(":")
+    assert hasattr(import_module(module), attribute)
+
+
+def test_step_supports_amp_scaling():
+    for reader in (torch.amp.GradScaler, import_module("lightning.fabric.plugins.precision.amp")):
+        assert "_step_supports_amp_scaling" in inspect.getsource(reader)
+
+
+def test_the_list_is_whole():
+    used, own, imported = set(), set(), set()
+    for node in (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.AnnAssign(ast.Name(name)):
+                own.add(name)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name != "_apply":
+                own.add(name)
+            case ast.Attribute(attr=name) | ast.keyword(str(name)):
+                used.add(name)
+            case ast.Call(ast.Name("getattr") | ast.Attribute(attr="get")) | ast.Subscript(ast.Call(ast.Name("vars"))):
+                texts = (inner.value for inner in ast.walk(node) if isinstance(inner, ast.Constant))
+                used.update(text for text in texts if isinstance(text, str) and text.count("_") > 1)
+            case ast.ImportFrom(module, names):
+                imported.update(f"{module}:{alias.name}" for alias in names)
+    private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - {
+        "_exit"
+    }  # the standard library's
+    assert private == {*OWNERS, "_step_supports_amp_scaling"}
+    assert {name for name in imported if re.search("[.:]_", name)} == {*IMPORTS[:-1], "torch.fx.experimental:_config"}
