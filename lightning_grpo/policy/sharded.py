@@ -53,16 +53,13 @@ class ShardedPolicy(Policy):
         self.set_requires_gradient_sync(not hold, recurse=False)
         self.set_reshard_after_backward(not hold, recurse=False)
 
-    def reshard(self) -> None:
-        for unit in (*self.network.layers, self):
-            FSDPModule.reshard(unit)  # type: ignore[arg-type]
-
     def probe(self, work: Callable[[], T]) -> T:
         results: list[T] = []  # FSDP2 would copy a returned value in its search for tensors
         self._hold_root(True)  # the work may go on after a backward pass
         self(lambda: results.append(work()))
         self._hold_root(False)
-        self.reshard()
+        for unit in (*self.network.layers, self):
+            FSDPModule.reshard(unit)  # type: ignore[arg-type]
         return results[0]
 
     def generation(self, work: Callable[[], T]) -> T:

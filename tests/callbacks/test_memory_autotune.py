@@ -72,8 +72,7 @@ def test_the_users_settings_stay_and_the_report_can_be_pasted(caplog, tiny_folde
     assert yaml.safe_load(report)["model"]["micro_batch_tokens"] == 333
     (tmp_path / "pasted.yaml").write_text(report)
     pasted = cli.GRPOCommand(["--config=pasted.yaml", f"--model.model={tiny_folder}", "--data.train=a.csv"], run=False)
-    pasted.model.sizes.pin(generation_batch=pasted.model.rollout.max_batch_size)
-    assert pasted.model.sizes.values() == sizes.values()
+    assert pasted.model.sizes.pinned(generation_batch=pasted.model.rollout.max_batch_size).values() == sizes.values()
 
 
 def test_probes_change_no_weight_gradient_or_random_state():

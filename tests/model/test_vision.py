@@ -126,8 +126,8 @@ def test_pictures_look_as_they_do_to_a_person():
     ("row", "options", "message"),
     [
         ({"image": "gone.png"}, {}, "gone.png is missing"),
-        ({"image": b"not a picture"}, {}, "broken or not a picture"),
-        ({"image": encoded(noise((64, 64)))[:2000]}, {}, "broken or not a picture"),
+        ({"image": b"not a picture"}, {}, "broken or not an image"),
+        ({"image": encoded(noise((64, 64)))[:2000]}, {}, "broken or not an image"),
         ({"image": noise((64, 64))}, {"max_image_pixels": 1000}, "past max_image_pixels"),
         ({"prompt": "<image> <image> w5", "image": noise((8, 8))}, {}, "1 images but 2 image placeholders"),
         ({"image": noise((8, 8))}, {"max_prompt_length": 3, "long_prompts": "truncate"}, "images are never cut"),
