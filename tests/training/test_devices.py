@@ -194,7 +194,7 @@ def test_the_nccl_transfer_runs_on_the_trainers_device(monkeypatch):
 
 
 def disagreeing(strategy):
-    """On rank 1 alone, a token's score depends on its place in the row."""
+    """On rank 1 alone, a token's log-prob depends on its place in the row."""
     model = tiny_model("llama")
     if os.environ["RANK"] == "1":
         model.model.norm.register_forward_hook(lambda _, args, x: x * (1 + (torch.arange(x.shape[1]) > 100)[:, None]))
@@ -205,7 +205,7 @@ def disagreeing(strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_ranks_agree_on_their_paths(strategy, tmp_path):
     first, second = launch.results(disagreeing, tmp_path, strategy)
-    assert first == second and first[0].startswith("cached (not shared: a token's score depends on its place")
+    assert first == second and first[0].startswith("cached (not shared: a token's log-prob depends on its place")
 
 
 def gathers(folder):
