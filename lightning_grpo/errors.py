@@ -1,5 +1,6 @@
 """Errors that callers can catch, and checks for settings."""
 
+import re
 from collections.abc import Collection
 from types import TracebackType
 
@@ -7,13 +8,29 @@ import torch
 
 # How models say that they cannot take a call.
 REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+# Control characters but for new line and tab, those that reorder text, and lone surrogates.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class DataError(ValueError):
+def visible(text: str, limit: int | None = None) -> str:
+    """Spells out what a terminal would act on. A text over the limit loses its middle."""
+    if limit is not None and len(text) > limit:
+        text = f"{text[: limit // 2]} […] {text[len(text) - limit // 2 :]}"
+    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class _Quoting(Exception):
+    """Its message may quote a file, a model or a server."""
+
+    def __str__(self) -> str:
+        return visible(super().__str__(), 4000)
+
+
+class DataError(_Quoting, ValueError):
     """A file or a row cannot be used."""
 
 
-class RewardError(RuntimeError):
+class RewardError(_Quoting, RuntimeError):
     """A user's reward or environment failed, or returned something unusable."""
 
 
@@ -25,7 +42,7 @@ class UnsupportedModelError(ValueError):
     """A model, or a path forced on it, failed its start-up check."""
 
 
-class EngineError(RuntimeError):
+class EngineError(_Quoting, RuntimeError):
     """A rollout engine is missing, unreachable, or out of step with the policy."""
 
 
@@ -47,7 +64,7 @@ class Blame:
         pass
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) or kind is SystemExit:  # its subclass, for SIGTERM, passes
             raise RewardError(f"{self.culprit} raised {type(error).__name__}: {error}") from error
 
 

@@ -1,9 +1,12 @@
 """What moves through a step: row → prompt → request → group of completions → trajectories → samples."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from numpy import ndarray
 from PIL.Image import Image
 from torch import Tensor
 
@@ -28,6 +31,20 @@ class Row:
     images: Sequence[Callable[[], Image]] = ()  # each call opens the image again
     format: PromptFormat = field(default_factory=PromptFormat)
     serial: Serial = (0, 0)
+    tools: Sequence[dict[str, Any]] = ()  # schemas, for the chat template
+
+
+def own_copy(value: Any) -> Any:
+    """For a user's code, which may change it. Unlike `deepcopy`, it passes on objects such as clients and locks."""
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
+    if isinstance(value, dict):
+        twin = copy(value)
+        twin.update((key, own_copy(item)) for key, item in value.items())
+        return twin
+    if isinstance(value, Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, list | set | deque | bytearray | ndarray | Image) else value
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +62,7 @@ class Prompt:
     row: Row
     ids: list[int]
     images: ImageInputs | None = None
+    prefill: str = ""  # the start of the model's message, where the prompt already holds it
 
     @property
     def pictures(self) -> ImageInputs | None:

@@ -1,32 +1,42 @@
 """Makes a row's token ids, once. The sampler and the trainer both use these."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jinja2
 import torch
 from torch import Tensor
 
+from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.template import ChatTemplate
 from lightning_grpo.errors import DataError
-from lightning_grpo.records import ImageInputs, Messages, Prompt, Row
+from lightning_grpo.model import anatomy
+from lightning_grpo.records import ImageInputs, Prompt, Row
+
+# A tokenizer takes some hundreds of bytes for a character, and aborts the process if it cannot get them.
+_PIECE = 100_000
+MAX_TOKENS = 2_000_000  # for a model that states no context
 
 
-def _is_image(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("image", "image_url")
+def _prefill(row: Row, text: str) -> str:
+    if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
+        return text_of(row.prompt[-1])
+    return text[text.rfind("<think>") :] if text.rstrip().endswith("<think>") else ""
 
 
 class PromptEncoder:
-    def __init__(self, processor: Any, config: Any, sees: bool, context: int | None, tools: Sequence[Any] = ()) -> None:
-        self.processor = processor
+    def __init__(self, processor: Any, model: Any, stop_ids: frozenset[int], tools: Sequence[Any] = ()) -> None:
+        self.processor, self.stop_ids, config = processor, stop_ids, model.config
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self.context, self.tools = context, list(tools)
-        self.sees = sees
+        self.sees, self.context = bool(anatomy.tower_of(model)), anatomy.context_length(config)
         self.image_token = str(getattr(processor, "image_token", "")) if processor is not self.tokenizer else ""
+        self.template = ChatTemplate(processor, self.image_token, tools)
         frame = [getattr(config, f"vision_{side}_token_id", None) for side in ("start", "end")]
-        opening, closing = (self.tokenizer.decode([token]) if token is not None and sees else "" for token in frame)
+        opening, closing = (self.tokenizer.decode([i]) if i is not None and self.sees else "" for i in frame)
         self.placeholder = opening + self.image_token + closing
+        self._embedded, self._media = len(model.get_input_embeddings().weight), anatomy.media_token_ids(config)
 
     def __call__(self, row: Row, max_new_tokens: int) -> Prompt | None:
         """None for a prompt that is too long and may be skipped."""
@@ -43,18 +53,68 @@ class PromptEncoder:
         # As in transformers: a tokenizer's template writes all special tokens, a processor's may leave BOS to it.
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         special = not has_bos and (isinstance(row.prompt, str) or self.processor is not self.tokenizer)
+        limit, why = self._limit(row, max_new_tokens)
+        kept = self._end_past(limit, text, row)
+        if not (ids := self.ids_of(kept, row, special)):
+            raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
+        prompt = Prompt(row, ids, prefill=_prefill(row, text))
+        if row.images and kept is text:
+            prompt = self._with_images(prompt, text, special)
+        if len(prompt.ids) <= limit:
+            return prompt
+        if row.format.long_prompts == "skip" and limit > 0:
+            warnings.warn(f"Prompts of over {limit} tokens are skipped, as long_prompts asks.", stacklevel=1)
+            return None
+        if row.format.long_prompts == "truncate" and not row.images and limit > 1:
+            start = [self.tokenizer.bos_token_id] if has_bos or ids[0] == self.tokenizer.bos_token_id else []
+            return replace(prompt, ids=start + ids[len(start) - limit :])
+        choices = '"skip" (images are never cut)' if row.images else '"skip" or "truncate"'
+        raise DataError(
+            f"{row.where}: the prompt is too long. It has {'' if kept is text else 'over '}{len(prompt.ids)} tokens, "
+            f"more than {why}, shorten the prompt, or set long_prompts to {choices}."
+        )
+
+    def _limit(self, row: Row, max_new_tokens: int) -> tuple[int, str]:
+        limits = [(MAX_TOKENS, f"the {MAX_TOKENS:,} that any prompt may have. Split the row")]
+        if (most := row.format.max_prompt_length) is not None:
+            limits.append((most, f"max_prompt_length={most}. Raise that"))
+        if self.context is not None:
+            room = f"the model's context of {self.context} less max_new_tokens={max_new_tokens}. Lower max_new_tokens"
+            limits.append((self.context - max_new_tokens, room))
+        return min(limits)
+
+    def _end_past(self, limit: int, text: str, row: Row) -> str:
+        """The text, or only as much of a long one's end as is surely past the limit."""
+        tokens = 0
+        for start in range(len(text) - _PIECE, 0, -_PIECE):
+            tokens += len(self.ids_of(text[start : start + _PIECE], row)) - 16  # a cut may add a few
+            if tokens > limit:
+                return text[start:]
+        return text
+
+    def ids_of(self, text: str, row: Row, special: bool = False) -> list[int]:
         try:
             ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         except TypeError as error:
             raise DataError(f"{row.where}: the prompt has broken characters (lone surrogates). Retype it.") from error
-        if not ids:
-            raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
-        prompt = self._with_images(row, text, special, ids) if row.images else Prompt(row, ids)
-        return self._within_limit(prompt, max_new_tokens)
+        if unknown := [token for token in ids if token >= self._embedded and token not in self._media]:
+            raise DataError(
+                f"{row.where} has the token {self.tokenizer.decode(unknown[:1])!r}, whose id {unknown[0]} is past the "
+                f"model's {self._embedded} embeddings. Call model.resize_token_embeddings(len(tokenizer)), or use the "
+                "model's own tokenizer."
+            )
+        return ids
+
+    def decoder(self, stop_ids: Iterable[int]) -> Callable[[list[int]], str]:
+        """For what the model wrote. Of the special tokens only ends and padding go: the others may be its tags."""
+        ends = {*self.stop_ids, *stop_ids, self.tokenizer.pad_token_id} - {None}
+        dropped = {token for token in ends if not self.tokenizer.decode([token], skip_special_tokens=True)}
+        return lambda ids: self.tokenizer.decode([token for token in ids if token not in dropped])
 
     def text(self, row: Row) -> str:
         if not isinstance(row.prompt, str):
-            return self.render(row, row.prompt)
+            self.template.check(row, row.prompt)
+            return self.template.render(row, row.prompt)
         if not row.images or self.image_token in row.prompt:
             return row.prompt
         if "<image>" in row.prompt:
@@ -62,48 +122,12 @@ class PromptEncoder:
         bos = self.tokenizer.bos_token if row.prompt.startswith(self.tokenizer.bos_token or "\0") else ""
         return bos + self.placeholder * len(row.images) + row.prompt.removeprefix(bos)
 
-    def render(self, row: Row, messages: Messages, with_tools: bool = True) -> str:
-        """The chat template's text for these messages, ready for the model to go on."""
-        owner = self.processor if self.processor.chat_template else self.tokenizer
-        if not owner.chat_template:
-            raise DataError(
-                f"{row.where} is a chat, but the tokenizer has no chat template. Use string prompts without "
-                "system_prompt or chat, or set the tokenizer's chat_template."
-            )
-        options = dict(row.format.chat_template_kwargs) | ({"tools": self.tools} if self.tools and with_tools else {})
-        begun = messages[-1]["role"] == "assistant"
-        if owner is not self.tokenizer or row.images:
-            messages = self._in_parts(messages, len(row.images))
-        try:
-            return owner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **options
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise DataError(f"{row.where}: the model's chat template refuses these messages: {error}") from error
-
     def defused(self, text: str) -> str:
         """Breaks up special tokens in a tool's output, which could otherwise end a turn or ask for an image."""
         for token in self.tokenizer.added_tokens_decoder.values():
             if token.special:
                 text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
         return text
-
-    def _in_parts(self, messages: Messages, images: int) -> Messages:
-        """Contents as lists of parts, which processors' templates expect, with placeholders where there are none."""
-
-        def parts(content: Any) -> list[dict[str, Any]]:
-            if not isinstance(content, str):
-                return [{"type": "image"} if _is_image(part) else part for part in content]
-            pieces = content.split("<image>") if images else [content]
-            both = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
-            return [part for part in both if part.get("text") != ""] or both
-
-        messages = [message | {"content": parts(message.get("content", ""))} for message in messages]
-        every = [part for message in messages for part in message["content"]]
-        if images and not any(_is_image(part) or self.image_token in part.get("text", "") for part in every):
-            first = next((message for message in messages if message["role"] == "user"), messages[0])
-            first["content"] = [*[{"type": "image"}] * images, *first["content"]]
-        return messages
 
     def _process(self, row: Row, text: str, indices: Sequence[int], special: bool) -> tuple[dict[str, Tensor], ...]:
         """The processor's output for one prompt, as what follows the tokens and what follows the images."""
@@ -119,31 +143,9 @@ class PromptEncoder:
     def _pixels(self, row: Row, indices: Sequence[int]) -> dict[str, Tensor]:
         return self._process(row, self.placeholder * len(indices), indices, special=False)[1]
 
-    def _with_images(self, row: Row, text: str, special: bool, unexpanded: list[int]) -> Prompt:
+    def _with_images(self, plain: Prompt, text: str, special: bool) -> Prompt:
+        row = plain.row
         by_token, by_image = self._process(row, text, range(len(row.images)), special)
         ids = by_token.pop("input_ids").tolist()
         geometry = {k: v for k, v in by_image.items() if not k.startswith("pixel") and not torch.is_floating_point(v)}
-        return Prompt(row, ids, ImageInputs(partial(self._pixels, row), by_token, geometry, unexpanded))
-
-    def _within_limit(self, prompt: Prompt, max_new_tokens: int) -> Prompt | None:
-        row, length = prompt.row, len(prompt.ids)
-        limits = []
-        if (most := row.format.max_prompt_length) is not None:
-            limits.append((most, f"max_prompt_length={most}. Raise that"))
-        if self.context is not None:
-            room = f"the model's context of {self.context} less max_new_tokens={max_new_tokens}. Lower max_new_tokens"
-            limits.append((self.context - max_new_tokens, room))
-        limit, why = min(limits, default=(length, ""))
-        if length <= limit:
-            return prompt
-        if row.format.long_prompts == "skip" and limit > 0:
-            warnings.warn(f"Prompts of over {limit} tokens are skipped, as long_prompts asks.", stacklevel=1)
-            return None
-        if row.format.long_prompts == "truncate" and prompt.images is None and limit > 1:
-            start = prompt.ids[:1] if prompt.ids[0] == self.tokenizer.bos_token_id else []
-            return Prompt(row, start + prompt.ids[len(start) - limit :])
-        choices = '"skip" (images are never cut)' if prompt.images else '"skip" or "truncate"'
-        raise DataError(
-            f"{row.where}: the prompt is too long. It has {length} tokens, more than {why}, shorten the prompt, "
-            f"or set long_prompts to {choices}."
-        )
+        return replace(plain, ids=ids, images=ImageInputs(partial(self._pixels, row), by_token, geometry, plain.ids))

@@ -65,7 +65,7 @@ class TableFeed(Feed):
 
     def _row(self, index: int, serial: tuple[int, int] = (0, 0)) -> Row:
         table = self.table
-        return self.maker(table.record(index), table.where(index), table.folder, table.columns, serial)
+        return self.maker(table.record(index), table.where(index), table.folder(index), table.columns, serial)
 
     def _take(self, count: int, ranks: Ranks) -> list[Row]:
         if self._order is None:
@@ -76,7 +76,7 @@ class TableFeed(Feed):
         return [self._row(int(self.indices[self._order[place]]), (self.epoch, place)) for place in places]
 
     def preview(self) -> list[Row]:
-        return [self._row(index) for index in self.table.longest]
+        return [self._row(index) for _, index in self.table.longest]
 
 
 class StreamFeed(Feed):
@@ -102,7 +102,8 @@ class StreamFeed(Feed):
         return min(limit, len(self._ahead))
 
     def _row(self, record: Record, place: int) -> Row:
-        return self.maker(record, f"{self.stream.name}, row {place} of the stream", Path(), serial=(self.epoch, place))
+        where = f"{self.stream.name}, row {place} of the stream"
+        return self.maker(self.maker.from_arrow(record), where, Path(), serial=(self.epoch, place))
 
     def _take(self, count: int, ranks: Ranks) -> list[Row]:
         records = list(enumerate((self._ahead.popleft() for _ in range(count)), self.offset))

@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 
 from lightning_grpo.errors import DataError
 
+MAX_ASPECT_RATIO = 500  # processors scale the short side up, and the long one with it
+
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
@@ -82,5 +84,10 @@ class ImageSource:
             raise DataError(
                 f"{self.where}: an image of {image.width} × {image.height} is past max_image_pixels="
                 f"{self.max_pixels:,}. Scale it down, or raise that limit."
+            )
+        if max(image.size) >= MAX_ASPECT_RATIO * min(image.size):
+            raise DataError(
+                f"{self.where}: an image of {image.width} × {image.height} is {MAX_ASPECT_RATIO} or more times as long "
+                "as it is wide. Crop or pad it."
             )
         return image

@@ -48,7 +48,7 @@ def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 reason = getattr(error, "msg", error)
                 raise DataError(f"{name}, {lines} is not valid JSON: {reason}. Mend or remove that row.") from error
             if len(text) - at > MAX_ROW_CHARACTERS:
-                raise too_large(name, line) from error
+                raise too_large(f"{name}, line {line}") from error
             block = file.read(_BLOCK)
             text, at, ended = text[at:] + block, 0, not block
             continue
@@ -56,7 +56,7 @@ def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             kind = type(value).__name__
             raise DataError(f'{name}, line {line} is a {kind}. Write rows as objects: {{"prompt": ...}}.')
         if end - at > MAX_ROW_CHARACTERS:
-            raise too_large(name, line)
+            raise too_large(f"{name}, line {line}")
         if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _too_deep(value):
             raise _nested(name, line)
         yield line, value

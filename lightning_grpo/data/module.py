@@ -8,19 +8,32 @@ import lightning as L
 import numpy as np
 
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
+from lightning_grpo.data.messages import text_of
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.data.sources import Stream, Table, open_source
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require, require_choice, require_counts
-from lightning_grpo.records import PromptFormat
+from lightning_grpo.records import PromptFormat, Row
+
+
+def _warn_of_replies(rows: list[Row]) -> None:
+    """One ending that different chats share is a prefill."""
+    chats = [row.prompt for row in rows if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant"]
+    is_prefill = len({text_of(chat[-1]) for chat in chats}) == 1 < len({repr(chat) for chat in chats})
+    if len(chats) == len(rows) and not is_prefill:
+        warnings.warn(
+            "The chats end with a message of the assistant's, which the model will continue. If that is the reference "
+            'answer, set reply_column="answer" to give it to the rewards instead.',
+            stacklevel=1,
+        )
 
 
 class PromptDataModule(L.LightningDataModule):
     """Prompts, with any other columns for the rewards.
 
     Args:
-        train: A file (.jsonl, .json, .csv, .tsv, .parquet), a saved data set, a hub name, a list of dicts or a
-            `datasets` object, streamed or not.
+        train: A file (.jsonl, .json, .csv, .tsv, .parquet), a saved data set, a hub name, a list of those, a list of
+            dicts or a `datasets` object, streamed or not.
         val: Likewise.
         batch_size: Prompts a step on each rank.
         shuffle: Take the training rows in a new order on each pass.
@@ -39,6 +52,7 @@ class PromptDataModule(L.LightningDataModule):
         encoding: Of text files, where it cannot be detected.
         max_image_pixels: A larger image is refused before it is decoded.
         seed: Of the shuffle; by default torch's.
+        reply_column: Take the assistant's last message off each chat, and give it to the rewards under this name.
     """
 
     def __init__(
@@ -63,6 +77,7 @@ class PromptDataModule(L.LightningDataModule):
         encoding: str | None = None,
         max_image_pixels: int = 40_000_000,
         seed: int | None = None,
+        reply_column: str | None = None,
     ) -> None:
         super().__init__()
         require_counts(batch_size=batch_size, val_batch_size=val_batch_size, max_prompt_length=max_prompt_length)
@@ -76,8 +91,9 @@ class PromptDataModule(L.LightningDataModule):
         self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
         self.dataset_kwargs = dataset_kwargs or {}
         form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
-        self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form)
+        self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form, reply_column)
         self.feeds: dict[str, Feed] = {}
+        self._reader: object = None  # of the module that the position belongs to
 
     @property
     def _ranks(self) -> Ranks:
@@ -90,10 +106,14 @@ class PromptDataModule(L.LightningDataModule):
         require(stage != "validate" or has_val, "There is nothing to validate on. Set val or val_size.")
         if self.val is not None and "val" not in self.feeds:
             self.feeds["val"] = self._feed(self._open(self.val, "val"), shuffle=False)
-        if stage == "fit" or self.val_size is not None:
-            if "train" not in self.feeds:
-                self._open_train()
-            self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
+        if (stage == "fit" or self.val_size is not None) and "train" not in self.feeds:
+            self._open_train()
+        if stage == "fit":
+            reader = self.trainer and vars(self.trainer.lightning_module).get("instance_id")
+            if reader is None or reader != self._reader:  # the same module goes on where it stopped
+                self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
+            self._reader = reader
+            _warn_of_replies(self.feeds["train"].preview())
 
     def _open(self, source: Any, role: str) -> Table | Stream:
         return open_source(source, role, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)

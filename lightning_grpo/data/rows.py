@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_grpo.data.images import ImageSource
+from lightning_grpo.data.messages import normal_form, text_of, tool_schemas, without_nulls
+from lightning_grpo.data.text import MAX_ROW_CHARACTERS, too_large
 from lightning_grpo.errors import DataError
 from lightning_grpo.records import Messages, PromptFormat, Row
 
@@ -40,31 +42,6 @@ def _cell(record: Record, column: str, where: str) -> Any:
     raise missing_column(where, column, record.keys())
 
 
-def _checked_messages(prompt: Any, where: str) -> Messages:
-    shape = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
-    if not isinstance(prompt, list | tuple):
-        raise DataError(f"{where}: the prompt is a {type(prompt).__name__}. {shape}")
-    messages = []
-    for message in prompt:
-        content = message.get("content") if isinstance(message, Mapping) else None
-        in_parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
-        if not (isinstance(message, Mapping) and message.get("role")) or not (
-            in_parts or isinstance(content, str) or message.get("tool_calls")
-        ):
-            raise DataError(f"{where}: {message!r:.80} is not a message. {shape}")
-        # Arrow gives every message and part all the keys that any of them has.
-        kept = {key: value for key, value in message.items() if value is not None}
-        if in_parts:
-            kept["content"] = [{k: v for k, v in part.items() if v is not None} for part in message["content"]]
-        messages.append(kept)
-    return messages
-
-
-def _texts(messages: Messages) -> list[str]:
-    contents = [message.get("content", "") for message in messages]
-    return [c if isinstance(c, str) else "".join(str(part.get("text", "")) for part in c) for c in contents]
-
-
 @dataclass(frozen=True)
 class RowMaker:
     prompt_column: str = "prompt"
@@ -73,6 +50,7 @@ class RowMaker:
     chat: bool = False
     max_image_pixels: int = 40_000_000
     format: PromptFormat = field(default_factory=PromptFormat)
+    reply_column: str | None = None
 
     @property
     def needed_columns(self) -> list[str]:
@@ -88,19 +66,30 @@ class RowMaker:
         texts = {name: "" if value is None else str(value) for name, value in cells.items()}
         return _FIELD.sub(lambda match: texts[match[2]] if match[2] else f"{{{match[1]}}}", self.prompt_template)
 
+    def _column_of(self, record: Record) -> str:
+        """ShareGPT's name serves where the default is missing."""
+        is_sharegpt = self.prompt_column == "prompt" and "conversations" in record and "prompt" not in map(fold, record)
+        return "conversations" if is_sharegpt else self.prompt_column
+
+    def from_arrow(self, record: Record) -> Record:
+        cleaned = (fold(self._column_of(record)), "tools")
+        return {name: without_nulls(cell) if fold(name) in cleaned else cell for name, cell in record.items()}
+
     def parts(self, record: Record, where: str, folder: Path) -> tuple[str | Messages, list[ImageSource], int]:
         """The prompt as the file has it, its images, and a rough size by which to find the longest rows."""
         templated = self.prompt_template is not None
-        given = self._filled(record, where) if templated else _cell(record, self.prompt_column, where)
+        given = self._filled(record, where) if templated else _cell(record, self._column_of(record), where)
         values = []
         for name, cell in record.items():
             if fold(name) in ("image", "images"):
                 values += [v for v in (cell if isinstance(cell, list | tuple) else [cell]) if v is not None and v != ""]
-        prompt = given if isinstance(given, str) else _checked_messages([] if given is None else given, where)
+        prompt = given if isinstance(given, str) else normal_form([] if given is None else given, where)
         if not isinstance(prompt, str) and not values:  # images may also stand inside the messages
             parts = (part for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
             values = [part[key] for part in parts for key in ("image", "path", "url") if key in part]
-        text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))
+        text = prompt if isinstance(prompt, str) else "".join(map(text_of, prompt))
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_large(where)
         if not text.strip() and not values:
             raise DataError(f"{where}: the prompt is empty. Fill or remove that row.")
         images = [ImageSource(value, where, folder, self.max_image_pixels) for value in values]
@@ -111,6 +100,13 @@ class RowMaker:
     ) -> Row:
         """`names` are the source's columns: one that this record lacks is None."""
         prompt, images, _ = self.parts(record, where, folder)
+        if self.reply_column is not None:
+            reply = None
+            if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+                prompt, reply = prompt[:-1], text_of(prompt[-1])
+            if fold(self.reply_column) in map(fold, record):
+                raise DataError(f"{where} already has a column {self.reply_column!r}. Give reply_column another name.")
+            record = {**record, self.reply_column: reply}
         if isinstance(prompt, str) and (self.chat or self.system_prompt is not None):
             prompt = [{"role": "user", "content": prompt}]
         if self.system_prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] != "system":
@@ -119,4 +115,4 @@ class RowMaker:
         for name in names:
             columns.setdefault(fold(name), None)
         columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
-        return Row(where, prompt, columns, images, self.format, serial)
+        return Row(where, prompt, columns, images, self.format, serial, tool_schemas(columns.get("tools")))

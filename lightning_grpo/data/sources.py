@@ -2,13 +2,17 @@
 
 import heapq
 import marshal
+import os
 import re
 import sys
 import tempfile
 import weakref
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,6 +25,7 @@ from lightning_grpo.errors import DataError
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|", ".txt": "\t,;|"}
 _JSON = (".jsonl", ".json", ".ndjson")
+_SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".pq", ".xlsx")
 _LONGEST_KEPT = 64
 _IMAGES_OPENED_AHEAD = 2000
 
@@ -33,15 +38,15 @@ class Table:
     count: int
     record: Callable[[int], Record]
     where: Callable[[int], str]
-    folder: Path = field(default_factory=Path)
+    folder: Callable[[int], Path] = lambda _: Path()  # from which a row's image paths count
     columns: dict[str, None] = field(default_factory=dict)
-    longest: list[int] = field(default_factory=list)
+    longest: list[tuple[int, int]] = field(default_factory=list)  # size and index
 
     def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
         heap: list[tuple[int, int]] = []
         opened, self.count = 0, 0
         for index, record in enumerate(records):
-            _, images, size = maker.parts(record, self.where(index), self.folder)
+            _, images, size = maker.parts(record, self.where(index), self.folder(index))
             for image in images:
                 image.check_exists()
                 if (opened := opened + 1) <= _IMAGES_OPENED_AHEAD:
@@ -53,8 +58,23 @@ class Table:
             self.count += 1
         if not self.count:
             raise DataError(f"{self.name} has no rows. It needs at least one prompt.")
-        self.longest = [-index for _, index in sorted(heap, reverse=True)]
+        self.longest = [(size, -index) for size, index in sorted(heap, reverse=True)]
         return self
+
+
+def joined(name: str, tables: Sequence[Table]) -> Table:
+    starts = [0, *accumulate(table.count for table in tables)]
+
+    def ask(question: str, index: int) -> Any:
+        number = bisect_right(starts, index) - 1
+        return getattr(tables[number], question)(index - starts[number])
+
+    longest = [
+        (size, start + index) for table, start in zip(tables, starts, strict=False) for size, index in table.longest
+    ]
+    columns = dict.fromkeys(column for table in tables for column in table.columns)
+    record, where, folder = (partial(ask, question) for question in ("record", "where", "folder"))
+    return Table(name, starts[-1], record, where, folder, columns, heapq.nlargest(_LONGEST_KEPT, longest))
 
 
 @dataclass(frozen=True)
@@ -81,7 +101,7 @@ def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:
             yield row
 
     name, suffix = path.name, path.suffix.lower()
-    table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", path.parent)
+    table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", lambda _: path.parent)
     weakref.finalize(table, spool.close)
     with open_text(path, encoding) as file:
         is_json = suffix in _JSON
@@ -118,7 +138,8 @@ def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits
         return Stream(name, dataset)
     batches = dataset.iter(batch_size=256)
     records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
-    return Table(name, 0, dataset.__getitem__, lambda index: f"{name}, row {index}", folder).check(maker, records)
+    table = Table(name, 0, lambda i: maker.from_arrow(dataset[i]), lambda i: f"{name}, row {i}", lambda _: folder)
+    return table.check(maker, records)
 
 
 def _from_name(
@@ -141,8 +162,7 @@ def _from_name(
         raise DataError(f"{path.name} is of an unknown kind. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, maker, splits)
-    is_file_name = suffix in (*_JSON, *_DELIMITERS, ".parquet", ".pq", ".xlsx")
-    if not path.is_dir() and (is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
+    if not path.is_dir() and (suffix in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
         raise DataError(f"{source} does not exist. Paths count from {Path.cwd()}.")
     try:
         dataset = datasets.load_dataset(source, **options)
@@ -151,12 +171,23 @@ def _from_name(
     return _from_dataset(dataset, source, path if path.is_dir() else Path(), maker, splits)
 
 
+def _names_data(item: Any) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, PathLike)
+    return os.path.exists(os.path.expanduser(item)) or item.lower().endswith(_SUFFIXES)
+
+
 def open_source(
     source: Any, role: str, maker: RowMaker, encoding: str | None, splits: Sequence[str], options: dict[str, Any]
 ) -> Table | Stream:
     """`role` is "train" or "val": the name of a source that has none."""
     if isinstance(source, str | PathLike):
         return _from_name(str(source), maker, encoding, splits, options)
+    if isinstance(source, list | tuple) and source and all(map(_names_data, source)):
+        tables = [_from_name(str(item), maker, encoding, splits, options) for item in source]
+        if any(isinstance(table, Stream) for table in tables):
+            raise DataError(f"{role} lists several streams. Join them with datasets.concatenate_datasets.")
+        return joined(role, tables)
     datasets = sys.modules.get("datasets")  # whoever has one of its objects has imported it
     if datasets and isinstance(
         source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
@@ -169,6 +200,8 @@ def open_source(
         row = source[index]
         if not isinstance(row, Mapping | str):
             raise DataError(f'{role}, row {index} is a {type(row).__name__}. Write rows as dicts: {{"prompt": ...}}.')
+        if isinstance(row, str) and row.lower().endswith(_SUFFIXES) and os.path.isfile(row):
+            raise DataError(f'{role} mixes prompts with the file {row}. List only files, or write {{"prompt": ...}}.')
         return {maker.prompt_column: row} if isinstance(row, str) else row
 
     return Table(role, 0, record, lambda index: f"{role}, row {index}").check(maker, map(record, range(len(source))))

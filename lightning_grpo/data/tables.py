@@ -67,7 +67,7 @@ def read_table(
             line = above + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_large(name, line) from error
+            raise too_large(f"{name}, line {line}") from error
         raise DataError(
             f'{name}, line {line} has a stray or unclosed double quote ({error}). Quote the whole cell, and write "" '
             "for each quote in it."

@@ -40,12 +40,12 @@ def open_text(path: Path, declared: str | None) -> TextIO:
     return path.open(encoding=known or marked)
 
 
-def too_large(name: str, line: int) -> DataError:
-    return DataError(f"{name}, line {line}: a row has over {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
+def too_large(where: str) -> DataError:
+    return DataError(f"{where}: a row has over {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
 
 
 def lines_of(file: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise too_large(name, number)
+            raise too_large(f"{name}, line {number}")
         yield line

@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.episodes.tools import ToolCall, parse_tool_calls, start
 from lightning_grpo.errors import Blame, DataError, RewardError, require, require_counts
-from lightning_grpo.records import Completion, Group, Messages, Prompt, Request, Row
+from lightning_grpo.records import Completion, Group, Messages, Prompt, Request, Row, own_copy
 
 _MARK = "lightning-grpo-message-mark"
 
@@ -104,7 +104,7 @@ class Episodes:
     def check(self, encoder: PromptEncoder, row: Row) -> None:
         prompt = self.as_chat(row).prompt
         if self.tools and not isinstance(prompt, str):
-            shown = encoder.render(row, prompt) != encoder.render(row, prompt, with_tools=False)
+            shown = encoder.template.render(row, prompt) != encoder.template.render(row, prompt, with_tools=False)
             require(shown, "This model's chat template ignores tools. Use one that shows them, or an environment.")
 
     def begin(self, row: Row, count: int) -> tuple[Row, list[Any]]:
@@ -117,7 +117,7 @@ class Episodes:
             parameters = inspect.signature(worlds[0].reset).parameters
             takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
             columns = {k: v for k, v in {**row.columns, "prompt": row.prompt}.items() if takes_all or k in parameters}
-            first, *others = (world.reset(**columns) for world in worlds)
+            first, *others = (world.reset(**own_copy(columns)) for world in worlds)
         if any(other != first for other in others):
             raise RewardError(
                 f"On {row.where}, reset gave different observations, but a group shares one prompt. "
@@ -138,6 +138,7 @@ class Episodes:
         worlds: list[list[Any]],
         generate: Callable[[list[Request]], list[list[Completion]]],
         encoder: PromptEncoder,
+        decode: Callable[[list[int]], str],
         count: Callable[[str, float], None],
     ) -> list[Group]:
         deadline = time.monotonic() + (self.timeout or float("inf"))
@@ -146,10 +147,11 @@ class Episodes:
         budget = max((request.max_new_tokens for request in requests), default=0)
         for turn in range(1, self.max_turns + 1):
             turns = [completion for some in generate(requests) for completion in some]
-            texts = [self._take_turn(episode, new, encoder) for episode, new in zip(live, turns, strict=True)]
+            for episode, new in zip(live, turns, strict=True):
+                self._take_turn(episode, new, decode)
             last = turn == self.max_turns or time.monotonic() > deadline
             with ThreadPoolExecutor(self.concurrency) as pool:
-                replies = list(pool.map(partial(self._reply, last=last), live, texts))
+                replies = list(pool.map(partial(self._reply, last=last), live))
             for episode, reply in zip(live, replies, strict=True):
                 self._append(episode, reply, encoder, 0 if last else budget)
             if not (live := [episode for episode in live if not episode.over]):
@@ -162,25 +164,22 @@ class Episodes:
         return [Group(group[0].prompt, [episode.completion for episode in group]) for group in groups]
 
     @staticmethod
-    def _take_turn(episode: _Episode, new: Completion, encoder: PromptEncoder) -> str:
-        """Returns the message with its special tokens, which may mark a tool call."""
-        whole, decode = episode.completion, encoder.tokenizer.decode
+    def _take_turn(episode: _Episode, new: Completion, decode: Callable[[list[int]], str]) -> None:
+        whole = episode.completion
         whole.ids += new.ids
         whole.logprobs += new.logprobs
         whole.loss_mask += new.loss_mask
-        whole.text, whole.truncated = decode(new.ids, skip_special_tokens=True), new.truncated
+        whole.text, whole.truncated = decode(new.ids), new.truncated
         assert whole.turns is not None
         whole.turns.append({"role": "assistant", "content": whole.text})
-        ends_turn = not new.truncated and not decode(new.ids[-1:], skip_special_tokens=True)
-        return decode(new.ids[:-1] if ends_turn else new.ids)
 
-    def _reply(self, episode: _Episode, text: str, last: bool) -> Messages:
+    def _reply(self, episode: _Episode, last: bool) -> Messages:
         """What the model is told next. Nothing ends the episode."""
         completion = episode.completion
         if completion.truncated:
             return []
         try:
-            calls = self.parse_calls(text) if self.tools else []
+            calls = self.parse_calls(completion.text) if self.tools else []
         except ValueError as error:
             episode.faults["malformed_calls"] += 1
             return [{"role": "tool", "content": f"Error: {error}."}]
@@ -236,13 +235,13 @@ class Episodes:
         row, tokenizer = episode.prompt.row, encoder.tokenizer
         reply = [message | {"content": encoder.defused(message["content"])} for message in reply]
         if isinstance(row.prompt, str):
-            return tokenizer("".join(f"\n{m['content']}\n" for m in reply), add_special_tokens=False)["input_ids"]
+            return encoder.ids_of("".join(f"\n{m['content']}\n" for m in reply), row)
         # A stand-in for the message: templates rewrite earlier turns, by dropping their reasoning for one.
         before = row.prompt[:-1] if row.prompt[-1]["role"] == "assistant" else row.prompt
         messages = [*before, {"role": "assistant", "content": _MARK}, *reply]
-        _, found, text = encoder.render(row, messages).partition(_MARK)
+        _, found, text = encoder.template.render(row, messages).partition(_MARK)
         if not found:
             raise DataError("This model's chat template drops earlier assistant messages, so it cannot take turns.")
         closing = tokenizer.decode(episode.completion.ids[-1:])
         text = text.lstrip().removeprefix(closing) if closing.strip() and text.lstrip().startswith(closing) else text
-        return tokenizer(text, add_special_tokens=False)["input_ids"]
+        return encoder.ids_of(text, row)

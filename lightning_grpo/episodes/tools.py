@@ -2,33 +2,26 @@
 
 import asyncio
 import inspect
-import json
 import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from lightning_grpo.data.messages import json_or_text
 from lightning_grpo.errors import Blame, RewardError
 
 ToolCall = dict[str, Any]  # {"name": ..., "arguments": {...}}
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
 def _one_call(body: str) -> ToolCall:
     if tagged := re.match(r"\s*<function=([^>]+)>", body):
         pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
-        return {"name": tagged[1], "arguments": {name: _json_or_text(value) for name, value in pairs}}
-    call = _json_or_text(body)
+        return {"name": tagged[1], "arguments": {name: json_or_text(value) for name, value in pairs}}
+    call = json_or_text(body)
     if isinstance(call, dict) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = _json_or_text(arguments) if isinstance(arguments, str) else arguments
+        arguments = json_or_text(arguments)
         if isinstance(arguments, dict):
             return {"name": call["name"], "arguments": arguments}
     raise ValueError('a call must be JSON like {"name": "...", "arguments": {...}}')

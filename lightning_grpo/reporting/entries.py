@@ -3,24 +3,14 @@
 import base64
 import io
 import math
-import re
 from typing import Any
 
 from lightning_grpo.records import Group, Messages
 
 Entry = dict[str, Any]  # one completion
 
-# Control characters but for new line and tab, those that reorder text, and lone surrogates.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _THUMBNAIL = (256, 256)
 _MAX_THUMBNAILS = 4
-
-
-def visible(text: str, limit: int | None = None) -> str:
-    """Spells out what a terminal would act on. A text over the limit loses its middle."""
-    if limit is not None and len(text) > limit:
-        text = f"{text[: limit // 2]} […] {text[len(text) - limit // 2 :]}"
-    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def number(value: float | None) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 import jinja2
 
-from lightning_grpo.reporting.entries import number, visible
+from lightning_grpo.errors import visible
+from lightning_grpo.reporting.entries import number
 
 CURVES = {
     "reward": "Reward",

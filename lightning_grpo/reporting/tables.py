@@ -7,7 +7,8 @@ from rich import box, get_console
 from rich.table import Table
 from rich.text import Text
 
-from lightning_grpo.reporting.entries import Entry, number, visible
+from lightning_grpo.errors import visible
+from lightning_grpo.reporting.entries import Entry, number
 
 _FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![\d.,\s]*$))")
 

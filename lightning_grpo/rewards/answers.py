@@ -1,17 +1,28 @@
 """Rewards that compare a completion with the right answer."""
 
+import math
 import re
+from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_NUMBER = r"[-−]?\$?(?:\d{1,3}(?:(?:,|\{,\}|\\,)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
-# A number, perhaps in bold, perhaps followed by a unit in plain words.
-_PLAIN = re.compile(rf"[*\s]*\\?({_NUMBER})\**(?:\s+[A-Za-z]{{3,}})*[.*$\s]*")
-_MAX_ANSWER = 500
+from lightning_grpo.errors import require
+from lightning_grpo.rewards import bounded
+from lightning_grpo.rewards.numbers import as_typed, in_digits, plain_number
+
+_ANSWER_KEYS = ("ground_truth", "answer")
+_HEADING = re.compile(r"[*\s]*(?:[A-Za-z]|\d+(?:\.\d+)*[.):][*\s]+[A-Za-z])")
+_WORDS = re.compile(r"[^\W\d_]+(?:['’, ]+[^\W\d_]+)*")
+_VARIABLES = re.compile(r"[b-df-hj-np-tv-z, ]+|[a-c, ]{1,3}|a?.a?|.(?:[, ]+.)*")  # letters that are no word: xy, abc
+_EULER = re.compile(r"(?<![\d.])\d+e[-+]\d(?!\d)")  # 2e-1 may mean 2e − 1
 
 
-def _after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2]
+def after_reasoning(completion: str, prefill: Any) -> str:
+    """Nothing, while the reasoning is still open. The chat template may have opened it."""
+    _, closed, text = completion.rpartition("</think>")
+    opened = not closed and "<think>" in str(prefill).rpartition("</think>")[2]
+    return "" if opened or "<think>" in text else text
 
 
 def _last_boxed(text: str) -> tuple[int, str] | None:
@@ -24,30 +35,55 @@ def _last_boxed(text: str) -> tuple[int, str] | None:
     return None
 
 
+def _last_tagged(text: str) -> tuple[int, str] | None:
+    before, found, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return (len(before), inside) if found else None
+
+
 def _marked_answer(text: str) -> str | None:
-    """What the last `####`, `\\boxed{}` or `<answer>` holds. A `####` without a digit is a Markdown heading."""
-    hashes = [(m.start(), m[1]) for m in re.finditer(r"####\s*([^\n#]*)", text) if re.match(r"[^A-Za-z]*[\d\\]", m[1])]
-    tags = [(m.start(), m[1]) for m in re.finditer(r"<answer>([^<]*)</answer>", text)]
-    boxed = _last_boxed(text)
-    return max([*hashes, *tags, *([boxed] if boxed else [])], default=(0, None))[1]
+    """What the last `\\boxed{}`, `<answer>` or `####` holds, unless that `####` is a Markdown heading."""
+    marked = [found for found in (_last_boxed(text), _last_tagged(text)) if found]
+    hashes = [(m.start(), m[1]) for m in re.finditer(r"####\s*([^\n#]*)", text) if not _HEADING.match(m[1])]
+    has_value = r"[^A-Za-z]*" if marked else r".*"  # beside a surer mark, `#### 2.1 Check` is a heading too
+    marked += [found for found in hashes if re.search(r"[\d\\]", found[1]) and re.fullmatch(has_value, found[1])]
+    return max(marked, default=(0, None))[1]
 
 
-def _plain_number(text: str) -> Fraction | None:
-    match = _PLAIN.fullmatch(text) if len(text) <= _MAX_ANSWER else None
-    if match is None:
-        return None
-    top, _, bottom = re.sub(r"[^-\d./]", "", match[1].replace("−", "-")).partition("/")
-    return Fraction(top) / int(bottom or 1)
+def _words(text: str) -> list[str] | None:
+    """The items of a text that is only words, in which LaTeX would see products of letters."""
+    bare = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text).strip(" \n*$.").casefold()
+    is_words = _WORDS.fullmatch(bare) and not _VARIABLES.fullmatch(bare)
+    return sorted(" ".join(item.split()) for item in re.split(r",|\band\b", bare) if item.strip()) if is_words else None
+
+
+def _readings(text: str, number: Decimal | Fraction | None) -> list[str]:
+    exact = in_digits(text if number is None else str(number))
+    return [
+        f"\\boxed{{{one.strip().strip('$')}}}"
+        for one in [exact, *[text.replace("e", " e ")] * bool(_EULER.search(text))]
+    ]
 
 
 class _AgainstColumn:
     def __init__(self, column: str = "answer") -> None:
         self.needs_columns = (column,)
 
-    def expected(self, columns: dict[str, Any]) -> str | None:
+    def expected(self, columns: Mapping[str, Any]) -> str | float | None:
         (name,) = self.needs_columns
         value = columns[name if name in columns else name.lower()]
+        while isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple | Mapping):
+            items = list(value)
+            if isinstance(value, Mapping):
+                items = [value[key] for key in [key for key in _ANSWER_KEYS if key in value][:1] or value]
+            several = f"The column {name} holds {value!r:.80}, which is not one answer. Put one answer in a column."
+            require(len(items) < 2, several)
+            value = items[0] if items else None
+        if isinstance(value, float):
+            return None if math.isnan(value) else value
         return None if value is None or not str(value).strip() else str(value)
+
+    def check_row(self, columns: Mapping[str, Any]) -> None:
+        self.expected(columns)
 
 
 class MathEquivalence(_AgainstColumn):
@@ -57,25 +93,21 @@ class MathEquivalence(_AgainstColumn):
         column: Holds the answer, alone or at the end of a worked solution after `####` or in `\\boxed{}`.
     """
 
-    def __call__(self, completion: str, **columns: Any) -> float | None:
+    def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:
         if (expected := self.expected(columns)) is None:
             return None
-        completion = _after_reasoning(completion)
-        gold, marked = _marked_answer(expected) or expected, _marked_answer(completion)
-        numbers = _plain_number(gold), _plain_number(completion if marked is None else marked)
-        if None not in numbers and numbers[0] == numbers[1]:
-            return 1.0
-        if all(number is not None and number.denominator == 1 for number in numbers):
-            return 0.0
-
-        from math_verify import parse, verify  # slow to import
-
-        def expression(text: str, number: Fraction | None) -> list[Any]:
-            exact = text if number is None or "." in text else str(number)
-            return parse(f"\\boxed{{{exact.strip().strip('$')[:_MAX_ANSWER]}}}")
-
-        guess = parse(completion) if marked is None else expression(marked, numbers[1])
-        return float(verify(expression(gold, numbers[0]), guess))
+        gold = as_typed(expected) if isinstance(expected, float) else _marked_answer(expected) or expected
+        completion = after_reasoning(completion, prefill)
+        marked = _marked_answer(completion)
+        guess = completion if marked is None else marked
+        numbers = plain_number(gold), plain_number(guess)
+        if None not in numbers:  # only a decimal can stand for a fraction that it does not equal, as 0.333333 does
+            if numbers[0] == numbers[1] or type(numbers[0]) is type(numbers[1]):
+                return float(numbers[0] == numbers[1])
+        elif (words := _words(gold)) and (said := _words(guess)):
+            return float(words == said)
+        guesses = [in_digits(completion)] if marked is None and numbers[1] is None else _readings(guess, numbers[1])
+        return float(bool(guess.strip()) and bounded.holds("equivalent", _readings(gold, numbers[0]), guesses))
 
 
 class ExactMatch(_AgainstColumn):
@@ -90,8 +122,9 @@ class ExactMatch(_AgainstColumn):
         super().__init__(column)
         self.ignore_case = ignore_case
 
-    def __call__(self, completion: str, **columns: Any) -> float | None:
+    def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:
         if (expected := self.expected(columns)) is None:
             return None
-        given, expected = _after_reasoning(completion).strip(), expected.strip()
-        return float(given.casefold() == expected.casefold() if self.ignore_case else given == expected)
+        spellings = [str(expected), as_typed(expected)] if isinstance(expected, float) else [expected.strip()]
+        fold = str.casefold if self.ignore_case else str
+        return float(fold(after_reasoning(completion, prefill).strip()) in map(fold, spellings))

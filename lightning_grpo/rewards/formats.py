@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_grpo.errors import require
+from lightning_grpo.rewards import bounded
+from lightning_grpo.rewards.answers import after_reasoning
 
 
 class RegexMatch:
@@ -23,7 +25,7 @@ class RegexMatch:
             raise ValueError(f"pattern={pattern!r} is not a regular expression: {error}.") from error
 
     def __call__(self, completion: str) -> float:
-        return float(bool(self.pattern.fullmatch(completion.strip()) if self.full else self.pattern.search(completion)))
+        return float(bounded.holds("matches", self.pattern, completion.strip() if self.full else completion, self.full))
 
 
 class ReasoningFormat:
@@ -61,18 +63,16 @@ class JSONSchema:
             raise ValueError(f"schema is not a valid JSON Schema: {error.message}") from error
         self.schema = loaded
 
-    def __call__(self, completion: str) -> float:
-        from jsonschema import validators
-        from referencing import Registry
-
-        text = completion.rpartition("</think>")[2].strip()
-        fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
-        try:
-            value = json.loads(fenced[1] if fenced else text, parse_constant=int)  # int refuses NaN, as JSON does
-            # An empty registry: a `$ref` to a URL is never fetched.
-            return float(validators.validator_for(self.schema)(self.schema, registry=Registry()).is_valid(value))
-        except (ValueError, RecursionError):
-            return 0.0
+    def __call__(self, completion: str, prefill: str = "") -> float:
+        # A prefill may be the start of the JSON, or words that lead up to it.
+        for text in {
+            after_reasoning(completion, prefill).strip(),
+            after_reasoning(f"{prefill}{completion}", "").strip(),
+        }:
+            fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
+            if bounded.holds("fits", self.schema, fenced[1] if fenced else text):
+                return 1.0
+        return 0.0
 
 
 class LengthPenalty:

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lightning_grpo.errors import RewardError, require
+from lightning_grpo.errors import Blame, RewardError, require
 from lightning_grpo.rewards.model import RewardModel
 
 PER_RUN = ("trainer_state", "log_metric", "log_extra")
@@ -57,9 +57,9 @@ class RewardFunction:
         self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
-    def check_columns(self, columns: Collection[str], where: str) -> None:
+    def check_columns(self, columns: Mapping[str, Any], where: str) -> None:
         own = PLURALS.keys() if self.per_sample else PLURALS.values()
-        known = {*columns, *own, *PER_RUN, "completion_ids"}
+        known = {*columns, *own, *PER_RUN, "completion_ids", "prefill"}
         missing = [name for name in self.required if name not in known and name.lower() not in known]
         if missing:
             raise RewardError(
@@ -67,6 +67,9 @@ class RewardFunction:
                 f"{', '.join(columns) or 'none'}). Rename the column or the parameter. A reward takes either "
                 "`completion` (one sample) or `completions` (a batch)."
             )
+        if hasattr(self.function, "check_row"):
+            with Blame(f"On {where}, the reward {self.name}"):
+                self.function.check_row(columns)
 
     def wants(self, name: str) -> bool:
         return self.takes_all or name in map(str.lower, self.named)

@@ -1,18 +1,17 @@
 """Scores groups with every reward: plain ones in turn, async ones all at once."""
 
 import asyncio
-import copy
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_grpo.errors import Blame, RewardError, require, require_counts
+from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_counts
 from lightning_grpo.objective.advantages import weighted_sum
-from lightning_grpo.records import Completion, Group, Row
+from lightning_grpo.records import Completion, Group, Row, own_copy
 from lightning_grpo.rewards.function import PLURALS, RewardFunction
+from lightning_grpo.rewards.loop import EventLoop
 
 Entry = tuple[Group, int]  # a completion, by its group and its place there
 
@@ -39,21 +38,26 @@ class _Call:
     def rows(self) -> list[str]:
         return [group.prompt.row.where for group, _ in self.entries]
 
-    def blame(self) -> Blame:
+    @property
+    def title(self) -> str:
         rows = list(dict.fromkeys(self.rows))
-        return Blame(f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}")
+        return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
 
-    def run(self) -> list[float]:
-        with self.blame():
-            result = self.reward.function(**self.arguments)
-        return self.reward.values(result, self.rows)
+    def run(self) -> Any:
+        with Blame(self.title):
+            return self.reward.function(**own_copy(self.arguments))
+
+    async def awaited(self) -> Any:
+        pending = self.run()
+        with Blame(self.title):
+            return await pending
 
 
 def _as_trl(row: Row, completion: Completion) -> Any:
     """A batch reward gets messages for a chat prompt, as in TRL."""
     if isinstance(row.prompt, str):
         return completion.text
-    return copy.deepcopy(completion.turns) or [{"role": "assistant", "content": completion.text}]
+    return completion.turns or [{"role": "assistant", "content": completion.text}]
 
 
 def _image_columns(row: Row) -> dict[str, Callable[[], Any]]:
@@ -72,6 +76,7 @@ class Scorer:
         metrics: Sequence[Any] = (),
         concurrency: int = 32,
         timeout: float | None = None,
+        pass_at_k_reward: str | None = None,
     ) -> None:
         weights = [1.0] * len(rewards) if weights is None else weights
         require(len(weights) == len(rewards), f"reward_weights has {len(weights)} entries for {len(rewards)} rewards.")
@@ -82,12 +87,14 @@ class Scorer:
         for given in (*rewards, *metrics):
             self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
         self.weights = {f.name: float(weight) for f, weight in zip(self.functions, weights, strict=False)}
-        self.concurrency, self.timeout = concurrency, timeout
-        self._loop: asyncio.AbstractEventLoop | None = None
+        if pass_at_k_reward is not None:
+            require_choice("pass_at_k_reward", pass_at_k_reward, [function.name for function in self.functions])
+        self.concurrency, self.timeout, self.pass_at_k_reward = concurrency, timeout, pass_at_k_reward
+        self.loop = EventLoop()
 
     def check_columns(self, row: Row, with_metrics: bool) -> None:
         for function in self._active(with_metrics):
-            function.check_columns(list(row.columns), row.where)
+            function.check_columns(row.columns, row.where)
 
     def _active(self, with_metrics: bool) -> list[RewardFunction]:
         return self.functions if with_metrics else self.functions[: len(self.weights)]
@@ -99,10 +106,10 @@ class Scorer:
         shared = {"trainer_state": state, "log_metric": log_metric}
         calls = [call for reward in self._active(with_metrics) for call in self._calls(reward, groups, shared)]
         waiting = [call for call in calls if call.reward.is_async]
-        pending = asyncio.run_coroutine_threadsafe(self._gather(waiting), self._event_loop()) if waiting else None
+        pending = self.loop.submit(self._gather(waiting)) if waiting else None
         try:
-            results = [(call, self._run(call, shared)) for call in calls if not call.reward.is_async]
-            results += zip(waiting, pending.result() if pending else (), strict=True)
+            results = [(call, call.reward.values(call.run(), call.rows)) for call in calls if not call.reward.is_async]
+            results += zip(waiting, self.loop.result(pending, self.timeout) if pending else (), strict=True)
         finally:
             if pending is not None:
                 pending.cancel()
@@ -114,25 +121,15 @@ class Scorer:
         for group in groups:
             group.rewards = weighted_sum(group.scores, self.weights).tolist()
 
-    def _run(self, call: _Call, shared: dict[str, Any]) -> list[float]:
-        try:
-            return call.run()
-        except RewardError as error:
-            groups = list({id(group): group for group, _ in call.entries}.values())
-            if error.__cause__ is not None and len(groups) > 1:  # find the row: its own call raises again
-                for group in groups:
-                    next(self._calls(call.reward, [group], shared)).run()
-            raise
-
     def _calls(self, reward: RewardFunction, groups: list[Group], shared: dict[str, Any]) -> Iterator[_Call]:
         entries: list[Entry] = []
         samples: list[dict[str, Any]] = []
         for group in groups:
             row = group.prompt.row
-            columns = dict(row.columns)
+            columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
             columns |= {k: load() for k, load in _image_columns(row).items() if k in columns and reward.wants(k)}
             for index, completion in enumerate(group.completions):
-                own = {"prompt": copy.deepcopy(row.prompt), "completion_ids": list(completion.ids)}
+                own = {"prompt": row.prompt, "completion_ids": completion.ids}
                 own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
                 if completion.environment is not None:
                     own["environment"] = completion.environment
@@ -148,33 +145,25 @@ class Scorer:
         for some, arguments in parts:
             yield _Call(reward, some, reward.select(arguments | shared | {"log_extra": _extra_logger(reward, some)}))
 
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """One loop for the whole run, since users' clients bind to it, in a thread, since a notebook has its own."""
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True).start()
-        return self._loop
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
-
     async def _gather(self, calls: list[_Call]) -> list[list[float]]:
         slots = asyncio.Semaphore(self.concurrency)
 
-        async def blamed(call: _Call) -> Any:
-            with call.blame():
-                return await call.reward.function(**call.arguments)
-
         async def run(call: _Call) -> list[float]:
             async with slots:
+                task = asyncio.create_task(call.awaited(), name=call.title)
                 try:
-                    return call.reward.values(await asyncio.wait_for(blamed(call), self.timeout), call.rows)
-                except TimeoutError:
-                    late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
-                    warnings.warn(late, stacklevel=1)
-                    return [math.nan] * len(call.entries)
+                    done, _ = await asyncio.wait(
+                        [task], timeout=self.timeout
+                    )  # `wait_for` would await its cancellation
+                finally:
+                    task.cancel()
+            if task.cancelled():
+                raise RewardError(f"{call.title} raised CancelledError.")
+            if done:
+                return call.reward.values(task.result(), call.rows)
+            late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
+            warnings.warn(late, stacklevel=1)
+            return [math.nan] * len(call.entries)
 
         tasks = [asyncio.ensure_future(run(call)) for call in calls]
         try:

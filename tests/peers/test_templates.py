@@ -45,3 +45,10 @@ def test_an_episode_is_the_chat_that_the_template_would_write(family):
     train(tokenizer, [{"prompt": CHAT}], rollout=Says(), episodes=episodes, sampling=Sampling(2, 200))
     turns = [{"role": "assistant", "content": "Seven."}, {"role": "user", "content": "Another?"}]
     assert asked[-1].ids == ids_of(tokenizer, [*CHAT, *turns])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_parts_give_the_ids_of_the_plain_chat(family):
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
+    run = train(tokenizer := real_tokenizer(family), [{"prompt": in_parts}], rollout=harness.Scripted())
+    assert run.groups[0][0].prompt.ids == ids_of(tokenizer, CHAT)

@@ -1,0 +1,84 @@
+"""The normal form of a chat, whichever way it was written down."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_grpo.errors import DataError
+from lightning_grpo.records import Messages
+
+_SHAREGPT = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_SHAPE = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
+
+
+def json_or_text(text: Any) -> Any:
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column every key that any of them has, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") in ("image", "image_url")
+
+
+def text_of(message: dict[str, Any]) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
+
+
+def _normal_call(call: Any) -> Any:
+    """OpenAI's API has the arguments as text, and chat templates want an object."""
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _normal_call(call["function"])}
+    arguments = json_or_text(call.get("arguments") or {})
+    return {**call, "arguments": arguments} if isinstance(arguments, dict) else call
+
+
+def _normal_part(part: Any, where: str) -> dict[str, Any]:
+    part = without_nulls(part) if isinstance(part, Mapping) else {"text": part}
+    if isinstance(part.get("text"), str) and not is_image(part):
+        return part | {"type": "text"}
+    if not (is_image(part) or "image" in part):
+        raise DataError(f'{where}: {part!r:.80} is neither text nor an image. Write {{"type": "text", "text": "..."}}.')
+    return part
+
+
+def _normal_message(given: Any, where: str) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
+    if "role" not in message and isinstance(speaker := message.pop("from", None), str):
+        message |= {"role": _SHAREGPT.get(speaker, speaker), "content": message.pop("value", None)}
+        if speaker == "function_call":
+            message |= {
+                "content": "",
+                "tool_calls": [{"type": "function", "function": json_or_text(message["content"])}],
+            }
+    if isinstance(message.get("content"), list):
+        message["content"] = [_normal_part(part, where) for part in message["content"]]
+    if isinstance(calls := json_or_text(message.get("tool_calls")), list) and calls:
+        message["tool_calls"] = list(map(_normal_call, calls))
+    if not message.get("role") or not isinstance(message.get("content", "" if calls else None), str | list):
+        raise DataError(f"{where}: {given!r:.80} is not a message. {_SHAPE}")
+    return message
+
+
+def normal_form(prompt: Any, where: str) -> Messages:
+    if not isinstance(prompt, list | tuple):
+        raise DataError(f"{where}: the prompt is a {type(prompt).__name__}. {_SHAPE}")
+    return [_normal_message(message, where) for message in prompt]
+
+
+def tool_schemas(cell: Any) -> list[dict[str, Any]]:
+    """From a `tools` column, as objects or as JSON. One that holds anything else is a column like any other."""
+    tools = json_or_text(cell)
+    tools = list(map(json_or_text, tools)) if isinstance(tools, list | tuple) else []
+    return tools if all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools) else []

@@ -1,0 +1,102 @@
+"""A model's chat template, and what it does to the messages."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from lightning_grpo.data.messages import is_image, text_of
+from lightning_grpo.errors import DataError
+from lightning_grpo.records import Messages, Row
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = message.get("tool_calls") or ()
+    functions = [call["function"] for call in calls if "function" in call]
+    if not calls or len(functions) < len(calls):
+        return message
+    texts = [function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)} for function in functions]
+    return message | {"tool_calls": [call | {"function": text} for call, text in zip(calls, texts, strict=True)]}
+
+
+class ChatTemplate:
+    def __init__(self, processor: Any, image_token: str, tools: Sequence[Any]) -> None:
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.owner = processor if processor.chat_template else self.tokenizer
+        self.image_token, self.tools = image_token, list(tools)
+        self._markup: dict[Any, list[str]] = {}  # by the shape of a chat
+
+    def render(self, row: Row, messages: Messages, with_tools: bool = True) -> str:
+        """The text for these messages, ready for the model to go on."""
+        if not self.owner.chat_template:
+            raise DataError(
+                f"{row.where} is a chat, but the tokenizer has no chat template. Use string prompts without "
+                "system_prompt or chat, or set the tokenizer's chat_template."
+            )
+        tools = {tool.get("function", tool).get("name"): tool for tool in (*row.tools, *self.tools)}
+        begun = messages[-1]["role"] == "assistant"
+        options = dict(row.format.chat_template_kwargs) | ({"tools": [*tools.values()]} if tools and with_tools else {})
+        options |= dict(tokenize=False, add_generation_prompt=not begun, continue_final_message=begun)
+        if self.owner is not self.tokenizer or row.images:
+            messages = self._in_parts(messages, len(row.images))
+        elif any(is_image(part) for m in messages if isinstance(m.get("content"), list) for part in m["content"]):
+            raise DataError(
+                f"{row.where} has an image part in a message, but no image. Add the image, or drop the part."
+            )
+        else:
+            messages = [message | {"content": text_of(message)} for message in messages]
+        try:
+            try:
+                return self.owner.apply_chat_template(messages, **options)
+            except TypeError:  # DeepSeek's templates join a call's arguments to a string
+                return self.owner.apply_chat_template(list(map(_with_arguments_as_text, messages)), **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise DataError(f"{row.where}: the model's chat template refuses these messages: {error}") from error
+
+    def _in_parts(self, messages: Messages, images: int) -> Messages:
+        """Contents as lists of parts, which processors' templates expect, with placeholders where there are none."""
+
+        def parts(content: Any) -> list[dict[str, Any]]:
+            if not isinstance(content, str):
+                return [{"type": "image"} if is_image(part) else part for part in content]
+            pieces = content.split("<image>") if images else [content]
+            both = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
+            return [part for part in both if part.get("text") != ""] or both
+
+        messages = [message | {"content": parts(message.get("content", ""))} for message in messages]
+        every = [part for message in messages for part in message["content"]]
+        if images and not any(is_image(part) or self.image_token in part.get("text", "") for part in every):
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            first["content"] = [*[{"type": "image"}] * images, *first["content"]]
+        return messages
+
+    def check(self, row: Row, messages: Messages) -> None:
+        # Many templates write a call in place of its message's text.
+        speaks = tuple(bool(text_of(message).strip()) and not message.get("tool_calls") for message in messages)
+        shape = (tuple(message["role"] for message in messages), speaks, bool(row.tools), bool(row.images))
+        if shape not in self._markup:
+            self._markup[shape] = self._try_marks(row, messages, speaks)
+        if any(markup in text_of(m) for m in messages if m["role"] == "user" for markup in self._markup[shape]):
+            warnings.warn(
+                "A prompt already holds the chat template's markup, and gets it a second time. Give such a prompt as a "
+                "string, without chat or system_prompt.",
+                stacklevel=1,
+            )
+
+    def _try_marks(self, row: Row, messages: Messages, speaks: tuple[bool, ...]) -> list[str]:
+        """Templates trim and quote a text, so a mark stands in for each. Returns what this one adds around them."""
+        marks = {index: f"lightning-grpo-mark-{index}-" for index, has_text in enumerate(speaks) if has_text}
+        marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(messages)]
+        text = self.render(row, marked)
+        for index, mark in marks.items():
+            if mark not in text or f"'{mark}'" in text:  # quoted, it is in the repr of a list of parts
+                raise DataError(
+                    f"{row.where}: the model's chat template drops the text of message {index + 1}, whose role is "
+                    f"{messages[index]['role']}. Move that text into another message, or use another template."
+                )
+        if row.tools and text == self.render(row, marked, with_tools=False):
+            warnings.warn("The model's chat template ignores the tools column. Use one that shows tools.", stacklevel=1)
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return [token for token in special if token in text and not row.images]

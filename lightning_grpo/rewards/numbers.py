@@ -1,0 +1,58 @@
+"""The usual spellings of a number."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,|,\\!)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+_GAP = r"(?:\s|\\[,;:! ]|~){0,4}"
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_POWER = r"[-+−]?\d{1,15}(?!\.?\d)"
+_TEN = rf"10(?:(?:\^|\*\*)(?:\{{ ?{_POWER} ?\}}|\({_POWER}\)|{_POWER})|[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]{{1,15}})"
+_SCALED = (
+    rf"[eE](?P<e>{_POWER})|{_GAP}(?:\\times|\\cdot|[×·*x]){_GAP}(?P<ten>{_TEN})"
+    rf"|{_GAP}(?P<text>\\text\{{ ?)?(?P<word>(?i:{'|'.join(_SCALES)}))\b(?(text)[a-z ]{{0,20}}\}})"
+)
+# A number, perhaps in bold or in dollars, perhaps followed by a unit in plain words.
+_PLAIN = re.compile(
+    rf"[*$\s]*(?P<sign>[-+−]?)(?:\\?\$)?(?P<digits>{_DIGITS})(?:/(?P<below>[1-9]\d*)|{_SCALED})?"
+    rf"\**(?:\s+(?!(?i:{'|'.join(_SCALES)}))[A-Za-z]{{3,}})*[.*$\s]*"
+)
+_IN_TEXT = re.compile(rf"(?<![\w.,^/}}])(?P<digits>{_DIGITS})(?:{_SCALED})")
+_TO_ASCII = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻−", "0123456789+--")
+_MAX_CHARACTERS = 500
+
+
+def _decimal(match: re.Match[str], sign: str = "") -> Decimal:
+    power = match["e"] or (match["ten"] or "")[2:] or str(_SCALES.get((match["word"] or "").lower(), 0))
+    digits, power = re.sub(r"[^\d.]", "", match["digits"]), re.sub(r"[^-\d]", "", power.translate(_TO_ASCII))
+    return Decimal(f"{sign.translate(_TO_ASCII)}{digits}e{power}")
+
+
+def plain_number(text: str) -> Decimal | Fraction | None:
+    """The exact value of a text that is one number. A Decimal holds any exponent in a few bytes."""
+    if len(text) > _MAX_CHARACTERS or (match := _PLAIN.fullmatch(text)) is None:
+        return None
+    value = _decimal(match, match["sign"])
+    return Fraction(value) / int(match["below"]) if match["below"] else value
+
+
+def _positional(value: Decimal) -> str:
+    return f"{value:f}" if abs(value.adjusted()) < _MAX_CHARACTERS else f"{value:e}".replace("e", r" \times 10^{") + "}"
+
+
+def in_digits(text: str) -> str:
+    """Writes out numbers such as `2.5e8` and `5 million`, which a LaTeX parser would take for products."""
+    return _IN_TEXT.sub(lambda match: _positional(_decimal(match)), text)
+
+
+def as_typed(value: float) -> str:
+    """A float as it stood in a file, without the noise of its binary form, which may have been float32."""
+    if value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    noisy = float(f"{value:.15g}") != value
+    return (
+        str(np.float32(value)) if noisy and abs(value) < 1e38 and float(np.float32(value)) == value else f"{value:.15g}"
+    )

@@ -1,0 +1,132 @@
+"""The rewards that compare with an answer, on the answers and completions that people really have."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_grpo.rewards import ExactMatch, JSONSchema, MathEquivalence, ReasoningFormat, RegexMatch, bounded
+
+math = MathEquivalence()
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "expected"),
+    [
+        (r"\boxed{9.1 \times 10^{-31}}", r"1.6 \times 10^{-19}", 0),
+        (r"\boxed{\frac{\pi}{10^{31}}}", r"\frac{\pi}{10^{19}}", 0),
+        ("So it is 0.00000002 in all.", "0.00000003", 0),
+        (r"\boxed{2.5 \times 10^{8}}", "2.5e8", 1),
+        (r"\boxed{2.5 \times 10^{8} \text{ m/s}}", "2.5e8", 1),
+        (r"\boxed{5 million}", "5000000", 1),
+        (r"\boxed{5 \text{ million}}", "5", 0),
+        (r"\boxed{0.00001}", 1e-05, 1),
+        (r"\boxed{0.1}", np.float32(0.1), 1),
+        (r"\boxed{12}", 12.0, 1),
+        (r"\boxed{0.333333}", "1/3", 1),
+        ("<answer>listen</answer>", "silent", 0),
+        (r"\boxed{\text{Silent}}", "silent", 1),
+        (r"\boxed{yx}", "xy", 1),
+        ("<answer>x < 3</answer>", "x<3", 1),
+        ("<answer>x < 4</answer>", "x<3", 0),
+        ("\\boxed{42}\n#### 2. Check\nFine.", "42", 1),
+        (r"<think>maybe \boxed{5}, but wait", "5", 0),
+        (r"<think>no</think>\boxed{5}", "5", 1),
+        (r"\boxed{2, 7}", ["2,7"], 1),
+        (r"\boxed{7}", {"ground_truth": "7", "style": "rule"}, 1),
+        (r"\boxed{7}", [], None),
+    ],
+)
+def test_maths(completion, answer, expected):
+    assert math(completion, answer=answer) == expected
+
+
+def test_reasoning_that_the_template_opened_must_be_closed():
+    assert math(r"maybe \boxed{5}", prefill="<think>\n", answer="5") == 0
+    assert math(r"so</think> \boxed{5}", prefill="<think>\n", answer="5") == 1
+
+
+@pytest.mark.parametrize("reward", [math, ExactMatch()])
+@pytest.mark.parametrize("answer", [{"low": 1, "high": 2}, ["1", "2"]])
+def test_a_column_of_several_answers_is_refused_by_name(reward, answer):
+    with pytest.raises(ValueError, match="The column answer holds"):
+        reward("1", answer=answer)
+
+
+def test_any_thread_gets_the_same_verdict():
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda n: math("The answer is 4", answer=n), ["4", "5", "2+2"])) == [1, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:A built-in reward could not judge")
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda: math(r"\boxed{1E999999999}", answer=r"\sqrt{2}"),
+        lambda: math(r"\boxed{1E999999999}", answer="5"),
+        lambda: math(r"\boxed{9^{9^{9^{9}}}}", answer="5"),
+        lambda: math("\\boxed{" + "(" * 3000 + "}", answer="5"),
+        lambda: JSONSchema({"multipleOf": 0.5})("1e999"),
+        lambda: JSONSchema({"type": "array"})("[" * 100_000),
+        lambda: JSONSchema({"pattern": "^(a+)+$"})('"' + "a" * 60 + 'b"'),
+        lambda: RegexMatch("(a+)+$")("a" * 60 + "b"),
+    ],
+)
+def test_endless_work_gets_zero_prints_nothing_and_leaves_the_alarm_alone(judge, monkeypatch, capfd):
+    monkeypatch.setattr(bounded, "SECONDS", 1.0)
+    handler = signal.getsignal(signal.SIGALRM)
+    assert judge() == 0
+    assert capfd.readouterr() == ("", "") and signal.getsignal(signal.SIGALRM) is handler
+
+
+PIECES = (
+    r"\boxed{ } { ^ _ \frac \sqrt ! ( ) [ ] 9 0 1e 99 . , - / $ % x = < \infty \sum #### <answer> </answer> <think>"
+)
+TEXTS = st.lists(st.sampled_from([*PIECES.split(), " ", "\n", '"', "\x00", "\ud800", "٣", "²"]), max_size=14).map(
+    "".join
+)
+
+
+@pytest.mark.filterwarnings("ignore:A built-in reward could not judge")
+@settings(max_examples=150)
+@given(
+    TEXTS | TEXTS.map(lambda text: f"\\boxed{{{text}}}") | st.text(),
+    st.sampled_from(["7", "1/2", r"\sqrt{2}", "a cat"]),
+)
+def test_no_text_makes_a_reward_raise_or_run_on(text, answer):
+    start = time.monotonic()
+    scores = [reward(text, answer=answer) for reward in (math, ExactMatch())]
+    scores += [reward(text) for reward in (JSONSchema({"multipleOf": 0.5}), ReasoningFormat(), RegexMatch(r"\d+"))]
+    assert all(0 <= score <= 1 for score in scores)
+    assert time.monotonic() - start < 120  # a guard against a hang, far above the limit on any machine
+
+
+def spellings(digits, power):
+    value = Decimal(digits).scaleb(power)
+    mantissa, exponent = f"{value:e}".split("e")
+    times = [rf"{mantissa} {sign} 10^{{{int(exponent)}}}" for sign in (r"\times", r"\cdot", "×")]
+    words = [f"{value.scaleb(-6):f} million"] * (6 <= value.adjusted() < 9)
+    commas = [f"{value:,f}", f"{value:,f}".replace(",", "{,}")]
+    return [f"{value:f}", f"{mantissa}e{int(exponent)}", f"{mantissa}E{exponent}", *times, *words, *commas]
+
+
+@settings(max_examples=300)
+@given(st.integers(-(10**9), 10**9).filter(bool), st.integers(-60, 60), st.data())
+def test_a_number_equals_itself_in_every_spelling_and_differs_from_its_neighbours(digits, power, data):
+    answer = data.draw(st.sampled_from([*spellings(digits, power), float(f"{digits}e{power}")]))
+    frame = data.draw(st.sampled_from(["\\boxed{%s}", "#### %s", "<answer>%s</answer>"]))
+    assert all(math(frame % text, answer=answer) == 1 for text in spellings(digits, power))
+    for neighbour in ((digits + 1, power), (digits, power + 1), (-digits, power)):
+        assert math(frame % data.draw(st.sampled_from(spellings(*neighbour))), answer=answer) == 0
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 9999), st.integers(-40, 40), st.data())
+def test_so_does_a_number_in_a_sentence(digits, power, data):
+    answer, same, other = (data.draw(st.sampled_from(spellings(n, power))) for n in (digits, digits, digits + 1))
+    assert [math(f"The final answer is ${text}$.", answer=answer) for text in (same, other)] == [1, 0]
