@@ -24,7 +24,7 @@ def peak_of(images: int, chunked: bool, trainable: bool, device: str) -> int:
         VisionChunking(max_pixels=2 * 512 * 512).before_checks(module.loaded_policy())
     network = module.loaded_policy().to(device).network
     row = Row("", "Compare these.", images=[lambda: Image.effect_noise((512, 512), 60).convert("RGB")] * images)
-    prompt, peak = PromptEncoder(processor, network.base.config, True, None)(row, 0), Peak(device)
+    prompt, peak = PromptEncoder(processor, network.base, frozenset())(row, 0), Peak(device)
     with torch.enable_grad(), network.running():
         features = network.vision.features(prompt, network.sizes.vision_pixels).pooler_output
         if trainable:

@@ -1,8 +1,9 @@
 """The LightningModule: Lightning's hooks, in the order in which they run."""
 
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,7 @@ import lightning as L
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint import storage
@@ -24,7 +25,7 @@ from lightning_grpo.episodes.episodes import environment
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
-from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model
+from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model, was_resized
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
@@ -33,7 +34,10 @@ from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Memory, Paths, Sizes
 from lightning_grpo.training import assembly
+from lightning_grpo.training.boundary import StepBoundary
+from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.progress import RolloutProgress
+from lightning_grpo.training.schedule import Schedule, adamw
 from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.step import Step
 
@@ -44,11 +48,6 @@ if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these 
 def _setting(kind: type, given: Any) -> Any:
     """A settings object, from itself, from a dict of its arguments, or by default."""
     return kind(**(given or {})) if given is None or isinstance(given, dict) else given
-
-
-def _adamw(weights: list[Tensor], lr: float) -> Optimizer:
-    """The fused kernel needs no temporary of the weights' size."""
-    return torch.optim.AdamW(weights, lr, weight_decay=0.0, fused=all(weight.is_cuda for weight in weights) or None)
 
 
 class GRPOModule(L.LightningModule):
@@ -72,7 +71,7 @@ class GRPOModule(L.LightningModule):
         steps_per_generation: Optimizer steps in each pass, each on a mini-batch of the rollout.
         dynamic_sampling_rounds: How often in a step to replace groups with no signal by fresh prompts.
         episodes: Tools or an environment, for multi-turn rollouts.
-        val_sampling: For validation; by default `sampling`.
+        val_sampling: For validation. What a dict or a YAML leaves out comes from `sampling`.
         val_metrics: Functions like rewards, which are only logged, in validation.
         train_vision: Whether to train the vision tower. By default full fine-tuning does, and all-linear LoRA does not.
         memory: Ways to save memory.
@@ -80,6 +79,7 @@ class GRPOModule(L.LightningModule):
         reward_concurrency: Async reward calls at once.
         reward_timeout: Seconds after which an async reward counts as None.
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
+        pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class GRPOModule(L.LightningModule):
         steps_per_generation: int = 1,
         dynamic_sampling_rounds: int = 0,
         episodes: Episodes | None = None,
-        val_sampling: Sampling | None = None,
+        val_sampling: dict[str, Any] | Sampling | None = None,
         val_metrics: Sequence[Callable[..., Any]] = (),
         train_vision: bool | None = None,
         memory: Memory | None = None,
@@ -110,6 +110,7 @@ class GRPOModule(L.LightningModule):
         reward_concurrency: int = 32,
         reward_timeout: float | None = 300.0,
         seed: int | None = None,
+        pass_at_k_reward: str | None = None,
     ) -> None:
         super().__init__()
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
@@ -120,7 +121,7 @@ class GRPOModule(L.LightningModule):
         require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
         self.loss: GRPOLoss = _setting(GRPOLoss, loss)
         self.sampling: Sampling = _setting(Sampling, sampling)
-        self.val_sampling: Sampling = self.sampling if val_sampling is None else _setting(Sampling, val_sampling)
+        self.val_sampling = val_sampling
         self.rollout: Rollout = _setting(TransformersRollout, rollout)
         self.paths: Paths = _setting(Paths, paths)
         self._first_sizes = Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
@@ -128,14 +129,15 @@ class GRPOModule(L.LightningModule):
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
         if episodes is not None and episodes.environment is not None:
             rewards, reward_weights = [environment, *rewards], reward_weights and [1.0, *reward_weights]
-        self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout)
+        self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout, pass_at_k_reward)
         self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
-        self.make_optimizer = optimizer or partial(_adamw, lr=1e-6 if learning_rate is None else learning_rate)
+        self.make_optimizer = optimizer or partial(adamw, lr=1e-6 if learning_rate is None else learning_rate)
         self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
         self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
         self.dynamic_sampling_rounds = dynamic_sampling_rounds
-        self.strict_loading = False  # checkpoints leave out frozen weights; `on_load_checkpoint` checks the rest
+        self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
+        self.instance_id = uuid.uuid4()  # a data module goes on where it stopped if this is the same
 
         self.policy: Policy | None = None
         self.reference: Reference | None = None
@@ -143,6 +145,18 @@ class GRPOModule(L.LightningModule):
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
+        self._schedule: Schedule | None = None
+        self._resumed: tuple[dict[str, Any] | None, list[dict[str, Any]]] | None = None  # for `Schedule.resume`
+
+    @property
+    def val_sampling(self) -> Sampling:
+        given = self._val_sampling
+        return replace(self.sampling, **given) if isinstance(given, dict) else given
+
+    @val_sampling.setter
+    def val_sampling(self, given: dict[str, Any] | Sampling | None) -> None:
+        self._val_sampling = dict(given or {}) if given is None or isinstance(given, dict) else given
+        self.val_sampling  # noqa: B018  (which refuses a wrong name or value)
 
     @property
     def sizes(self) -> Sizes:
@@ -172,20 +186,18 @@ class GRPOModule(L.LightningModule):
         check_strategy(trainer)
         Precision.named(trainer.precision)
         require(bool(self.scorer.weights), "There is no reward. Pass at least one function in rewards=[...].")
-        if stage == "fit":
-            pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
-            require(self.sampling.num_generations > 1, pair)
-            require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
-        self.rollout.check(self.sampling, stage == "fit" and self.loss.vllm_importance_sampling_correction)
+        Arguments.of(self).check(training=stage == "fit")
         preview = assembly.preview(trainer)
         require(bool(preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
         for role, rows in preview.items():
-            self.scorer.check_columns(rows[0], with_metrics=role == "val")
+            for row in rows:
+                self.scorer.check_columns(row, with_metrics=role == "val")
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self._seed = self.ranks.seed(self.seed)
         self._step: Step | None = None
+        self._boundary, self._resumed = StepBoundary(trainer), None
         self._progress = RolloutProgress(trainer)
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
@@ -195,25 +207,28 @@ class GRPOModule(L.LightningModule):
     def configure_model(self) -> None:
         options = self.sizes, self.paths, self.loss.router_aux_loss_coef > 0
         self.policy = assembly.build_policy(self.source, self.policy, self._trainer, *options)
-        self.processor = load_processor(self.processor, self.policy.model, self.source.options)
+        self.processor = load_processor(self.processor, self.policy.model, self.source)
         if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
             self.reference = Reference(self.policy)
-        self._identity = checkpoints.identity(self.policy)
+        self._resized = was_resized(self.policy.model, self.source.options)
+        self._identity = checkpoints.identity(self.policy, self._resized)
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer(list(self.loaded_policy().trainable().values()))
-        # A fused optimizer offers to unscale the gradients in its own step. They are vetted and clipped before that.
-        vars(optimizer)["_step_supports_amp_scaling"] = False
-        if self.make_scheduler is None:
-            return optimizer
-        schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": "train/reward"}
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
+        self._schedule = Schedule(optimizer, self.make_scheduler)
+        self._schedule.check_fits(self._resumed and self._resumed[0])
+        return self._schedule.for_lightning()
+
+    def resume_schedule(self) -> None:
+        if self._resumed is not None and self._schedule is not None:
+            self._schedule.resume(*self._resumed, self.global_step)
+        self._resumed = None
 
     def prepare(self) -> Step:
         """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
         if self._step is None:
             parts = self.loaded_policy(), self.reference, self.source.options, self._progress
-            self._step = assembly.build_step(self, self.trainer, *parts)
+            self._step = assembly.build_step(Arguments.of(self), self.trainer, *parts)
         return self._step
 
     def on_fit_start(self) -> None:
@@ -223,11 +238,14 @@ class GRPOModule(L.LightningModule):
 
     def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
         self._progress.restart()
-        rows = assembly.rows_of(batch, self.trainer, batch_idx)
-        self.groups = self.prepare().collect(rows, batch, self._seed, self.global_step)
+        self.prepare().follow(self)
+        with self._boundary.signals.interruptible():
+            rows = assembly.rows_of(batch, self.trainer, batch_idx)
+            self.groups = self.prepare().collect(rows, batch, self._seed, self.global_step)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
+        self._boundary.signals.updating = True
         step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
         self._log("train", self.prepare().update(step, self.global_step) | {"non_finite_steps": self.non_finite_steps})
 
@@ -242,6 +260,19 @@ class GRPOModule(L.LightningModule):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if not self.prepare().updater.vet_gradients(scaler_can_shrink=scaler is not None and scaler.get_scale() > 1):
             self.non_finite_steps += 1
+        self._boundary.moving = True
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+        elif (metric := self.logged.get("reward") if metric is None else metric) is not None:
+            scheduler.step(metric)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._boundary.signals.act()
+
+    def on_train_end(self) -> None:
+        self._boundary.signals.act()
 
     def _log(self, stage: str, values: dict[str, float]) -> None:
         self.logged = values
@@ -253,34 +284,45 @@ class GRPOModule(L.LightningModule):
 
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
         self._progress.restart()
-        self.groups = self.prepare().validate(assembly.rows_of(batch, self.trainer, batch_idx), self._seed)
+        with self._boundary.signals.interruptible():
+            rows = assembly.rows_of(batch, self.trainer, batch_idx)
+            self.groups = self.prepare().validate(rows, self.val_sampling, self._seed)
 
     def on_validation_epoch_end(self) -> None:
         self._log("val", self.prepare().end_validation())
 
     def teardown(self, stage: str) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Frees what the run holds outside the model, also after an exception, when Lightning calls no teardown."""
         self.rollout.teardown()
-        self.scorer.close()
+        self.scorer.loop.pause()
 
     # Saving
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
         if self.policy is not None:
-            checkpoints.drop_frozen(state, kwargs.get("prefix", ""), self.policy)
+            checkpoints.drop_frozen(state, kwargs.get("prefix", ""), self.policy, self._identity["kept"])
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self.loaded_policy().network.weights_changed()
+        if strict:
+            checkpoints.check_keys(state_dict, self.state_dict(), super().state_dict())
         return super().load_state_dict(state_dict, strict=False, assign=assign)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._boundary.rewind(self.trainer, checkpoint)
         checkpoint[checkpoints.KEY] = {
             "format": checkpoints.FORMAT,
             "identity": self._identity,
             "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
             "seed": self._seed,
             "non_finite_steps": self.non_finite_steps,
+            "tokenizer": checkpoints.tokenizer_changes(self.processor),
+            "schedule": self._schedule and self._schedule.settings,
         }
 
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
@@ -291,17 +333,23 @@ class GRPOModule(L.LightningModule):
         self._check_checkpoint(checkpoint)
         saved = checkpoints.header(checkpoint)
         self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
-        data = self._trainer and self.trainer.state.fn == "fit" and self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, PromptDataModule):
-            data.realign_epoch(checkpoint)
+        if self._trainer and self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
+            if type(self).configure_optimizers is GRPOModule.configure_optimizers:  # a subclass's are Lightning's job
+                self._resumed, checkpoint["lr_schedulers"] = (saved.get("schedule"), checkpoint["lr_schedulers"]), []
+            if isinstance(data := self.trainer.datamodule, PromptDataModule):  # type: ignore[attr-defined]
+                data.realign_epoch(checkpoint)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **arguments: Any) -> Self:  # type: ignore[override]
         """Builds the module that a checkpoint names, sharded or not. `arguments` add to or replace what it records."""
         checkpoint = storage.read_checkpoint(checkpoint_path)
         module = cls(**checkpoints.arguments_for(checkpoint, arguments))
+        saved = checkpoints.header(checkpoint)
+        module.source = replace(module.source, vocabulary=saved["identity"].get("vocabulary"), from_checkpoint=True)
         module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"])
+        if "tokenizer" in saved and "processor" not in arguments:
+            checkpoints.restore_tokenizer(module.processor, saved["tokenizer"])
+        module.load_state_dict(checkpoint["state_dict"], strict=False)
         return module if map_location is None else module.to(map_location)
 
     def save_pretrained(self, path: str | PathLike[str], merge: bool = False, dtype: torch.dtype | None = None) -> None:
@@ -312,4 +360,4 @@ class GRPOModule(L.LightningModule):
             merge: Fold the adapter into a copy of the base model.
             dtype: By default float32, since a small update rounds away in half precision.
         """
-        export(self.model, self.processor, Path(path), merge, dtype, write=self.ranks.rank == 0)
+        export(self.model, self.processor, Path(path), merge, dtype, self._resized, write=self.ranks.rank == 0)

@@ -30,6 +30,7 @@ ATTRIBUTES = {
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
     "_trainer": L.LightningModule,
+    "_accelerator_connector": lambda: L.Trainer(logger=False),
     "_ddp_kwargs": DDPStrategy,
     "_metric_component": RichProgressBar,
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning as L
 
+from lightning_grpo import files
 from lightning_grpo.errors import require_counts
 from lightning_grpo.log import log
 from lightning_grpo.reporting import report, tables
@@ -76,8 +77,7 @@ class CompletionLogger(L.Callback):
         if not (trainer.is_global_zero and groups and self.folder):
             return
         entries = [entry for group in groups for entry in group]
-        with (self.folder / "completions.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(entry) + "\n" for entry in entries)
+        files.append(self.folder / "completions.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries))
         if keep and own:
             pairs = zip(own[:GROUPS_IN_REPORT], module.groups, strict=False)
             self.late[stage] = [{"entries": e[:COMPLETIONS_IN_REPORT], "images": thumbnails(g)} for e, g in pairs]
@@ -93,11 +93,15 @@ class CompletionLogger(L.Callback):
         if self.history and self.folder and trainer.is_global_zero and pl_module.policy is not None:
             base = pl_module.policy.network.base
             page = report.render(str(base.name_or_path or type(base).__name__), self.history, self.early, self.late)
-            (self.folder / "report.html").write_text(page, encoding="utf-8")
-            log.info("The report is in %s.", self.folder / "report.html")
+            path = self.folder / "report.html"
+            if stage != "fit" and path.exists() and not any(point["stage"] == "train" for point in self.history):
+                path = self.folder / "validation.html"  # the report there is another run's
+            with files.replacing(path) as draft:
+                draft.write_text(page, encoding="utf-8")
+            log.info("The report is in %s.", path)
 
     def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "fit")
+        self.teardown(trainer, pl_module, trainer.state.fn or "fit")
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self.history, "early": self.early, "late": self.late}

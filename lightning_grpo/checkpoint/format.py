@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_config
+from transformers import AddedToken
 
 from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import require
 from lightning_grpo.model.anatomy import transformer_of
 from lightning_grpo.model.dtypes import is_quantised
-from lightning_grpo.model.loading import ModelSource, is_adapter
+from lightning_grpo.model.loading import ModelSource, is_adapter, vocabulary_of
 from lightning_grpo.policy.policy import Policy
 
 KEY = "lightning_grpo"
@@ -34,25 +35,31 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=simpler))
 
 
-def fingerprint(model: Any) -> dict[str, list[float]]:
+def fingerprint(model: Any, kept: list[str]) -> dict[str, list[float]]:
     """A few frozen values. Two models of one shape differ in them; one model in two dtypes hardly does.
 
     Under FSDP2 all ranks must call it.
     """
     frozen = [(name, p) for name, p in model.named_parameters() if not p.requires_grad and not is_quantised(p)]
+    frozen = [(name, p) for name, p in frozen if name not in kept]
     picked = [*frozen[:1], *frozen[1 :: max(1, len(frozen) // 16)], *[x for x in frozen if x[1].ndim == 1][-4:]]
     return {name: whole(p.detach()).flatten()[-8:].float().tolist() for name, p in picked}
 
 
-def identity(policy: Policy) -> dict[str, Any]:
+def identity(policy: Policy, resized: bool) -> dict[str, Any]:
     """Which model this is, and which of its weights a checkpoint must hold."""
     model, base = policy.model, policy.network.base
+    ends = [base.get_input_embeddings(), base.get_output_embeddings()] if resized else []
+    changed = {id(p) for end in ends if end is not None for p in end.parameters() if not p.requires_grad}
+    kept = [name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in changed]
     return {
         "name": str(base.name_or_path),
         "architecture": type(base).__name__,
         "adapter": plain(model.active_peft_config.to_dict()) if isinstance(model, PeftModel) else None,
         "trainable": {name: list(parameter.shape) for name, parameter in policy.trainable().items()},
-        "frozen": fingerprint(model) if isinstance(model, PeftModel) else {},
+        "frozen": fingerprint(model, kept) if isinstance(model, PeftModel) else {},
+        "vocabulary": vocabulary_of(base),
+        "kept": kept,  # frozen, but not what the base model's files hold
     }
 
 
@@ -75,6 +82,8 @@ def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
         require(holds, f"{mismatch} Use the model and the lora settings of the run that wrote it.")
 
     refuse_unless(theirs["architecture"] == ours["architecture"], "the architectures differ")
+    saved, now = theirs.get("vocabulary", ours["vocabulary"]), ours["vocabulary"]
+    refuse_unless(saved == now, f"the embeddings were for {saved} tokens and are for {now}")
     for name in _ADAPTER_FIELDS:
         saved, now = ((who["adapter"] or {}).get(name) for who in (theirs, ours))
         refuse_unless(saved == now, f"the adapter's {name} was {saved} and is {now}")
@@ -89,13 +98,26 @@ def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
         require(not missing, f"The checkpoint lacks {len(missing)} trained weights, as {missing[:1]}. Use another.")
 
 
-def drop_frozen(state: dict[str, Any], prefix: str, policy: Policy) -> None:
+def drop_frozen(state: dict[str, Any], prefix: str, policy: Policy, also: list[str]) -> None:
     """With an adapter, the base model comes from its own files."""
     if isinstance(policy.model, PeftModel):
         weights = policy.model.named_parameters(remove_duplicate=False)
-        kept = {prefix + PREFIX + name for name, weight in weights if weight.requires_grad}
+        kept = {prefix + PREFIX + name for name, weight in weights if weight.requires_grad or name in also}
         for key in [key for key in state if key.startswith(prefix + PREFIX) and key not in kept]:
             del state[key]
+
+
+def check_keys(given: Mapping[str, Any], saved: Mapping[str, Any], every: Mapping[str, Any]) -> None:
+    """A strict load needs what this module would save, and takes nothing that it lacks. The reference is optional."""
+    missing, unexpected = (
+        sorted(key for key in keys if not key.startswith("reference."))
+        for keys in (saved.keys() - given.keys(), given.keys() - every.keys())
+    )
+    if missing or unexpected:
+        found = (
+            f"Missing keys: {missing[:3]} of {len(missing)}. Unexpected keys: {unexpected[:3]} of {len(unexpected)}."
+        )
+        raise RuntimeError(f"This state dict does not fit the module. {found}")
 
 
 def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
@@ -108,6 +130,22 @@ def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
     name = processor if isinstance(processor, str) else getattr(processor, "tokenizer", processor).name_or_path
     name = None if name == model else name or None
     return plain({"model": model, "processor": name, "model_kwargs": options, "train_vision": source.train_vision})
+
+
+def tokenizer_changes(processor: Any) -> dict[str, Any]:
+    """What users change in a loaded tokenizer, and the files that it is named after would not bring back."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    added = [token.__getstate__() for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    return plain({"added": added, "special": tokenizer.special_tokens_map, "template": processor.chat_template})
+
+
+def restore_tokenizer(processor: Any, saved: dict[str, Any]) -> None:
+    tokenizer = getattr(processor, "tokenizer", processor)
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(**token) for token in saved["added"] if token["content"] not in known])
+    for role, token in saved["special"].items():
+        setattr(tokenizer, role, token)
+    processor.chat_template = saved["template"]
 
 
 def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:

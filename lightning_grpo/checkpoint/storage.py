@@ -1,9 +1,8 @@
 """Checkpoint files: written so that an interruption leaves the last good one, and read whether sharded or not."""
 
-import os
-import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,40 +12,15 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from lightning_grpo import files
 from lightning_grpo.distributed.sharding import shaped_like
 from lightning_grpo.errors import require
 
 _METADATA = "meta.pt"  # what Lightning writes beside the shards
 
 
-def _aside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _commit(temporary: Path, path: Path) -> None:
-    for file in temporary.iterdir() if temporary.is_dir() else [temporary]:
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
-    old = _aside(path, "old")
-    if path.exists() and (temporary.is_dir() or path.is_dir()):  # a folder cannot be replaced in one step
-        _remove(old)
-        path.rename(old)
-    temporary.replace(path)
-    _remove(old)
-
-
 def _existing(path: Any) -> Path:
-    """Finishes a replacement that was interrupted between its two renames."""
-    path = Path(path)
-    if not path.exists() and _aside(path, "old").exists():
-        _aside(path, "old").rename(path)
+    files.recover(path := Path(path))
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
     return path
@@ -89,14 +63,10 @@ def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, **optio
     path = Path(strategy.broadcast(str(filepath)))
     replaceable = not path.is_dir() or (path / _METADATA).is_file() or not any(path.iterdir())
     require(replaceable, f"{path} is a folder with other files in it. Save the checkpoint under a name of its own.")
-    temporary = _aside(path, "partial")
-    if strategy.is_global_zero:
-        _remove(temporary)
-    strategy.barrier()
-    save(temporary)
-    strategy.barrier()
-    if strategy.is_global_zero:
-        _commit(temporary, path)
+    with files.replacing(path) if strategy.is_global_zero else nullcontext(files.aside(path, "partial")) as draft:
+        strategy.barrier()
+        save(draft)
+        strategy.barrier()
 
 
 def _load_into_shards(strategy: Strategy, checkpoint: dict[str, Any]) -> dict[str, Any]:

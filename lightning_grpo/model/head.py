@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_grpo.model.dtypes import in_float32
 from lightning_grpo.ops.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
 
 Tile = tuple[int, int]
@@ -78,6 +79,7 @@ class ModuleHead(Head):
     module: Any
     transform: Transform
     vocabulary: int  # some models drop padded entries after the head
+    float32: bool = False  # under any precision
     name = "module"
 
     @contextmanager
@@ -96,8 +98,8 @@ class ModuleHead(Head):
         return 1  # quantised kernels reject an empty input
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
-        output = self.module(states[None])[0, :, : self.vocabulary]
-        return replace(self.transform, temperature=temperature)(output.float())
+        output = in_float32(self.module, states[None]) if self.float32 else self.module(states[None])
+        return replace(self.transform, temperature=temperature)(output[0, :, : self.vocabulary].float())
 
     def logprobs(
         self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
@@ -116,7 +118,6 @@ class FusedHead(ModuleHead):
     """Reads a plain `nn.Linear`'s weight tile by tile."""
 
     compile: bool = False
-    dtype: torch.dtype | None = None
     name = "fused"
 
     @property
@@ -130,5 +131,6 @@ class FusedHead(ModuleHead):
         if len(weight) > self.vocabulary:
             weight, bias = weight[: self.vocabulary], None if bias is None else bias[: self.vocabulary]
         transform: dict[str, Any] = asdict(replace(self.transform, temperature=temperature))
-        options: Any = dict(entropy=entropy, bias=bias, tile=tile, dtype=self.dtype, compile=self.compile, **transform)
+        dtype = torch.float32 if self.float32 else None
+        options: Any = dict(entropy=entropy, bias=bias, tile=tile, dtype=dtype, compile=self.compile, **transform)
         return token_logprobs(states[indices], weight, targets, **options)

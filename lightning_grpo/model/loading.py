@@ -4,12 +4,14 @@ import copy
 import re
 from dataclasses import dataclass, fields
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
 from lightning_grpo.errors import require
@@ -18,6 +20,8 @@ from lightning_grpo.model import anatomy, compat
 from lightning_grpo.model.dtypes import Precision, is_quantised
 
 PLAIN_INITS = (True, False, "gaussian")  # of a LoRA; the others read or change the base model's weights
+OWN_BASE = "base_model"  # the folder in an exported adapter for a base model that was resized
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "lora_ga")  # they change the base model by chance or by data
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
 
 
@@ -34,9 +38,47 @@ def hub_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: model_kwargs[name] for name in _HUB_OPTIONS if name in model_kwargs}
 
 
+def _where(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
+
+
+def _elsewhere(options: dict[str, Any]) -> dict[str, Any]:
+    """Another repository has other revisions and folders."""
+    return {name: value for name, value in options.items() if name not in ("revision", "subfolder")}
+
+
 def is_adapter(name: str, model_kwargs: dict[str, Any]) -> bool:
-    where = {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
-    return find_adapter_config_file(name, **where) is not None
+    return find_adapter_config_file(name, **_where(model_kwargs)) is not None
+
+
+def _adapter_config(name: str, model_kwargs: dict[str, Any]) -> Any:
+    config = PeftConfig.from_pretrained(name, **_where(model_kwargs))
+    if Path(str(config.base_model_name_or_path)).name == OWN_BASE and Path(name, OWN_BASE).is_dir():
+        config.base_model_name_or_path = str(Path(name, OWN_BASE))  # the export may have moved
+    return config
+
+
+def _has_tokenizer(name: str, model_kwargs: dict[str, Any]) -> bool:
+    return bool(get_tokenizer_config(name, **_where(model_kwargs)))
+
+
+def vocabulary_of(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def was_resized(model: Any, model_kwargs: dict[str, Any]) -> bool:
+    """Whether the files that the model came from have another vocabulary."""
+    base = anatomy.transformer_of(model)
+    if not base.name_or_path:
+        return False
+    try:
+        saved = type(base.config).from_pretrained(
+            base.name_or_path, **_where(model_kwargs) | {"local_files_only": True}
+        )
+    except OSError:  # the files are gone, or in a cache that only the caller knows
+        return False
+    sizes = (getattr(config.get_text_config(decoder=True), "vocab_size", None) for config in (saved, base.config))
+    return len(set(sizes)) > 1
 
 
 def _runs_on(implementation: Any, device: torch.device, model_class: Any = None) -> bool:
@@ -67,13 +109,19 @@ def _auto_class(config: Any) -> tuple[Any, Any]:
     return AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
+def _from_adapter(name: str, options: dict[str, Any], dtype: Any, device: torch.device) -> Any:
+    base = _from_name(_adapter_config(name, options).base_model_name_or_path, _elsewhere(options), dtype, device, False)
+    if _has_tokenizer(name, options):
+        tokens = len(AutoTokenizer.from_pretrained(name, **hub_options(options)))
+        if tokens > vocabulary_of(base):  # as peft's own loader does; the adapter then holds the embeddings
+            base.resize_token_embeddings(tokens, mean_resizing=False)
+    return PeftModel.from_pretrained(base, name, is_trainable=True, **_where(options))
+
+
 def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, on_meta: bool) -> Any:
     hub = hub_options(options)
     if is_adapter(name, options):
-        where = {key: hub[key] for key in ("revision", "subfolder") if key in hub}
-        source = PeftConfig.from_pretrained(name, **where).base_model_name_or_path
-        base = _from_name(source, {k: v for k, v in options.items() if k not in where}, dtype, device, False)
-        return PeftModel.from_pretrained(base, name, is_trainable=True, **where)
+        return _from_adapter(name, options, dtype, device)
     config = AutoConfig.from_pretrained(name, **hub)
     options = {"use_kernels": False} | ({} if "torch_dtype" in options else {"dtype": dtype}) | options
     auto, model_class = _auto_class(config)
@@ -88,6 +136,17 @@ def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.dev
     return auto.from_pretrained(name, **options)
 
 
+def _check_targets(model: Any, lora: Any) -> None:
+    """Peft objects only if none of the names matches."""
+    known = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for setting in ("target_modules", "target_parameters", "modules_to_save"):
+        names = getattr(lora, setting, None)
+        for name in () if isinstance(names, str) else sorted(names or ()):
+            if not any(path.endswith(name if setting == "modules_to_save" else f".{name}") for path in known):
+                kinds = ", ".join(sorted({path.rpartition(".")[2] for path in known if path[-1].isalpha()}))
+                raise ValueError(f"lora.{setting} has {name!r}, which this model lacks. Remove it, or use: {kinds}.")
+
+
 def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any:
     require(not isinstance(model, PeftModel), "The model already has an adapter. Leave lora unset to train that one.")
     lora, tower = copy.deepcopy(lora), anatomy.tower_of(model)
@@ -98,6 +157,9 @@ def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any
         else:
             patterns += [rf"(.*\.)?{re.escape(name)}" for name in lora.exclude_modules or ()]
         lora.exclude_modules = "|".join(f"(?:{pattern})" for pattern in patterns)
+    if str(getattr(lora, "init_lora_weights", "")).startswith("pissa_niter"):
+        log.warning('%s is random, so an export would not load back. Taking "pissa".', lora.init_lora_weights)
+        lora.init_lora_weights = "pissa"
     return get_peft_model(model, lora)
 
 
@@ -118,6 +180,8 @@ class ModelSource:
     options: dict[str, Any]  # for `from_pretrained`
     lora: PeftConfig | None
     train_vision: bool | None
+    vocabulary: int | None = None  # to resize the model to, as a checkpoint records it
+    from_checkpoint: bool = False  # which must open, though its adapter may name a module that is not there
 
     @property
     def name(self) -> str | None:
@@ -128,22 +192,32 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
     """With `on_meta`, a named model gets no storage: its weights will come from another rank."""
     lora, train_vision = source.lora, source.train_vision
     if source.name is not None:
-        dtype = "auto" if precision.autocast and lora is not None else torch.float32
+        frozen = lora is not None or is_adapter(source.name, source.options)
+        dtype = "auto" if precision.autocast and frozen else torch.float32
         model = _from_name(source.name, source.options, dtype, device, on_meta)
     else:
         model = anatomy.uncompiled(source.model)
     base = anatomy.transformer_of(model)
     require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
+    if source.vocabulary not in (None, vocabulary_of(base)):
+        base.resize_token_embeddings(source.vocabulary, mean_resizing=False)
     compat.drop_inference_kernels(base)
     _forbid_repacking(base)
     if not _runs_on(base.config.get_text_config(decoder=True)._attn_implementation, device):
         fall_back_to_sdpa(base)
     if lora is not None:
+        if not source.from_checkpoint:
+            _check_targets(model, lora)
         model = _add_adapter(model, lora, train_vision)
     if isinstance(model, PeftModel):
         config = model.active_peft_config
         in_layers = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
         require(in_layers, "Prompt tuning and activated LoRA act outside the model's layers. Use plain LoRA.")
+        start = str(getattr(config, "init_lora_weights", ""))
+        unrepeatable = (
+            f"init_lora_weights={start!r} changes the base model in a way that no checkpoint or export holds."
+        )
+        require(not start.startswith(_UNREPEATABLE_INITS), f'{unrepeatable} Use "pissa", "olora" or the default.')
     else:
         quantised = any(is_quantised(parameter) for parameter in model.parameters())
         require(not quantised, "Quantised weights cannot be trained. Add an adapter with lora=... (QLoRA).")
@@ -159,8 +233,7 @@ def meta_model(source: ModelSource) -> Any:
     """The modules of a named model and its adapter, from the configs alone. No weight is read or allocated."""
     name, lora, hub = str(source.name), source.lora, hub_options(source.options)
     if is_adapter(name, source.options):
-        where = {key: hub.pop(key) for key in ("revision", "subfolder") if key in hub}
-        lora = PeftConfig.from_pretrained(name, **where)
+        lora, hub = _adapter_config(name, source.options), _elsewhere(hub)
         name, lora.inference_mode = lora.base_model_name_or_path, False
     config = AutoConfig.from_pretrained(name, **hub)
     with torch.device("meta"):
@@ -169,13 +242,14 @@ def meta_model(source: ModelSource) -> Any:
         return model if lora is None or needs_weights else _add_adapter(model, lora, source.train_vision)
 
 
-def load_processor(given: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:
+def load_processor(given: Any, model: Any, source: ModelSource) -> Any:
     if given is not None and not isinstance(given, str | PathLike):
         return given
-    base = anatomy.transformer_of(model)
-    source = str(given or base.name_or_path)
-    require(bool(source), "This model does not say where it came from. Pass its tokenizer as processor=...")
-    options = hub_options(model_kwargs)
-    if given is not None:  # another repository has other revisions and folders
-        options = {name: value for name, value in options.items() if name not in ("revision", "subfolder")}
-    return (AutoProcessor if anatomy.tower_of(base) else AutoTokenizer).from_pretrained(source, **options)
+    base, options = anatomy.transformer_of(model), hub_options(source.options)
+    name = str(given or source.name or base.name_or_path)
+    require(bool(name), "This model does not say where it came from. Pass its tokenizer as processor=...")
+    if given is not None:
+        options = _elsewhere(options)
+    elif source.name is not None and is_adapter(name, options) and not _has_tokenizer(name, options):
+        name, options = base.name_or_path, _elsewhere(options)
+    return (AutoProcessor if anatomy.tower_of(base) else AutoTokenizer).from_pretrained(name, **options)

@@ -68,9 +68,12 @@ def choose_head(network: Network, paths: Paths, float32: bool) -> tuple[Head, st
     hooked = partial(_hooked_head, network)
     heads: Fallbacks = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
     head, chosen = first_that_holds("paths.head", paths.head, heads)
+    if isinstance(head, ModuleHead):
+        head = replace(head, float32=float32)
+    else:
+        require(not float32, f"float32_head needs the head apart from the model, but its path is {chosen}. Unset it.")
     if not isinstance(head, FusedHead):
         return head, chosen
-    head = replace(head, dtype=torch.float32 if float32 else None)
     if network.device.type == "cuda" if paths.compile_head is None else paths.compile_head:
         tiles: Fallbacks = [("compiled", partial(check_compiled_head, network, head)), ("plain", lambda: False)]
         compiles, tile = first_that_holds("paths.compile_head", "auto", tiles)

@@ -75,7 +75,7 @@ def check_half_attention(network: Network) -> None:
 
 def check_compiled_head(network: Network, head: FusedHead) -> bool:
     """Over more than one tile, with the head frozen and trainable, which take different backward passes."""
-    dtype, like = head.dtype or network.compute_dtype, head.module.weight
+    dtype, like = torch.float32 if head.float32 else network.compute_dtype, head.module.weight
     hidden, weight = _made_up(like, 12, 40, seed=1), _made_up(like, 160, 40, seed=2) / 4
     targets = torch.arange(0, 156, 13, device=like.device)
 

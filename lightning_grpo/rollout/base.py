@@ -1,5 +1,6 @@
 """What an engine is given, and what it must return."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ class Rollout(ABC):
 
     def observe_gap(self, gap: float) -> None:
         """Gets the mean distance between this engine's log-probs and the trainer's, before the optimizer steps."""
+        if not math.isfinite(gap):
+            raise EngineError("The engine's log-probs are not finite. Check its weights and its dtype.")
         first = self._first_mismatch
         limit = self.max_gap or (MAX_FIRST_MISMATCH if first is None else max(5 * first, MIN_MISMATCH_LIMIT))
         if gap > limit:
@@ -79,7 +82,7 @@ class Rollout(ABC):
         return 0
 
     def teardown(self) -> None:  # noqa: B027
-        """Called when the Trainer is done."""
+        """Called when the Trainer is done, or has failed."""
 
     def describe(self) -> str:
         return type(self).__name__

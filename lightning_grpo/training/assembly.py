@@ -25,6 +25,7 @@ from lightning_grpo.records import Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext
 from lightning_grpo.settings import Paths, Sizes
+from lightning_grpo.training.boundary import checkpointers
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.contracts import Arguments, GRPOCallback
 from lightning_grpo.training.metrics import Metrics
@@ -61,6 +62,7 @@ def build_policy(
     if policy is not None and (trainer is None or sharded == policy.sharded):
         if trainer is not None:
             policy.use_precision(precision)
+            policy.paths, policy.network.router_loss = paths, router_loss
         return policy
     require(policy is None or not policy.sharded, "This module is sharded. Load its checkpoint into a new one.")
     device = torch.device("cpu") if strategy is None else strategy.root_device
@@ -102,8 +104,8 @@ def build_step(
 ) -> Step:
     """Checks the prompts, then the model's paths, then starts the engine."""
     base, episodes, ranks = policy.network.base, args.episodes, Ranks(trainer.global_rank, trainer.world_size)
-    sees, schemas = bool(anatomy.tower_of(base)), episodes.schemas if episodes else ()
-    encoder = PromptEncoder(args.processor, base.config, sees, anatomy.context_length(base.config), schemas)
+    stop_ids = _stop_ids(base, getattr(args.processor, "tokenizer", args.processor))
+    encoder = PromptEncoder(args.processor, base, stop_ids, episodes.schemas if episodes else ())
     prompts, longest = [], 0
     for role, rows in preview(trainer).items():
         new_tokens = (args.sampling if role == "train" else args.val_sampling).max_new_tokens
@@ -122,13 +124,13 @@ def build_step(
     with torch.inference_mode(False):
         recovery.attempt("start-up", partial(policy.choose_paths, ranks, any(c.float32_head for c in callbacks)))
 
-    image_ids = encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False) if sees else ()
-    stop_ids = _stop_ids(base, encoder.tokenizer)
+    image_ids = encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False) if encoder.sees else ()
     banned = frozenset(anatomy.media_token_ids(base.config).union(image_ids) - stop_ids)
     args.rollout.setup(RolloutContext(policy, args.processor, stop_ids, banned, ranks, model_kwargs, longest, progress))
     if trainer.is_global_zero:
         paths = *policy.chosen.values(), args.rollout.describe()
         slower = any("(not " in path or "(captured only" in path for path in paths)
         (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
-    collector = Collector(args, policy, ranks, encoder, recovery, partial(_state, trainer))
+    saves = any(callback.save_on_exception for callback in checkpointers(trainer))
+    collector = Collector(args, policy, ranks, encoder, recovery, partial(_state, trainer), fail_together=saves)
     return Step(collector, Updater(args, policy, reference, ranks, recovery, Metrics()), prompts)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,14 @@ import numpy as np
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import require
+from lightning_grpo.errors import EngineError, RewardError, require
 from lightning_grpo.objective.advantages import has_signal
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import Request, Sampling
 from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.metrics import Metrics
+from lightning_grpo.training.metrics import BUILT_IN, Metrics
 from lightning_grpo.training.recovery import Recovery
 
 
@@ -39,6 +40,7 @@ class Collector:
     encoder: PromptEncoder
     recovery: Recovery
     state: Callable[[], TrainerState]
+    fail_together: bool = False  # a rank whose reward fails waits for the others, so that they can write a checkpoint
     _synced: int | None = None  # the version of the weights that the engine has
 
     def sync(self, metrics: Metrics) -> None:
@@ -64,10 +66,27 @@ class Collector:
             groups = self.policy.generation(partial(self._roll_out, requests, worlds, sampling, metrics))
         self._synced = self.policy.network.version  # under FSDP2 a rollout counts it up, and moves no weight
         with metrics.timing("reward"):
-            self.args.scorer.score(groups, self.state(), metrics.add, with_metrics=stage == "val")
+            self._score(groups, metrics, stage)
         self._measure(groups, metrics, stage)
-        self.ranks.wait()
         return groups
+
+    def _score(self, groups: list[Group], metrics: Metrics, stage: str) -> None:
+        scorer, failure = self.args.scorer, None
+        ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
+
+        def log_metric(name: str, value: float) -> None:
+            clashes = name in ours or (stage == "val" and re.fullmatch(r"pass@\d+", name))
+            metrics.add(f"custom/{name}" if clashes else name, value)
+
+        try:
+            scorer.score(groups, self.state(), log_metric, with_metrics=stage == "val")
+        except RewardError as error:
+            if not self.fail_together:
+                raise
+            failure = error
+        for rank, message in enumerate(self.ranks.gather(failure and str(failure))):
+            if message:
+                raise failure or RewardError(f"On rank {rank}: {message}")
 
     def _roll_out(
         self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, metrics: Metrics
@@ -78,14 +97,19 @@ class Collector:
             whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
             engine = type(self.args.rollout).__name__
             require(fits and whole, f"{engine} must return a completion a seed, with a log-prob a token.")
+            if self.args.rollout.separate_weights and not all(
+                np.isfinite(c.logprobs).all() for r in results for c in r
+            ):
+                raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
             return results
 
         self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
+        decode = self.encoder.decoder(sampling.stop_token_ids or ())
         if self.args.episodes is not None:
-            return self.args.episodes.play(requests, worlds, generate, self.encoder, metrics.add)
+            return self.args.episodes.play(requests, worlds, generate, self.encoder, decode, metrics.add)
         groups = [Group(request.prompt, some) for request, some in zip(requests, generate(requests), strict=True)]
         for completion in (completion for group in groups for completion in group.completions):
-            completion.text = self.encoder.tokenizer.decode(completion.ids, skip_special_tokens=True)
+            completion.text = decode(completion.ids)
         return groups
 
     def rest(self) -> None:
@@ -126,6 +150,12 @@ class Collector:
             add_known("completion_length", lengths)
             add_known("truncated", [float(completion.truncated) for completion in completions])
             metrics.add("tokens", sum(lengths), "sum")
-            if stage == "val" and (first := [v for v in next(iter(group.scores.values())) if not math.isnan(v)]):
+            if stage == "val" and (judged := self._judged(group)):
                 for k in {len(completions), *(2**n for n in range(len(completions).bit_length()))}:
-                    metrics.add(f"pass@{k}", pass_at_k(len(first), sum(v >= 1 for v in first), min(k, len(first))))
+                    metrics.add(f"pass@{k}", pass_at_k(len(judged), sum(v >= 1 for v in judged), min(k, len(judged))))
+
+    def _judged(self, group: Group) -> list[float]:
+        """The scores that count for pass@k: of the reward that was named, or of the first that applies to this row."""
+        scorer = self.args.scorer
+        names = [scorer.pass_at_k_reward] if scorer.pass_at_k_reward else scorer.weights
+        return next(filter(None, ([v for v in group.scores[name] if not math.isnan(v)] for name in names)), [])

@@ -1,18 +1,24 @@
 """What a step reads from `GRPOModule`, and what it asks of this package's callbacks."""
 
-from typing import Any, Protocol
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import lightning as L
 
 from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.errors import require, require_counts
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, Sampling
+from lightning_grpo.settings import Paths
+
+_FIXED = ("processor", "rollout", "episodes", "paths")  # the start-up checks and the engine were made for these
 
 
-class Arguments(Protocol):
-    """They are read when they are used, so a callback may change one between two steps."""
+@dataclass
+class Arguments:
+    """The module's attributes as the step began, so that a callback's change cannot split a step between two values."""
 
     processor: Any
     loss: GRPOLoss
@@ -21,9 +27,33 @@ class Arguments(Protocol):
     rollout: Rollout
     scorer: Scorer
     episodes: Episodes | None
+    paths: Paths
     num_iterations: int
     steps_per_generation: int
     dynamic_sampling_rounds: int
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        return cls(**{item.name: getattr(module, item.name) for item in fields(cls)})
+
+    def check(self, training: bool) -> None:
+        require_counts(num_iterations=self.num_iterations, steps_per_generation=self.steps_per_generation)
+        if training:
+            pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
+            require(self.sampling.num_generations > 1, pair)
+            require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
+        self.rollout.check(self.val_sampling, False)
+        self.rollout.check(self.sampling, training and self.loss.vllm_importance_sampling_correction)
+
+    def follow(self, module: Any) -> None:
+        """Takes over what a callback has changed since the last step, or refuses it."""
+        now = self.of(module)
+        changed = [name for name, value in vars(now).items() if value is not getattr(self, name)]
+        for name in changed:
+            require(name not in _FIXED, f"module.{name} cannot be replaced during a run. Set it before fit.")
+        if any(getattr(now, name) != getattr(self, name) for name in changed):
+            now.check(training=True)
+        vars(self).update(vars(now))
 
 
 class GRPOCallback(L.Callback):

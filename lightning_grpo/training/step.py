@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
 from lightning_grpo.records import Group, Prompt, Row, Sample, Serial, Trajectory
+from lightning_grpo.rollout import Sampling
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.diagnostics import Diagnostics
 from lightning_grpo.training.metrics import Metrics
@@ -28,9 +30,15 @@ class Step:
     _diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _val_metrics: Metrics = field(default_factory=Metrics)
 
+    def follow(self, module: Any) -> None:
+        """Between two steps, takes over the settings that a callback has changed."""
+        if not self._prompts:
+            self.collector.args.follow(module)
+
     def collect(self, rows: list[Row], batch: PromptBatch, seed: int, steps_taken: int) -> list[Group]:
         """Rolls out, scores, and finds the advantages."""
         collector, args, metrics = self.collector, self.collector.args, self.updater.metrics
+        self.updater.check_loss()
         groups = collector.collect(rows, args.sampling, seed, "train", metrics)
         groups = collector.replace_flat_groups(groups, batch, seed, metrics)
         collector.rest()
@@ -44,6 +52,7 @@ class Step:
     def update(self, optimizer_step: Callable[[], None], steps_taken: int) -> dict[str, float]:
         """Trains on what has been collected, and returns the metrics. `optimizer_step` calls `backward`."""
         updater, args, policy = self.updater, self.updater.args, self.updater.policy
+        updater.check_loss()
         mini_batches = updater.plan(self._trajectories, self._prompts)
         with updater.metrics.timing("update"):
             for self._mini_batch in mini_batches * args.num_iterations:
@@ -64,8 +73,8 @@ class Step:
             return torch.zeros((), device=self.updater.policy.network.device, requires_grad=True)
         return self.updater.backward(self._mini_batch, scale) + self.updater.policy.anchor()
 
-    def validate(self, rows: list[Row], seed: int) -> list[Group]:
-        return self.collector.collect(rows, self.collector.args.val_sampling, seed, "val", self._val_metrics)
+    def validate(self, rows: list[Row], sampling: Sampling, seed: int) -> list[Group]:
+        return self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
 
     def end_validation(self) -> dict[str, float]:
         self.collector.rest()

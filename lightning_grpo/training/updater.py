@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.sharding import whole
-from lightning_grpo.errors import NonFiniteError
+from lightning_grpo.errors import NonFiniteError, require
 from lightning_grpo.objective.tokens import Tokens, Totals
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.policy import Policy
@@ -46,6 +46,12 @@ class Updater:
     metrics: Metrics
     _anything_to_train: bool = field(default=False, init=False)
     _non_finite_run: int = field(default=0, init=False)
+
+    def check_loss(self) -> None:
+        """Two terms need parts that are only built if the run starts with them."""
+        loss, way_out = self.args.loss, "was 0 when the run began, and cannot be raised. Start it at 1e-12 instead."
+        require(not loss.beta or self.reference is not None, f"loss.beta {way_out}")
+        require(not loss.router_aux_loss_coef or self.policy.network.router_loss, f"router_aux_loss_coef {way_out}")
 
     def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, Prompt]) -> list[list[Sample]]:
         """Cuts a rollout into mini-batches, one an optimizer step, and takes the log-probs that must precede them."""
@@ -96,9 +102,9 @@ class Updater:
         loss, metrics = self.recovery.attempt("update", partial(self._accumulate, active, totals, scale))
         if self.args.rollout.separate_weights:
             found = [s[2:] for states in self.ranks.gather(metrics.states()) for s in states if s[0] == "sampler/gap"]
-            if found:
-                mismatches, weights = zip(*found, strict=True)
-                self.args.rollout.observe_gap(float(np.average(mismatches, weights=weights)))
+            # The engine's log-probs are finite by now. If the trainer's are not, `vet_gradients` drops the step.
+            if found and np.isfinite(gap := np.average([gap for gap, _ in found], weights=[n for _, n in found])):
+                self.args.rollout.observe_gap(float(gap))
         self.metrics.absorb(metrics.states())
         self._measure_skipped(samples, active)
         self.metrics.add("loss", loss)

@@ -92,6 +92,22 @@ def test_bf16_log_probs_are_no_further_from_float32_than_the_models_own(family):
     assert distances[1] <= distances[0] <= 1.05  # the layers round differently in other shapes: noise either way
 
 
+@pytest.mark.parametrize("head", ["fused", "module"])
+def test_a_float32_head_serves_sampling_and_the_unfused_path(head):
+    model, callbacks = adapted(tiny_model("llama").bfloat16()), [DtypeAlignment(float32_head=True)]
+    network = fit(model, callbacks=callbacks, paths={"head": head}).module.policy.network
+    weight = model.get_output_embeddings().weight
+    states = torch.randn(3, weight.shape[1]).to(weight)
+    with network.running():
+        logits = network.head.logits(states, 1.0)
+    torch.testing.assert_close(logits, states.float() @ weight.float().T)
+
+
+def test_a_float32_head_is_refused_where_the_model_makes_the_logits():
+    with pytest.raises(ValueError, match="float32_head needs the head apart"):
+        fit(tiny_model("llama"), callbacks=[DtypeAlignment(float32_head=True)], paths={"head": "logits"})
+
+
 def overflowing_gemma():
     model = tiny_model("gemma3_text")
     with torch.no_grad():

@@ -124,3 +124,10 @@ def test_episodes_stop_strings_and_greedy_validation(folder, tmp_path):
 def test_an_unknown_setting_is_an_error(folder, setting):
     with pytest.raises(ValueError, match=f"{setting} has no_such_thing"):
         tracking.train(folder, VLLMRollout(**{setting: {"no_such_thing": 1}}))
+
+
+def test_a_short_max_model_len_is_refused_before_the_engine_starts(folder):
+    rollout = VLLMRollout(engine_kwargs={"max_model_len": 16})
+    with pytest.raises(EngineError, match="max_model_len is 16"):
+        harness.fit(folder, rollout=rollout)
+    assert rollout.llm is None

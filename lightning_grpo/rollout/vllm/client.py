@@ -1,7 +1,8 @@
 """One vLLM server's routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import requests
@@ -30,13 +31,24 @@ class Server:
             reply = requests.request(method, url, json=body, headers=self.headers, timeout=(min(10, limit), limit))
         except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
             raise Unavailable(f"The vLLM server at {self.url} does not answer ({type(error).__name__}).") from error
-        if reply.ok:
-            return reply.json() if "json" in reply.headers.get("content-type", "") else None
         said = f"The server at {self.url} answered {route} with {reply.status_code}: {reply.text[:400]}"
-        if reply.status_code >= 500 or reply.status_code == 429:
+        if reply.ok:
+            with self.reading(route):
+                answer = reply.json() if "json" in reply.headers.get("content-type", "") else None
+            if not (isinstance(answer, dict) and answer.get("error")):
+                return answer
+        if reply.ok or reply.status_code >= 500 or reply.status_code == 429:
             raise Unavailable(said)
         advice = "Set api_key." if reply.status_code == 401 else f"A server that fits starts with: {self.command}"
         raise EngineError(f"{said}\n{advice}")
+
+    @contextmanager
+    def reading(self, route: str) -> Iterator[None]:
+        """Around code that takes a reply apart. A proxy, or a server in trouble, may send anything with status 200."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, requests.JSONDecodeError) as error:
+            raise Unavailable(f"The server at {self.url} answered {route} unlike vLLM ({error!r}).") from error
 
     def get(self, route: str) -> Any:
         return self.call(route, method="GET", timeout=min(30, self.timeout))

@@ -40,6 +40,7 @@ class VLLMBase(Rollout):
         require(not clashes, f"sampling_kwargs must not set {', '.join(clashes)}. Use the module's sampling.")
 
     def check(self, sampling: Sampling, corrected: bool) -> None:
+        require(sampling.temperature <= 2, f"vLLM takes no temperature over 2, and this is {sampling.temperature}.")
         require(
             not (corrected and sampling.is_filtered),
             "With top_p, top_k or min_p, vLLM reports log-probs of the filtered distribution, which would bias the "

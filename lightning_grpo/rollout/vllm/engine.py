@@ -93,6 +93,8 @@ class VLLMRollout(VLLMBase):
         if self.llm is not None:
             require(context.policy.model is self.context.policy.model, "Give each module a VLLMRollout of its own.")
         super().setup(context)
+        if isinstance(room := self.engine_kwargs.get("max_model_len"), int) and 0 < room < context.max_length:
+            raise EngineError(f"max_model_len is {room}, and the longest prompt needs {context.max_length}. Raise it.")
         if self.llm is None:
             import vllm
 

@@ -32,6 +32,12 @@ def _as_url(image: Any) -> dict[str, str]:
     return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
+def _logprobs(choice: dict[str, Any]) -> list[float]:
+    """The two routes that generate have a form each."""
+    found = choice["logprobs"]
+    return [float(value) for value in found.get("token_logprobs") or (step["logprob"] for step in found["content"])]
+
+
 def _command(url: str, model: Any, kind: type[WeightSync]) -> str:
     """The one that starts a server that fits."""
     base, address = anatomy.transformer_of(model), urlsplit(url)
@@ -87,12 +93,14 @@ class VLLMServerRollout(VLLMBase):
         self.sync_dir, self.weight_transfer = sync_dir, weight_transfer
         self.served_model, self.retries, self.start_retries = served_model, retries, start_retries
         self._sync: WeightSync | None = None
+        self._stop_strings: list[str] = []  # the longest list, which a server limits by a setting of its own
 
     def check(self, sampling: Sampling, corrected: bool) -> None:
         super().check(sampling, corrected)
         if self.weight_transfer == "nccl" and find_spec("vllm") is None:
             raise EngineError(f"weight_transfer='nccl' needs vLLM beside the trainer too. Run: {INSTALL}")
         self._scaled = sampling.temperature not in (0, 1)
+        self._stop_strings = max(self._stop_strings, sampling.stop_strings, key=len)
 
     def check_model(self, outline: Callable[[], Any]) -> None:
         self._vet_servers(outline())
@@ -119,6 +127,10 @@ class VLLMServerRollout(VLLMBase):
         return kind
 
     def _inspect(self, server: Server, wanted: str, routes: tuple[str, ...]) -> None:
+        with server.reading("the start-up check"):
+            self._refuse_if_unfit(server, wanted, routes)
+
+    def _refuse_if_unfit(self, server: Server, wanted: str, routes: tuple[str, ...]) -> None:
         def refuse(fault: str) -> EngineError:
             return EngineError(f"The vLLM server at {server.url} {fault}. Start it with: {server.command}")
 
@@ -138,8 +150,10 @@ class VLLMServerRollout(VLLMBase):
             server.call("/resume")
         # With one token left to choose, only log-probs from after the sampling settings are zero.
         probe = {"model": server.model, "prompt": [4, 5], "max_tokens": 1, "top_k": 1, "temperature": 2, "logprobs": 0}
-        reply = server.call("/v1/completions", probe) if self._scaled else None
-        if reply and reply["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6:
+        if not (self._scaled or self._stop_strings):
+            return
+        reply = server.call("/v1/completions", probe | {"stop": self._stop_strings})
+        if self._scaled and reply["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6:
             raise refuse("leaves the temperature out of its log-probs")
 
     def sync(self) -> None:
@@ -178,29 +192,31 @@ class VLLMServerRollout(VLLMBase):
 
     def _complete(self, server: Server, model: str, sampling: Sampling, request: Request) -> list[Completion]:
         settings, ids = self.parameters(request, sampling, server.max_length), self.prompt_ids(request)
-        body = {"model": model, "return_token_ids": True}
+        body: dict[str, Any] = {"model": model, "return_token_ids": True}
         if request.prompt.images is None:
-            choices = server.call("/v1/completions", body | settings | {"prompt": ids})["choices"]
-            seen, logprobs = choices[0]["prompt_token_ids"], [c["logprobs"]["token_logprobs"] for c in choices]
+            route, body = "/v1/completions", body | settings | {"prompt": ids}
         else:
             images = [_as_url(load()) for load in request.prompt.row.images]
+            route = "/inference/v1/generate"
             body |= {"token_ids": ids, "content_parts": images, "sampling_params": settings}
-            reply = server.call("/inference/v1/generate", body)
-            choices, seen = reply["choices"], reply.get("prompt_token_ids")
-            logprobs = [[step["logprob"] for step in choice["logprobs"]["content"]] for choice in choices]
-        if len(choices) != settings["n"] or any(c["finish_reason"] not in ("stop", "length") for c in choices):
+        reply = server.call(route, body)
+        with server.reading(route):
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            seen = choices[0].get("prompt_token_ids") or reply.get("prompt_token_ids")
+            outputs = [(choice["token_ids"], _logprobs(choice), choice["finish_reason"]) for choice in choices]
+            whole = all(0 < len(ids) == len(logprobs) and end in ("stop", "length") for ids, logprobs, end in outputs)
+        if len(choices) != settings["n"] or not whole:
             raise Unavailable(f"The server at {server.url} gave up on {request.prompt.row.where}.")
-        outputs = sorted(zip(choices, logprobs, strict=True), key=lambda pair: pair[0]["index"])
-        self.context.progress(sum(map(len, logprobs)))
-        return self.completions(request, seen, [(c["token_ids"], p, c["finish_reason"]) for c, p in outputs])
+        self.context.progress(sum(len(ids) for ids, _, _ in outputs))
+        return self.completions(request, seen, outputs)
 
     def teardown(self) -> None:
         sync, self._sync = self._sync, None
         if sync is None or not sync.first:
             return
+        sync.discard()
         for server in self.servers:
             try:
                 sync.withdraw(server)
-            except Unavailable as error:
+            except EngineError as error:
                 log.warning("%s It may still hold this run's adapter.", error)
-        sync.discard()

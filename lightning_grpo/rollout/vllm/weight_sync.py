@@ -22,6 +22,7 @@ class WeightSync(ABC):
         self.context, self.first = context, context.ranks.rank == 0
         self.folder = context.ranks.gather(root.absolute() / f"lightning-grpo-{uuid.uuid4().hex[:12]}")[0]
         self.count = 0
+        self._half_done: set[Server] = set()
 
     @property
     def version(self) -> str:
@@ -47,14 +48,21 @@ class WeightSync(ABC):
     def model_on(self, server: Server) -> str:
         return server.model
 
+    def _version_on(self, server: Server) -> str:
+        with server.reading("/weight_info"):
+            return server.get("/weight_info")["weight_version"]
+
     def has_reached(self, server: Server) -> bool:
-        return server.get("/weight_info")["weight_version"] == self.version
+        return server not in self._half_done and self._version_on(server) == self.version
 
     def deliver(self, server: Server) -> None:
+        """The stamp goes first, so that a restart at any later moment wipes it along with the weights."""
+        self._half_done.add(server)
         server.call("/pause?mode=abort&clear_cache=true")  # the prefix, image and encoder caches
+        server.call("/update_weight_version", {"new_version": self.version})
         self._load(server)
         server.call("/resume")
-        server.call("/update_weight_version", {"new_version": self.version})  # last: a restart or a failure undoes it
+        self._half_done.remove(server)
 
     def _load(self, server: Server) -> None:
         server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(self.path)}})
@@ -80,7 +88,8 @@ class AdapterSync(WeightSync):
         weights.write_adapter(self.context.policy.model, self.path, self.first)
 
     def _loaded(self, server: Server) -> list[str]:
-        return [card["id"] for card in server.get("/v1/models")["data"] if card["id"].startswith(self.folder.name)]
+        with server.reading("/v1/models"):
+            return [card["id"] for card in server.get("/v1/models")["data"] if card["id"].startswith(self.folder.name)]
 
     def model_on(self, server: Server) -> str:
         return self.version
@@ -121,6 +130,8 @@ class NCCLSync(WeightSync):
     def deliver(self, server: Server) -> None:
         if not self.first:
             raise Unavailable(f"The server at {server.url} has restarted, and only rank 0 can send it the weights.")
+        if server in self._senders and self._senders[server][1] != self._version_on(server):
+            del self._senders[server]  # it has restarted, and is in no group of ours
         # This runs in a thread of its own, whose device would be the first, whichever the trainer's is.
         with torch.accelerator.device_index(self.context.policy.network.device.index):
             super().deliver(server)
@@ -131,8 +142,8 @@ class NCCLSync(WeightSync):
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
         from vllm.utils.network_utils import get_ip, get_open_port
 
-        sender, sent = self._senders.pop(server, (None, None))
-        if sender is None or sent != server.get("/weight_info")["weight_version"]:  # it is in no group of ours
+        sender, _ = self._senders.pop(server, (None, None))
+        if sender is None:
             size = 1 + server.get("/get_world_size")["world_size"]
             meeting = NCCLTrainerInitInfo(master_address=get_ip(), master_port=get_open_port(), world_size=size, rank=0)
             sender = WeightTransferTrainerFactory.trainer_init(meeting, client=server, source=ModuleSource(self))

@@ -1,0 +1,85 @@
+"""Writing that cannot destroy what was there: a draft is written whole, and then takes the place by renaming."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def aside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(draft: Path) -> None:
+    for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+
+
+def _move(draft: Path, path: Path) -> None:
+    old = aside(path, "old")
+    if path.exists() and (draft.is_dir() or path.is_dir()):  # a folder cannot be replaced in one step
+        remove(old)
+        path.rename(old)
+    draft.replace(path)
+    remove(old)
+
+
+def recover(path: Path) -> None:
+    """Undoes a replacement that was interrupted between its two renames."""
+    if not path.exists() and aside(path, "old").exists():
+        aside(path, "old").rename(path)
+
+
+@contextmanager
+def _scratch(draft: Path) -> Iterator[Path]:
+    remove(draft)
+    try:
+        yield draft
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives the name under which to write a file or a folder. It becomes `path` if the block ends well."""
+    with _scratch(aside(path, "partial")) as draft:
+        yield draft
+        _flush(draft)
+        _move(draft, path)
+
+
+@contextmanager
+def updating(folder: Path, outdated: str | None) -> Iterator[Path]:
+    """Gives an empty folder, whose files then move into `folder`. There, other names that match `outdated` go."""
+    with _scratch(folder / ".partial") as draft:
+        draft.mkdir(parents=True)
+        yield draft
+        _flush(draft)
+        names = os.listdir(draft)
+        for name in names:
+            _move(draft / name, folder / name)
+        for name in os.listdir(folder):
+            if outdated and name not in names and re.fullmatch(outdated, name):
+                remove(folder / name)
+
+
+def append(path: Path, text: str) -> None:
+    """Adds all of the text or none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError:
+        if path.is_file():
+            os.truncate(path, size)
+        raise

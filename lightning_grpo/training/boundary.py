@@ -1,0 +1,102 @@
+"""One rule: a checkpoint is always of a whole step, whenever and for whatever reason it is written."""
+
+import copy
+from itertools import count
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_grpo.data import PromptDataModule
+from lightning_grpo.log import log
+from lightning_grpo.training.signals import Signals
+
+
+def checkpointers(trainer: L.Trainer) -> list[ModelCheckpoint]:
+    """Those that follow the run come before those that keep its best step."""
+    found = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    return sorted(found, key=lambda callback: callback.monitor is not None)
+
+
+class StepBoundary(L.Callback):
+    """Remembers where the last whole step ended, and puts that place in any checkpoint from inside the next one.
+
+    Until the optimizer steps, the weights are still those of that place.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        """Joins the Trainer as its first callback: the others may fail in a hook, or save from it."""
+        self.signals, self._data = Signals(trainer), trainer.datamodule
+        self._inside = False  # a step has begun
+        self.moving = False  # it has begun to move the weights
+        self._muted: list[ModelCheckpoint] = []
+        for earlier in (one for one in trainer.callbacks if isinstance(one, StepBoundary)):
+            for callback in earlier._muted:
+                callback.save_on_exception = True
+        trainer.callbacks = [self, *(one for one in trainer.callbacks if not isinstance(one, StepBoundary))]
+        self._mark(trainer)
+
+    def _mark(self, trainer: L.Trainer) -> None:
+        self._place = {"epoch": trainer.current_epoch, "fit_loop": trainer.fit_loop.state_dict()}
+        self._position = None if self._data is None else copy.deepcopy(self._data.state_dict())
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if "loops" in checkpoint:
+            self._place = {"epoch": checkpoint["epoch"], "fit_loop": copy.deepcopy(checkpoint["loops"]["fit_loop"])}
+            self._position = None if self._data is None else copy.deepcopy(self._data.state_dict())
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        self.signals.listen()
+        pl_module.resume_schedule()
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.signals.listen()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._inside = True
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if self.moving:
+            self._mark(trainer)
+            self._inside = self.moving = self.signals.updating = False
+
+    def rewind(self, trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
+        if self.moving:
+            raise RuntimeError(f"No checkpoint can be saved while a step moves the weights. {self._earlier(trainer)}")
+        if (self._inside or self.signals.acting) and trainer.state.fn == "fit":
+            checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = self._place["epoch"], self._place["fit_loop"]
+            if self._position:
+                checkpoint[type(self._data).__qualname__] = self._position
+
+    def _earlier(self, trainer: L.Trainer) -> str:
+        paths = [callback.last_model_path or callback.best_model_path for callback in checkpointers(trainer)]
+        path = next(filter(None, [*paths, trainer.ckpt_path]), None)
+        return f"Resume from {path}." if path else "There is no earlier checkpoint."
+
+    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._inside = True
+        try:
+            if self.moving:
+                self._muted = [callback for callback in checkpointers(trainer) if callback.save_on_exception]
+                for callback in self._muted:
+                    callback.save_on_exception = False
+                log.error(note := f"A step had begun to move the weights, so none are saved. {self._earlier(trainer)}")
+                exception.add_note(note)
+            elif trainer.state.fn == "fit":
+                if isinstance(self._data, PromptDataModule) and self._position:
+                    self._data.load_state_dict(self._position)  # for a later fit in this process
+                if isinstance(exception, SIGTERMException):
+                    self._save_last(trainer)
+        finally:
+            pl_module.release()
+
+    def _save_last(self, trainer: L.Trainer) -> None:
+        for callback in checkpointers(trainer)[:1]:
+            names = (callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, n or None) for n in count())
+            callback.last_model_path = callback.last_model_path or next(
+                name for name in names if not callback.file_exists(name, trainer)
+            )
+            trainer.save_checkpoint(callback.last_model_path)
+            if trainer.is_global_zero:
+                log.warning("Stopped by SIGTERM. Step %d is in %s.", trainer.global_step, callback.last_model_path)

@@ -1,0 +1,90 @@
+"""The optimizer and its scheduler. A resume restores their state, and takes their settings from the new run."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_grpo.errors import require
+from lightning_grpo.log import log
+
+_NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")  # the last three follow the device
+
+
+def adamw(weights: list[Tensor], lr: float) -> Optimizer:
+    """The fused kernel needs no temporary of the weights' size."""
+    return torch.optim.AdamW(weights, lr, weight_decay=0.0, fused=all(weight.is_cuda for weight in weights) or None)
+
+
+def _groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: copy.deepcopy(value) for key, value in group.items() if key not in _NO_SETTINGS} for group in groups]
+
+
+def _numbers(value: Any) -> Any:
+    """Leaves out functions and other objects, which differ from one process to the next."""
+    if isinstance(value, dict):
+        return {str(key): _numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_numbers(item) for item in value]
+    return value if type(value) in (bool, int, float, str) else None
+
+
+class Schedule:
+    def __init__(self, optimizer: Optimizer, make_scheduler: Callable[[Optimizer], LRScheduler] | None) -> None:
+        # A fused optimizer offers to unscale the gradients in its own step. They are vetted and clipped before that.
+        vars(optimizer)["_step_supports_amp_scaling"] = False
+        self.optimizer, self.scheduler = optimizer, make_scheduler(optimizer) if make_scheduler else None
+        self._first_groups = _groups(optimizer.param_groups)
+        self.settings = {  # a checkpoint keeps them, to show a later change
+            "optimizer": type(optimizer).__name__,
+            "groups": _numbers(self._first_groups),
+            "scheduler": self.scheduler and [type(self.scheduler).__name__, _numbers(self.scheduler.state_dict())],
+        }
+
+    def for_lightning(self) -> Any:
+        if self.scheduler is None:
+            return self.optimizer
+        # Lightning steps a plateau scheduler after the step's checkpoint, which would then lack that step.
+        entry = {"scheduler": self.scheduler, "interval": "step", "reduce_on_plateau": False}
+        return {"optimizer": self.optimizer, "lr_scheduler": entry}
+
+    def check_fits(self, settings: dict[str, Any] | None) -> None:
+        saved, now = (settings or self.settings)["optimizer"], self.settings["optimizer"]
+        way_out = f"Resume with {saved}, or take the weights alone with GRPOModule.load_from_checkpoint."
+        require(saved == now, f"The checkpoint has the state of {saved}, and this run's optimizer is {now}. {way_out}")
+
+    def resume(self, settings: dict[str, Any] | None, schedulers: list[dict[str, Any]], steps: int) -> None:
+        """Called once Lightning has loaded the optimizer's state, and with it the old settings."""
+        loaded, scheduler = _groups(self.optimizer.param_groups), self.scheduler
+        self._set(self._first_groups)
+        if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+                for _ in range(steps):
+                    scheduler.step()
+        replayed = _groups(self.optimizer.param_groups)
+        if isinstance(scheduler, ReduceLROnPlateau):
+            changed = settings not in (None, self.settings)
+        elif settings is None:  # the first release kept none
+            changed = _numbers(replayed) != _numbers(loaded)
+        else:  # a function of the step shows a change only in what it gives
+            by_function = bool(schedulers) and "lr_lambdas" in schedulers[0]
+            rates = [group["lr"] for group in replayed]
+            changed = settings != self.settings or (by_function and rates != schedulers[0]["_last_lr"])
+        if changed:
+            message = (
+                "The optimizer's or scheduler's settings changed, and the new ones hold: learning rate %g, was %g."
+            )
+            log.warning(message, replayed[0]["lr"], loaded[0]["lr"])
+            return
+        self._set(loaded)
+        if scheduler is not None and schedulers:
+            scheduler.load_state_dict(schedulers[0])
+
+    def _set(self, settings: list[dict[str, Any]]) -> None:
+        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
+            group.update(values)

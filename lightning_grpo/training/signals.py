@@ -1,0 +1,68 @@
+"""When a run acts on SIGTERM, Ctrl-C and SLURM's signal: as soon as it can, but never in the middle of an update."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.log import log
+
+
+class Signals:
+    """Stands in front of Lightning's handlers, and calls them later. Lightning puts the first ones back at the end."""
+
+    def __init__(self, trainer: L.Trainer) -> None:
+        self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
+        self.updating = False  # Ctrl-C waits too
+        self.acting = False
+        self._handlers: dict[int, Any] = {}
+        self._waiting: set[int] = set()
+        self._at_once = False
+
+    def listen(self) -> None:
+        cluster = self.trainer._accelerator_connector.cluster_environment
+        requeue = [cluster.requeue_signal] if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else []
+        if threading.current_thread() is threading.main_thread():
+            for number in filter(None, (signal.SIGTERM, signal.SIGINT, *requeue)):
+                if number not in self._handlers and callable(signal.getsignal(number)):
+                    self._handlers[number] = signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and (not self.updating or number in self._waiting):
+            self._handlers[number](number, frame)
+            return
+        self._waiting.add(number)
+        if self._at_once and not self.acting:
+            self.act()
+        elif number == signal.SIGINT:
+            log.warning("The run stops when this update is whole. To give it up, press Ctrl-C again.")
+
+    def act(self) -> None:
+        """On the signals that any rank has had. All ranks must call it."""
+        numbers = set().union(*self.ranks.gather(set(self._waiting)))
+        self._waiting -= numbers
+        self.acting = True
+        try:
+            for number in sorted(numbers & self._handlers.keys()):
+                self._handlers[number](number, None)
+        finally:
+            self.acting = False
+        if signal.SIGTERM in numbers:
+            raise SIGTERMException(128 + signal.SIGTERM)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Around long work that changes no weight. Several ranks act before and after it, since they must agree."""
+        self._at_once = self.ranks.size == 1
+        try:
+            self.act()
+            yield
+        finally:
+            self._at_once = False
+        self.act()

@@ -1,0 +1,133 @@
+"""A server in trouble. No real one misbehaves on demand, so a small one here speaks its routes."""
+
+import json
+import math
+import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import harness
+import pytest
+from harness import fit
+
+from lightning_grpo import EngineError, RewardError, Sampling
+from lightning_grpo.rollout import VLLMServerRollout
+from lightning_grpo.rollout.vllm import client
+
+ROUTES = ["/pause", "/resume", "/weight_info", "/update_weight_version", "/collective_rpc"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, route = self.server, self.path.partition("?")[0]
+        body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+        if route == server.restart_before and server.version is not None and not server.restarted:
+            server.version, server.loaded, server.restarted = None, False, True
+        status, reply = 200, self.answer(route, body)
+        if route == "/v1/completions" and len(body.get("stop", ())) > 4:
+            status, reply = 400, {"error": {"message": "stop takes at most 4 strings"}}
+        elif route == "/v1/completions" and server.spoilers:
+            reply = server.spoilers.pop(0)(reply)
+        self.send_response(status)
+        self.send_header("content-type", "text/html" if isinstance(reply, str) else "application/json")
+        self.end_headers()
+        self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def answer(self, route, body):
+        server = self.server
+        if route == "/v1/completions":
+            server.sampled_with.append(server.loaded)
+            one = dict(finish_reason="stop", prompt_token_ids=body["prompt"], logprobs={"token_logprobs": [-4.8] * 2})
+            return {"choices": [one | {"index": i, "token_ids": [20 + i, 2]} for i in range(body.get("n", 1))]}
+        server.version = body.get("new_version", server.version)
+        server.loaded |= route == "/collective_rpc"
+        schemas = {"CompletionRequest": {"properties": {}}}
+        return {
+            "/version": {"version": "0.32.0"},
+            "/v1/models": {"data": [{"id": server.model, "root": server.model, "max_model_len": 64}]},
+            "/openapi.json": {"paths": ROUTES, "components": {"schemas": schemas}},
+            "/weight_info": {"weight_version": server.version},
+        }.get(route, {})
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tiny_folder, monkeypatch):
+    monkeypatch.setattr(client, "_LONGEST_PAUSE", 0)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        vars(server).update(model=tiny_folder, version=None, loaded=False, restarted=False, restart_before=None)
+        server.spoilers, server.sampled_with = [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def train(server, **options):
+    rollout = VLLMServerRollout(f"http://127.0.0.1:{server.server_port}", "sync", retries=2, max_gap=9)
+    return fit(server.model, harness.rows(5), rollout=rollout, **options)
+
+
+def with_logprobs(value):
+    return lambda reply: {"choices": [choice | {"logprobs": value} for choice in reply["choices"]]}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda _: "<html>Bad gateway</html>",
+        lambda _: b"{not json",
+        lambda _: {"error": {"message": "the engine is dead"}},
+        lambda _: {"choices": []},
+        lambda _: {},
+        with_logprobs(None),
+        with_logprobs({"token_logprobs": [None, None]}),
+        with_logprobs({"token_logprobs": [-1.0]}),
+    ],
+)
+def test_an_odd_reply_is_retried_and_then_an_error(server, spoil):
+    server.spoilers = [spoil] * 2
+    assert len(train(server).steps) == 1
+    server.spoilers = [spoil] * 3
+    with pytest.raises(EngineError, match=r"The server at http://127\.0\.0\.1"):
+        train(server)
+
+
+def test_a_log_prob_that_is_nan_is_an_error(server):
+    server.spoilers = [with_logprobs({"token_logprobs": [-1.0, math.nan]})]
+    with pytest.raises(EngineError, match="not finite"):
+        train(server)
+
+
+@pytest.mark.parametrize("route", ["/pause", "/update_weight_version", "/collective_rpc", "/resume", "/weight_info"])
+def test_a_restart_at_any_point_of_a_delivery_brings_the_weights_again(server, route):
+    server.restart_before = route
+    train(server, trainer={"max_steps": 2})
+    assert server.restarted and server.sampled_with == [True, True]
+
+
+@pytest.mark.parametrize("reward", [lambda completion: 1 / 0, lambda completion: signal.raise_signal(signal.SIGTERM)])
+def test_a_run_that_fails_leaves_no_weights_behind(server, reward):
+    with pytest.raises((RewardError, SystemExit)):
+        train(server, rewards=[reward])
+    assert server.loaded and not any(Path("sync").iterdir())
+
+
+@pytest.mark.parametrize("name", ["sampling", "val_sampling"])
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"stop": list("abcde")}, "at most 4"), ({"temperature": 2.5}, "no temperature over 2")]
+)
+def test_its_limits_are_met_before_any_weight_travels(server, name, settings, message):
+    with pytest.raises((EngineError, ValueError), match=message):
+        train(server, **{name: Sampling(max_new_tokens=4, **settings)})
+    assert not server.loaded
+
+
+def test_a_short_context_is_refused_at_the_start(server):
+    with pytest.raises(EngineError, match="--max-model-len 105"):
+        train(server, sampling=Sampling(max_new_tokens=100))
+    assert not server.loaded
