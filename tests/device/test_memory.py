@@ -61,7 +61,7 @@ def bytes_a_token(layers, **memory):
 def test_a_checkpointed_layer_keeps_its_input_alone_and_an_offloaded_one_nothing():
     one_state = 4 * deep_model().config.hidden_size
     for offload, expected in ((False, one_state), (True, 0)):
-        shallow, deep = (bytes_a_token(layers, **SLICED, offload_activations=offload) for layers in (2, 6))
+        shallow, deep = (bytes_a_token(layers, **SLICED, offload_activations=offload) for layers in (4, 8))
         assert (deep - shallow) / 4 == pytest.approx(expected, abs=one_state / 10)
 
 

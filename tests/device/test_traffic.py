@@ -44,7 +44,7 @@ def test_the_device_is_read_once_in_sixteen_tokens(family, monkeypatch):
     traffic, asked, completions = Traffic(), request(range(10, 20), new=65), []
     run = fit(tiny_model(family), rows(4), [Watch()], sampling=Sampling(2, 2))
     assert max(len(completion.ids) for completion in completions) == 65
-    assert traffic.reads == 1 + 64 // 16 + 3  # the first token, the looks, and the comparison of the first replay
+    assert traffic.reads == 1 + 64 // 16  # the first token, and the looks
     assert_plain(run.plain, asked, completions)
 
 
