@@ -36,7 +36,8 @@ def _rank(file, name, arguments, environment, folder):
 
 def start(function, folder, *arguments, ranks=2, nodes=1, timeout=240):
     """Returns each rank's exit code and output. The ranks fork from a server that has done the slow imports."""
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(SUPPORT), str(SUPPORT.parents[1])])
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(SUPPORT), str(SUPPORT.parents[1]), *inherited]))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["harness", "launch"])
     port, local = free_port(), ranks // nodes

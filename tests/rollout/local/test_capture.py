@@ -96,7 +96,7 @@ def test_without_a_grouped_kernel_only_a_few_rows_of_experts_are_captured(monkey
     records, model = as_on_a_gpu(monkeypatch, least_batch=1), tiny_model("mixtral", num_local_experts=8)
     module = validated(model, sampling=SAMPLING)
     assert "generation shared (captured only for a few completions" in caplog.text
-    assert "At 12 rows decoding is not captured, and so is slower: its _grouped_mm waits" in caplog.text
+    assert "At 12 completions decoding is not captured, and so is slower: its _grouped_mm waits" in caplog.text
     assert records and not any("grouped_mm" in str(func) for record in records for func, *_ in record.calls)
     assert_plain(module, model)
 
