@@ -11,7 +11,7 @@ from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 # TRL's fastest on a CPU, among 2, 4 and 8. On another device, try them all.
-TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [8]}
+TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [8], "shared": [2]}
 
 
 def problem(n: int) -> str:
@@ -40,6 +40,7 @@ def job_for(workload: str, options: argparse.Namespace) -> trainers.Job:
     rows, new_tokens = {
         "math": ([{"prompt": chat(problem(n))} for n in range(2)], 128),
         "few-shot": ([{"prompt": chat(shots + problem(9))}], 32),
+        "shared": ([{"prompt": chat(shots + problem(9 + n))} for n in range(4)], 32),
         "vision": ([{"prompt": chat("Describe this picture in detail."), "image": picture}], 16),
     }[workload]
     name = options.vision_model if workload == "vision" else options.model
@@ -61,19 +62,19 @@ def product_speed(device: str, dtype: str) -> float:
 
 
 def needed_operations(job: trainers.Job, timing: trainers.Timing) -> float:
-    """Of the frozen linear layers, with each prompt once: one product in generation, and two in the update."""
+    """Of the frozen linear layers, with each prefix once: one product in generation, and two in the update."""
     model, _ = job.load()
     sizes = {n: m.weight.numel() for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     head, tower = sizes.pop("lm_head"), sum(sizes.pop(name) for name in list(sizes) if "vis" in name)
     vision = getattr(model.config, "vision_config", None)
     patches = len(job.rows) * (512 // vision.patch_size) ** 2 if tower else 0
     new = sum(timing.lengths)
-    return 2 * (3 * (sum(timing.details["prompts"]) + new) * sum(sizes.values()) + 3 * new * head + patches * tower)
+    return 2 * (3 * (timing.details["distinct"] + new) * sum(sizes.values()) + 3 * new * head + patches * tower)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["math", "few-shot", "vision"])
+    parser.add_argument("workloads", nargs="*", default=list(TRL_ROWS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--model", default=TEXT)

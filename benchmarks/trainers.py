@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from measure import QUIET, Peak, clock
 from peft import LoraConfig
 
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+from lightning_grpo.ops.prefix_tree import PrefixTree
 
 PROJECTIONS = r"(?!.*(vision|visual|connector)).*\.(q|k|v|o|gate|up|down)_proj"
 
@@ -24,6 +26,7 @@ class Job:
     steps: int = 2
     device: str = "cpu"
     bf16: bool = False
+    around_update: AbstractContextManager[Any] = field(default_factory=nullcontext)  # its passes, forward and back
 
 
 @dataclass
@@ -46,6 +49,13 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
     timing, (model, processor) = Timing(), job.load()
 
     class Watch(L.Callback):
+        def on_train_start(self, *_: Any) -> None:
+            def accumulate(*args: Any, plain: Any = module.policy.accumulate) -> None:
+                with job.around_update:
+                    plain(*args)
+
+            module.policy.accumulate = accumulate
+
         def on_train_batch_start(self, *_: Any) -> None:
             self.start = clock(job.device)
 
@@ -63,6 +73,7 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
     timing.rollout, timing.peak = module.logged["time/rollout"], peak()
     timing.details = {
         "prompts": [len(group.prompt.ids) for group in module.groups],
+        "distinct": PrefixTree.of(sorted((group.prompt.ids, ()) for group in module.groups), share=True).tokens,
         "sizes": module.sizes.values(),
         "paths": module.policy.chosen | {"generation": module.rollout.describe()},
     }
@@ -87,6 +98,14 @@ def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: An
             start, result = clock(job.device), super()._generate(*args, **kwargs)
             timing.rollout = clock(job.device) - start
             return result
+
+        def training_step(self, *args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as self.update:
+                return super().training_step(*args, **kwargs)
+
+        def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+            self.update.enter_context(job.around_update)
+            return super().compute_loss(*args, **kwargs)
 
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(

@@ -109,7 +109,7 @@ def measure_update(policy: Policy, sizes: Sizes) -> UpdateCost:
 
 
 def _fit_phases(policy: Policy, network: Network) -> np.ndarray:
-    layout = SharedLayout(merge=False) if isinstance(policy.layout, SharedLayout) else policy.layout
+    layout = replace(policy.layout, merge=False) if isinstance(policy.layout, SharedLayout) else policy.layout
     n = _probe_length(network, layout)
     shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
     batches = [[probe_run(network, *shape)] for shape in shapes]

@@ -44,8 +44,9 @@ class Workload:
         return min(self.prompts, 64)
 
     def samples(self) -> list[Sample]:
+        """No two prompts begin alike, which is the worst case."""
         ids = [0] * self.completion
-        prompts = [Prompt(Row("", ""), [0] * self.prompt) for _ in range(self.planned_prompts)]
+        prompts = [Prompt(Row("", ""), [index] * self.prompt) for index in range(self.planned_prompts)]
         return [Sample(prompt, ids, []) for prompt in prompts for _ in range(self.generations)]
 
 

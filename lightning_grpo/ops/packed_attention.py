@@ -1,4 +1,4 @@
-"""Attention over a pack: one sequence in which each prompt is followed by all of its completions."""
+"""Attention over a pack, node by node, through the layer's own kernel. It is right for any rule, on any device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
+
+from lightning_grpo.ops.prefix_tree import Node
 
 # No mask, and no head's scores, has more entries than this, so memory stays linear in length.
 BLOCK_ENTRIES = 1 << 21
@@ -105,33 +107,35 @@ def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor
 
 
 class PackedAttention:
-    """The handler for a pack of groups, each given as its prompt's length and its completions' lengths."""
+    """The handler for a pack with these nodes."""
 
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], merge: bool) -> None:
-        self.segments: list[Segment] = []
-        for prompt, completions in groups:
-            if len(completions) == 1:  # nothing to share: one ordinary sequence
-                self.segments.append(Segment(0, (prompt + completions[0],)))
-                continue
-            self.segments.append(Segment(0, (prompt,)))
-            # Short completions go together: that wastes a few scores, and saves copies of the prompt's keys.
-            room = max(MIN_BLOCK_QUERIES, min(prompt // 2, BLOCK_ENTRIES // (2 * prompt))) if merge else 0
-            runs: list[list[int]] = []
-            for length in completions:
-                if not runs or sum(runs[-1]) + length > room:
-                    runs.append([])
-                runs[-1].append(length)
-            self.segments += [Segment(prompt, tuple(run)) for run in runs]
+    def __init__(self, nodes: Sequence[Node], merge: bool) -> None:
+        parents = {node.ancestors[-1] for node in nodes if node.ancestors}
+        self.runs: list[list[Node]] = []
+        for node in nodes:
+            # Short completions go together: that wastes a few scores, and saves copies of the prefix's keys.
+            run, prefix = self.runs[-1] if self.runs else [], node.prefix
+            siblings = run and prefix and run[0].ancestors == node.ancestors and not parents & {run[0], node}
+            room = max(MIN_BLOCK_QUERIES, min(prefix // 2, BLOCK_ENTRIES // (2 * prefix))) if merge and siblings else 0
+            if sum(other.length for other in run) + node.length > room:
+                self.runs.append([])
+            self.runs[-1].append(node)
+        self.segments = [Segment(run[0].prefix, tuple(node.length for node in run)) for run in self.runs]
+
+    @property
+    def copied_keys(self) -> int:
+        return sum(part.prefix + sum(part.lengths) for part in self.segments if part.prefix)
 
     def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if len(self.segments) == 1:
             return attend(kernel, rule, query, key, value, self.segments[0])
         sizes = [sum(segment.lengths) for segment in self.segments]
+        own = {
+            run[0]: qkv for run, *qkv in zip(self.runs, *(x.split(sizes, 2) for x in (query, key, value)), strict=True)
+        }
         outputs = []
-        for segment, q, k, v in zip(self.segments, *(x.split(sizes, 2) for x in (query, key, value)), strict=True):
-            if segment.prefix == 0:
-                prompt_key, prompt_value = k, v
-            else:
-                k, v = torch.cat([prompt_key, k], 2), torch.cat([prompt_value, v], 2)
+        for (node, (q, k, v)), segment in zip(own.items(), self.segments, strict=True):
+            if node.ancestors:
+                k, v = (torch.cat([own[one][which] for one in (*node.ancestors, node)], 2) for which in (1, 2))
             outputs.append(attend(kernel, rule, q, k, v, segment))
         return torch.cat(outputs, 1)

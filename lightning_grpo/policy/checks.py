@@ -17,6 +17,7 @@ from lightning_grpo.model.head import FusedHead, Head, ModuleHead
 from lightning_grpo.model.loading import fall_back_to_sdpa
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import exactly, leaves_after, measure_transform, probe_run
+from lightning_grpo.ops.prefix_tree import MIN_SHARED
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, holds_everywhere, require_close, verdict
 from lightning_grpo.policy.kernel_checks import check_compiled_head
@@ -114,7 +115,7 @@ def place_is_irrelevant(network: Network, length: int) -> bool:
 
     def agree(running: AbstractContextManager[None]) -> bool:
         with torch.no_grad(), running:
-            logprobs = SharedLayout().logprobs(network, [twin, *filler, twin])
+            logprobs = SharedLayout(prefixes=False).logprobs(network, [twin, *filler, twin])
         if not logprobs.isfinite().all():
             raise NonFiniteError("The model's log-probs are not finite.")
         first, last = logprobs.chunk(2)
@@ -142,6 +143,20 @@ def check_shared_layout(network: Network) -> None:
     plain = plain_logprobs(network, [run])
     for found in (logprobs.detach(), one_by_one):
         require_close(found, plain, "a pack gives other log-probs than separate sequences")
+
+
+def check_prefixes(network: Network) -> bool:
+    """Two prompts that part after a common start, and that start as a prompt of its own."""
+    verdict(not network.router_loss, "the router loss counts each prompt's tokens")
+    batch = [probe_run(network, 3, 2, 2, seed=seed) for seed in range(3)]
+    start = probe_run(network, MIN_SHARED, 1, seed=3)[0].prompt
+    for index, run in enumerate(batch):
+        prompt = replace(start, ids=start.ids + run[0].prompt.ids[: 3 * index])
+        batch[index] = [replace(sample, prompt=prompt) for sample in run]
+    with torch.no_grad(), exactly(network, ROUTED):
+        found = SharedLayout().logprobs(network, batch)
+    require_close(found, plain_logprobs(network, batch), "a prefix's states depend on the rest of its prompt")
+    return True
 
 
 def cached_layout(network: Network, in_step: bool) -> Layout:

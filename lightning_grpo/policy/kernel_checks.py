@@ -4,18 +4,22 @@ Each is compared with its plain form on made-up tensors of the model's shapes, i
 and backward. One operation's rounding is far smaller than a fault, which is not so for a whole model's.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.masking_utils import sliding_window_causal_mask_function
 
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
+from lightning_grpo.ops.packed_attention import Kernel, PackedAttention, Rule, Segment, attend
+from lightning_grpo.ops.prefix_tree import PrefixTree
 from lightning_grpo.ops.tiles import token_logprobs
+from lightning_grpo.ops.varlen_attention import VarlenAttention, obstacle
 from lightning_grpo.policy.fallbacks import TOLERANCE, is_close, verdict
 
 HALF_TOLERANCE = 0.03
@@ -25,6 +29,13 @@ _PATTERNS = (Segment(0, (24,)), Segment(24, (9,)), Segment(24, (1,)), Segment(24
 
 def _made_up(like: Tensor, *shape: int, seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
+
+
+def _made_up_heads(kernel: Kernel, like: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
+    """A query, a key and a value, whose scores are about 1 in size."""
+    pairs = enumerate(zip(like, lengths, strict=True), 1)
+    query, key, value = (_made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed) for seed, (x, n) in pairs)
+    return [query / ((kernel.options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5), key, value]
 
 
 def _agree(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Tensor, tolerance: float) -> bool:
@@ -57,11 +68,7 @@ def check_half_attention(network: Network) -> None:
         for segment in _PATTERNS if not kernel.eager and kind not in results else ():
             queries = sum(segment.lengths)
             lengths = queries, segment.prefix + queries, segment.prefix + queries
-            query, key, value = (
-                _made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed)
-                for seed, (x, n) in enumerate(zip(given, lengths, strict=True), 1)
-            )
-            query /= (kernel.options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5
+            query, key, value = _made_up_heads(kernel, given, lengths)
             fast = partial(attend, kernel, rule, segment=segment)
             plain = partial(_plain_attention, kernel, rule, segment)
             holds = _agree(fast, plain, query, key, value, tolerance=HALF_TOLERANCE)
@@ -71,6 +78,46 @@ def check_half_attention(network: Network) -> None:
     with torch.no_grad(), network.running(ROUTED):
         network.states(torch.arange(4, 8, device=network.device)[None], handler=compare)
     verdict(all(results.values()), f"its attention in {network.compute_dtype} differs from plain attention")
+
+
+def _slides(rule: Rule, device: torch.device) -> bool:
+    """Transformers gives chunked attention a window's size too."""
+    window = rule.window or 8
+    places = torch.tensor([0, 1, window - 1, window, window + 1, 2 * window], device=device)
+    distance = places[:, None] - places[None]
+    expected = (distance >= 0) & (distance < (rule.window or math.inf))
+    return bool((rule.allows(places[:, None], places[None]) == expected).all())
+
+
+def check_varlen(network: Network) -> bool:
+    """Against attention node by node, on a tree of three levels, with a window that cuts through it and without."""
+    nodes = PrefixTree.of([([0] * 20 + [n] * 5, (9, 1, 4)) for n in (1, 2)], share=True).joined()
+    by_node, tokens = PackedAttention(nodes, merge=False), sum(node.length for node in nodes)
+    faults: dict[tuple[object, ...], str | None] = {}
+    obstacles: list[str | None] = []
+
+    def fault(kernel: Kernel, rule: Rule, *given: Tensor) -> str | None:
+        if not _slides(rule, network.device):
+            return "its mask is neither causal nor a sliding window"
+        inputs = _made_up_heads(kernel, given, (tokens,) * 3)
+        for window in (None, 7):
+            small = Rule(sliding_window_causal_mask_function(window or tokens), True, window)
+            fast, plain = (partial(one, kernel, small) for one in (VarlenAttention(nodes, by_node, False), by_node))
+            if not _agree(fast, plain, *inputs, tolerance=HALF_TOLERANCE):
+                return "the kernel for whole packs gives other numbers"
+        return None
+
+    def compare(kernel: Kernel, rule: Rule, *given: Tensor) -> Tensor:
+        obstacles.append(obstacle(kernel, rule, given[0], given[2]))
+        if (kind := (rule, *((x.shape, x.dtype) for x in given))) not in faults and obstacles[-1] is None:
+            faults[kind] = fault(kernel, rule, *given)
+        return attend(kernel, rule, *given, Segment(0, (given[0].shape[2],)))  # type: ignore[call-arg, arg-type]
+
+    with torch.no_grad(), network.running(ROUTED):
+        network.states(torch.arange(4, 8, device=network.device)[None], handler=compare)
+    reason = next(filter(None, faults.values() if faults else obstacles), None)
+    verdict(reason is None, reason or "")
+    return True
 
 
 def check_compiled_head(network: Network, head: FusedHead) -> bool:

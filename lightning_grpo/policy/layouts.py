@@ -11,8 +11,17 @@ from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.cache import DifferentiableCache
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.packed_attention import BLOCK_ENTRIES, PackedAttention
+from lightning_grpo.ops.prefix_tree import PrefixTree
 from lightning_grpo.ops.tiles import TokenScores
+from lightning_grpo.ops.varlen_attention import VarlenAttention
 from lightning_grpo.records import MicroBatch, Prompt, Sample
+
+MAX_COPIES = 8  # of keys, for each token of the budget, in a micro-batch that joins groups
+
+
+def _sent(values: Any, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would wait for all the work before it."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +33,7 @@ class States:
     def logprobs(self, network: Network, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
         """Of the targets, in the order of the samples."""
         targets = [sample.ids[index] for run in batch for sample in run for index in sample.targets]
-        indices, ids = torch.tensor([self.indices, targets], device=network.device)
+        indices, ids = _sent([self.indices, targets], network.device)
         return network.head.logprobs(self.values, indices, ids, temperature, entropy, network.sizes.head_tile)
 
 
@@ -35,7 +44,7 @@ def _predictors(sample: Sample, last_of_prompt: int, start: int) -> list[int]:
 def _pad(rows: list[list[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
     mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-    return ids.to(device), mask.long().to(device)
+    return _sent(ids, device), _sent(mask.long(), device)
 
 
 class Layout(ABC):
@@ -67,45 +76,51 @@ class Layout(ABC):
         return self.run(network, batch).logprobs(network, batch, 1.0, entropy=False).logprobs
 
 
+@dataclass
 class SharedLayout(Layout):
-    """One packed sequence: each prompt, then its completions, which attend to the prompt and not to each other."""
+    """One packed sequence, in which a prompt, and whatever several prompts begin with, is there once."""
 
+    merge: bool = True  # short completions attend in one call, under a mask
+    prefixes: bool = True  # are shared between prompts
+    varlen: bool = False  # the whole pack attends in one call
     name = "shared"
     attention = ROUTED
 
-    def __init__(self, merge: bool = True) -> None:
-        self.merge = merge
+    def _tree(self, batch: MicroBatch) -> PrefixTree:
+        return PrefixTree.of([(run[0].prompt.ids, [len(sample.ids) for sample in run]) for run in batch], self.prefixes)
 
     def tokens(self, batch: MicroBatch) -> int:
-        return sum(len(run[0].prompt.ids) + sum(len(sample.ids) for sample in run) for run in batch)
+        return self._tree(batch).tokens
 
-    def _attention(self, batch: MicroBatch, eager: bool) -> PackedAttention:
-        shape = [(len(run[0].prompt.ids), [len(sample.ids) for sample in run]) for run in batch]
-        return PackedAttention(shape, merge=self.merge and not eager)
+    def _attention(self, tree: PrefixTree, eager: bool, recomputed: bool = False) -> PackedAttention | VarlenAttention:
+        nodes = tree.joined()
+        by_node = PackedAttention(nodes, merge=self.merge and not eager)
+        return VarlenAttention(nodes, by_node, recomputed) if self.varlen else by_node
 
     def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
-        return sum(part.prefix + sum(part.lengths) for part in self._attention(batch, eager).segments if part.prefix)
+        return self._attention(self._tree(batch), eager).copied_keys
 
     def attention_entries(self, batch: MicroBatch) -> int:
-        sizes = ((sum(part.lengths), part.prefix) for part in self._attention(batch, eager=True).segments)
-        return sum(min(queries * (prefix + queries), BLOCK_ENTRIES) for queries, prefix in sizes)
+        nodes = self._tree(batch).joined()
+        return sum(min(node.length * (node.prefix + node.length), BLOCK_ENTRIES) for node in nodes)
 
     def run(self, network: Network, batch: MicroBatch) -> States:
+        tree = self._tree(batch)
         ids: list[int] = []
         indices: list[int] = []
         positions = []
-        for run in batch:
-            prompt = run[0].prompt
+        for run, path, completions in zip(batch, tree.prompts, tree.completions, strict=True):
+            prompt, end = run[0].prompt, len(run[0].prompt.ids)
             whole = network.positions(prompt, max(len(sample.ids) for sample in run))
-            positions.append(whole[..., : len(prompt.ids)])
-            ids += prompt.ids
-            last_of_prompt = len(ids) - 1
+            begin = end - (completions[0].start - len(ids))  # an earlier prompt has brought the rest
+            positions.append(whole[..., begin:end])
+            ids += prompt.ids[begin:]
             for sample in run:
-                indices += _predictors(sample, last_of_prompt, len(ids))
-                positions.append(whole[..., len(prompt.ids) : len(prompt.ids) + len(sample.ids)])
+                indices += _predictors(sample, path[-1].start + path[-1].length - 1, len(ids))
+                positions.append(whole[..., end : end + len(sample.ids)])
                 ids += sample.ids
-        inputs, handler = torch.tensor([ids], device=network.device), self._attention(batch, network.eager_attention)
-        places = torch.cat(positions, -1).to(network.device)
+        handler = self._attention(tree, network.eager_attention, network.sizes.recomputes)
+        inputs, places = _sent([ids], network.device), _sent(torch.cat(positions, -1), network.device)
         states, router_loss = network.states(inputs, batch[0][0].prompt, handler, position_ids=places)
         return States(states[0], indices, router_loss)
 
@@ -144,8 +159,8 @@ class CachedLayout(Layout):
 
     def prefill(self, network: Network, prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
         cache = DifferentiableCache(network.base.config)
-        ids = torch.tensor([prompt.ids], device=network.device)
-        positions = network.positions(prompt, 0).to(network.device)
+        ids = _sent([prompt.ids], network.device)
+        positions = _sent(network.positions(prompt, 0), network.device)
         states, _ = network.states(ids, images_of=prompt, cache=cache, position_ids=positions)
         cache.reorder_cache(ids.new_zeros(copies))
         return states[0, -1:], cache
@@ -154,10 +169,10 @@ class CachedLayout(Layout):
         prompt = run[0].prompt
         width = max(2, *(len(sample.ids) for sample in run))  # one token would take the in-place decoding kernels
         ids, _ = _pad([sample.ids for sample in run], width, network.device)
-        positions = network.positions(prompt, width)[..., len(prompt.ids) :].to(network.device)
-        mask = ids.new_ones((len(run), len(prompt.ids) + width))  # no real token sees the padding
+        positions = _sent(network.positions(prompt, width)[..., len(prompt.ids) :], network.device)
         positions = positions.repeat_interleave(len(run), dim=-2)
-        states, _ = network.states(ids, cache=cache, attention_mask=mask, position_ids=positions)
+        # No real token sees the padding. Given a mask, transformers would read the device to find that out.
+        states, _ = network.states(ids, cache=cache, position_ids=positions)
         indices = [index for i, sample in enumerate(run) for index in _predictors(sample, 0, 1 + i * width)]
         return States(torch.cat([last, states.flatten(0, 1)]), indices, None)
 
@@ -181,7 +196,7 @@ class PaddedLayout(Layout):
         inputs: dict[str, Any] = {}
         positions = network.positions(first, width - len(first.ids))
         if positions.ndim == 3:  # with one axis, the model's own positions are right
-            inputs["position_ids"] = positions.repeat_interleave(len(samples), dim=1).to(network.device)
+            inputs["position_ids"] = _sent(positions.repeat_interleave(len(samples), dim=1), network.device)
         states, router_loss = network.states(ids, images_of=first, attention_mask=mask, **inputs)
         starts = [i * width + len(sample.prompt.ids) for i, sample in enumerate(samples)]
         indices = [i for s, start in zip(samples, starts, strict=True) for i in _predictors(s, start - 1, start)]
@@ -198,7 +213,7 @@ def pack(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | 
     for sample in samples:
         groups.setdefault((sample.prompt, is_long(sample)), []).append(sample)
     runs: list[list[Sample]] = []
-    for group in groups.values():
+    for group in sorted(groups.values(), key=lambda group: group[0].prompt.ids):  # neighbours share their prefixes
         runs.append([])
         for sample in sorted(group, key=lambda sample: -len(sample.ids)):  # like lengths together pad least
             if runs[-1] and layout.tokens([[*runs[-1], sample]]) > budget:
@@ -209,11 +224,13 @@ def pack(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | 
         # A mask rule for image blocks is indexed by the place in the pack, so a prompt with images starts its own.
         text_only = batch[0][0].prompt.images is None and run[0].prompt.images is None
         alike = layout.mixes_prompts and text_only and is_long(batch[0][0]) == is_long(run[0])
-        return alike and layout.tokens([*batch, run]) <= budget
+        fits = alike and layout.tokens([*batch, run]) <= budget
+        return fits and layout.copied_keys([*batch, run], eager=False) <= MAX_COPIES * budget
 
     batches: list[MicroBatch] = []
     for run in runs:
-        home = next((batch for batch in batches[-8:] if can_join(batch, run)), None)  # a short look back stays linear
+        recent = batches[:-9:-1]  # a short look back stays linear
+        home = next((batch for batch in recent if can_join(batch, run)), None)
         if home is None:
             batches.append([run])
         else:

@@ -15,9 +15,10 @@ from lightning_grpo.model import anatomy
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops import varlen_attention
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together, verdict
-from lightning_grpo.policy.kernel_checks import check_half_attention
+from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, pack
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 from lightning_grpo.settings import Paths, Sizes
@@ -81,10 +82,20 @@ class Policy(Uncast):
             checks.check_shared_layout(self.network)
             self._check_places(0)
             check_half_attention(self.network)
-            return SharedLayout()
+            prefixes = self._holds(checks.check_prefixes, "across prompts", "within groups", "Prefixes are shared")
+            varlen = self.network.device.type in varlen_attention.VARLEN_DEVICES and self._holds(
+                check_varlen, "in one call", "by completion", "The update attends"
+            )
+            return SharedLayout(prefixes=prefixes, varlen=varlen)
 
         cached = partial(checks.cached_layout, self.network, in_step=self.sharded)
         return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
+
+    def _holds(self, check: Callable[[Network], bool], fast: str, slow: str, subject: str) -> bool:
+        holds, how = first_that_holds(subject, "auto", [(fast, partial(check, self.network)), (slow, lambda: False)])
+        if not holds:
+            log.warning("%s %s.", subject, how)
+        return holds
 
     def _check_places(self, length: int) -> None:
         self.reads_token_index = not checks.place_is_irrelevant(self.network, length)
@@ -108,13 +119,11 @@ class Policy(Uncast):
     def check_slices(self, sizes: Sizes) -> None:
         """Once, when sizes first ask for MLPs in slices."""
         if sizes.mlp_slice_tokens and not self._checked_slices:
-            ways: Fallbacks = [("sliced", partial(checks.check_mlp_slices, self.network)), ("whole", lambda: False)]
+            holds = partial(self._holds, checks.check_mlp_slices, "sliced", "whole", "MLPs run")
             with together(self.shard_ranks):
-                holds, why = self.probe(partial(first_that_holds, "memory.mlp_slice_tokens", "auto", ways))
+                if not self.probe(holds):
+                    self.network.keep_mlps_whole()
             self._checked_slices = True
-            if not holds:
-                self.network.keep_mlps_whole()
-                log.warning("MLPs run %s.", why)
 
     def check_images(self, prompts: list[Prompt]) -> None:
         """Needs `inference()` around it."""

@@ -27,7 +27,9 @@ MAX_NON_FINITE_RUN = 5
 
 
 def _joined(parts: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
-    return None if parts[0] is None else torch.cat(parts).to(device)  # type: ignore[arg-type]
+    """A blocking copy to a GPU would wait for all the work before it."""
+    found = [part for part in parts if part is not None]
+    return torch.cat(found).to(device, non_blocking=device.type != "cpu") if found else None
 
 
 def _sample(trajectory: Trajectory, prompt: Prompt) -> Sample:
@@ -143,7 +145,8 @@ class Updater:
         for sample, logprobs in zip(samples, scores.logprobs.detach().split(counts), strict=True):
             if sample.old_logprobs is None:  # the weights have not moved since the rollout
                 sample.old_logprobs = logprobs
-        lengths, sequence = torch.tensor(counts).to(device), torch.repeat_interleave(torch.tensor(counts)).to(device)
+        lengths: Any = torch.tensor(counts)
+        lengths, sequence = (x.to(device, non_blocking=True) for x in (lengths, torch.repeat_interleave(lengths)))
 
         def joined(name: str) -> Any:
             return _joined([getattr(sample, name) for sample in samples], device)

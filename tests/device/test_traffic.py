@@ -13,10 +13,12 @@ from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_grpo import Memory, Sampling
+from lightning_grpo import GRPOLoss, Memory, Sampling
 from lightning_grpo.callbacks import MemoryAutotune, memory_autotune
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.training.metrics import Metrics
+
+TARGETS = ["q_proj", "in_proj"]
 
 
 class Traffic(TorchDispatchMode):
@@ -46,6 +48,14 @@ def test_the_device_is_read_once_in_sixteen_tokens(family, monkeypatch):
     assert max(len(completion.ids) for completion in completions) == 65
     assert traffic.reads == 1 + 64 // 16  # the first token, and the looks
     assert_plain(run.plain, asked, completions)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "lfm2"])
+def test_the_device_is_not_read_in_the_loop_over_micro_batches(family):
+    options = dict(rollout=Scripted(), micro_batch_tokens=80, loss=GRPOLoss(beta=0.1, entropy_coef=0.1))
+    harness.watched(traffic := Traffic(), adapted(tiny_model(family), target_modules=TARGETS), rows(), **options)
+    assert traffic.writes > 8
+    assert traffic.reads == 0
 
 
 def test_metrics_move_nothing_until_they_are_read_once():

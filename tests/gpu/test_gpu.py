@@ -6,6 +6,7 @@ import harness
 import lightning as L
 import pytest
 import torch
+import varlen
 from decoding import completions_of, validated
 from harness import Scripted, adapted, error_of, fit
 from recorded import as_on_a_gpu
@@ -25,6 +26,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if harness.DEVICE == "cpu":
         as_on_a_gpu(monkeypatch)
+        varlen.on_the_cpu(monkeypatch.setattr)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_moe", "lfm2", "qwen3_5_text"])
@@ -49,6 +51,16 @@ def test_gradient_against_dense(lora, precision, tolerance):
     run = fit(adapted(model) if lora else model, harness.rows(300, 20), trainer=trainer, **options)
     assert run.module.policy.chosen == {"head": "fused", "layout": "shared"}
     assert error_of(run) < tolerance
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_attention_in_one_call_over_shared_prefixes(family, recomputed):
+    data = [{"prompt": f"{harness.words(200)} {harness.words(count, count)}"} for count in (0, 4, 90)]
+    options = dict(rollout=Scripted([1, 200, 7]), sampling=Sampling(4, 200), memory=Memory(recomputed))
+    run = fit(adapted(tiny_model(family, max_position_embeddings=1024)), data, trainer=BF16, **options)
+    assert run.module.policy.layout.varlen and run.module.policy.layout.prefixes
+    assert error_of(run) < 0.08
 
 
 class Peak(L.Callback):

@@ -144,6 +144,20 @@ def fit(model, data=None, callbacks=(), trainer=None, ckpt_path=None, **argument
     return run
 
 
+def watched(watch, model, data, **options):
+    """Fits one step, with `watch` around the passes of the update."""
+
+    class Around(L.Callback):
+        def on_train_start(self, trainer, module):
+            def accumulate(*args, plain=module.policy.accumulate):
+                with watch:
+                    plain(*args)
+
+            module.policy.accumulate = accumulate
+
+    return fit(model, data, [Around()], **options)
+
+
 def lines_of(groups, reward=varied, mask_truncated=False, inputs=None):
     """For the dense reference, with advantages of its own."""
     lines = []

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_grpo.ops.prefix_tree import common_length
 from lightning_grpo.records import Prompt
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.sampler import Sequence
@@ -19,10 +20,6 @@ ALIGNMENT = 8  # tensor cores want the sides of a matmul in multiples of this
 
 def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _grown(tensor: Tensor, *shape: int) -> Tensor:

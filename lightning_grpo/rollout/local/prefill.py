@@ -7,12 +7,13 @@ from torch import Tensor
 
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops.prefix_tree import MIN_SHARED, common_length, cuts
 from lightning_grpo.rollout.local.attention import PrefixAttention, PromptAttention
-from lightning_grpo.rollout.local.cache import Cache, HeldPrompt, common_length
+from lightning_grpo.rollout.local.cache import Cache, HeldPrompt
 from lightning_grpo.rollout.local.decoders import prefill_spans
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 
-MIN_REUSED = 16  # tokens; fewer are read faster than they are copied
+MAX_WAVES = 3  # ahead of the last. Each is a pass, and serves one level of prefixes within prefixes
 MAX_PADDING = 1.25
 AMPLE_ON_CPU = 512  # tokens; a larger pass only takes more memory
 
@@ -32,9 +33,16 @@ def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: R
             _read(network, cache, [held], 0)
     budget = network.sizes.prefill_tokens
     budget = min(budget, AMPLE_ON_CPU) if network.device.type == "cpu" else budget
-    # The first goes ahead, so that the others find in it the system prompt or the examples that they share.
-    for some in (plain[:1], plain[1:]):
-        starts = {held: _copy_common_start(cache, held) for held in some}
+    # One of each kind goes ahead, so that the others find in it the system prompt or the examples that they share.
+    plain.sort(key=lambda held: held.prompt.ids)
+    parts = cuts([held.prompt.ids for held in plain])
+    leaders = {owner for index, own in enumerate(parts) for _, owner in own if owner != index}
+    waves: dict[int, list[HeldPrompt]] = {}
+    for index, held in enumerate(plain):
+        earlier = {owner for _, owner in parts[index]} - {index}
+        waves.setdefault(min(len(earlier), MAX_WAVES) if index in leaders else MAX_WAVES, []).append(held)
+    for wave in sorted(waves):
+        starts = {held: _copy_common_start(cache, held) for held in waves[wave]}
         for batch in _batches(starts, budget):
             _read(network, cache, batch, min(starts[held] for held in batch))
 
@@ -43,7 +51,7 @@ def _copy_common_start(cache: Cache, held: HeldPrompt) -> int:
     sources = [other for other in cache.prompts if other.next_position and other.prompt.images is None]
     found = ((common_length(other.prompt.ids, held.prompt.ids[:-1]), other.entry) for other in sources)
     tokens, entry = max(found, default=(0, 0))
-    if tokens < MIN_REUSED:
+    if tokens < MIN_SHARED:
         return 0
     cache.table.copy(entry, held.entry, tokens)
     return tokens
