@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.errors import REFUSALS
+from lightning_grpo.ops.matmul import frozen_linear, suits_onednn, takes_onednn
 from lightning_grpo.ops.shadow import shadow
 
 _FOUR_BIT = ("peft.tuners.lora.bnb", "Linear4bit")  # by name: importing it needs bitsandbytes
@@ -33,6 +34,15 @@ def is_bare(module: nn.Module) -> bool:
     return type(module) is nn.Linear and _untouched(module)
 
 
+def _is_frozen(layer: Any) -> bool:
+    return not (layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad))
+
+
+def _plain(layer: Any, input: Tensor) -> Tensor:
+    fast = takes_onednn(input, layer.weight) and _is_frozen(layer)
+    return (frozen_linear if fast else linear)(input, layer.weight, layer.bias)
+
+
 def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Plain LoRA in three matmuls. Peft also casts, scales and adds, and under autocast saves a copy of each input."""
     base, a, b, scale = adapter.base, adapter.down.weight, adapter.up.weight, adapter.scale
@@ -42,6 +52,8 @@ def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **
     low = linear(rows, a)
     if not bare:
         out = torch.addmm(base(rows), low, b.T, alpha=scale)
+    elif takes_onednn(rows, base.weight) and _is_frozen(base):
+        out = frozen_linear(rows, base.weight, base.bias, plus=linear(low * scale, b))
     elif torch.is_grad_enabled() and base.bias is None:
         # The large matmul comes last: a recomputation stops once all is saved, which is before that matmul runs.
         out = linear(low * scale, b)
@@ -94,3 +106,5 @@ def forwards(layers: list[Any], gated: list[nn.Module]) -> Iterator[tuple[nn.Mod
             yield module, partial(_adapted, module, adapter, is_bare(adapter.base))
         elif module in gated and is_bare(getattr(module.down_proj, "base_layer", module.down_proj)):
             yield module, partial(_gated, module)
+        elif is_bare(module) and suits_onednn(module.weight):  # type: ignore[arg-type]
+            yield module, partial(_plain, module)

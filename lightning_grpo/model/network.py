@@ -30,6 +30,7 @@ class Network:
         self.layers = anatomy.layers_of(self.base)
         self.mlps = anatomy.mlps_of(self.layers)
         self.vision = Vision(self.base)
+        self._tower = list(anatomy.tower_of(self.base).values())
         self.head = Head()
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
@@ -108,7 +109,7 @@ class Network:
             # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
             enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
             halve_mlps = grad and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
-            for module, forward in list(lean.forwards(self.layers, self._gated if halve_mlps else [])):
+            for module, forward in list(lean.forwards(self.layers + self._tower, self._gated if halve_mlps else [])):
                 enter(shadow(module, forward=forward))
             if sizes.mlp_slice_tokens and not self.router_loss:
                 enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))

@@ -1,10 +1,12 @@
-"""Matmuls for decoding. Each kernel is chosen by a fixed rule, never by timing, so that a run repeats."""
+"""Matmuls by other kernels than torch's default. Each is chosen by a fixed rule, not by timing, so that a run repeats."""
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from lightning_grpo.log import log
@@ -25,11 +27,13 @@ def _holds(kernel: str, matmul: Callable[[Tensor, Tensor], Tensor], like: Tensor
     except (RuntimeError, AttributeError, TypeError) as error:
         fault = str(error).split("\n")[0]
     if fault is not None:
-        log.warning("Decoding does without %s, and is slower: %s", kernel, fault)
+        log.warning("Matmuls do without %s, and are slower: %s", kernel, fault)
     return fault is None
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
+    if plus is not None:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
@@ -40,15 +44,43 @@ def pack(weight: Tensor) -> Tensor:
 
 @cache
 def _has_onednn() -> bool:
-    def both(x: Tensor, weight: Tensor) -> Tensor:
-        return (_onednn_linear(x, weight) + _onednn_linear(x, pack(weight))) / 2
+    def every_form(x: Tensor, weight: Tensor) -> Tensor:
+        twice = _onednn_linear(x, weight, plus=_onednn_linear(x, weight.T.contiguous().T))
+        return (twice + _onednn_linear(x, pack(weight))) / 3
 
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return x86 and torch.backends.mkldnn.is_available() and _holds("oneDNN", both, torch.empty(0, dtype=torch.float32))
+    like = torch.empty(0, dtype=torch.float32)
+    return x86 and torch.backends.mkldnn.is_available() and _holds("oneDNN", every_form, like)
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and _has_onednn()
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
+    return plain and weight.numel() >= MIN_WEIGHTS and _has_onednn()
+
+
+def takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN can stand in for `linear(x, weight)` here. Torch's BLAS reaches half its speed on AMD's AVX-512."""
+    if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.dtype == torch.float32 and x.numel() >= MIN_ROWS * x.shape[-1] and suits_onednn(weight)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None) -> Tensor:
+        ctx.weight = weight  # not saved: a recomputation stops once all is saved, and so can skip its last matmul
+        return _onednn_linear(x, weight, bias, plus)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        to_x = _onednn_linear(gradient, ctx.weight.T) if ctx.needs_input_grad[0] else None
+        return to_x, None, None, gradient if ctx.needs_input_grad[3] else None
+
+
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None = None) -> Tensor:
+    """`linear(x, weight, bias) + plus` where `takes_onednn`. The weight and the bias get no gradient."""
+    return _FrozenLinear.apply(x, weight, bias, plus)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
+from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
 LOG_FLOOR = -60.0
@@ -133,6 +134,8 @@ def _spans(length: int, step: int) -> list[slice]:
 
 
 def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor) -> Tensor:
+    if takes_onednn(hidden, weight):
+        return onednn_linear(hidden, weight, None if bias is None else bias[span].to(hidden.dtype))
     out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
     if bias is None:
         return torch.mm(hidden, weight.T, out=out).detach()
@@ -140,7 +143,9 @@ def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, sp
 
 
 def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == total.dtype:
+    if takes_onednn(a, b.T):
+        total.add_(onednn_linear(a, b.T, None))
+    elif a.dtype == total.dtype:
         total.addmm_(a, b)
     else:
         total.add_(a @ b)
