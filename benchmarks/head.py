@@ -5,7 +5,7 @@ import statistics
 
 import torch
 from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
-from measure import MIB, Peak, clock, print_row
+from measure import MIB, Peak, clock, fastest_linear, print_row
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 from lightning_grpo import token_logprobs
@@ -19,14 +19,13 @@ def ours(hidden, weight, targets):
 
 @torch.no_grad()
 def bare_products(hidden, weight, targets):
-    """The fewest that any method needs, into buffers that exist: two, or three for a trainable head."""
-    to_hidden, to_weight = torch.zeros_like(hidden), torch.empty_like(weight[:8192])
-    logits = hidden.new_empty(len(hidden) * 8192)
-    for part in weight.split(8192):
-        tile = torch.mm(hidden, part.T, out=logits[: len(hidden) * len(part)].view(len(hidden), -1))
-        to_hidden.addmm_(tile, part)
-        if weight.requires_grad:
-            torch.mm(tile.T, hidden, out=to_weight[: len(part)])
+    """The fewest that any method needs, by the kernel that ours takes: two, or three for a trainable head."""
+    for part in weight.split(2048):
+        for rows in hidden.split(1024):
+            tile = fastest_linear(rows, part)
+            fastest_linear(tile, part.T)
+            if weight.requires_grad:
+                fastest_linear(tile.T, rows.T)
 
 
 def dense(hidden, weight, targets):

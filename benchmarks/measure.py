@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
+
 MIB, GIB = 2**20, 2**30
 SUPPORT = Path(__file__).parents[1] / "tests" / "support"
 QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
@@ -23,6 +25,10 @@ def clock(device: str = "cpu") -> float:
     if device != "cpu":
         torch.accelerator.synchronize()
     return time.perf_counter()
+
+
+def fastest_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return onednn_linear(x, weight, None) if takes_onednn(x, weight) else x @ weight.T
 
 
 def _status(field: str) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import trainers
 import transformers
-from measure import GIB, apart, clock, print_row
+from measure import GIB, apart, clock, fastest_linear, print_row
 from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -56,7 +56,7 @@ def product_speed(device: str, dtype: str) -> float:
     seconds = []
     for _ in range(8):
         start = clock(device)
-        a @ a
+        fastest_linear(a, a)
         seconds.append(clock(device) - start)
     return 2 * len(a) ** 3 / min(seconds)
 

@@ -7,7 +7,13 @@ from tiny_models import tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_grpo.model import lean
+from lightning_grpo.ops import matmul
 from lightning_grpo.ops.shadow import shadow
+
+UNCOUNTED = {
+    torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
+    torch.ops.mkldnn._linear_pointwise: lambda x, *_, out_shape, **__: 2 * x[-1] * out_shape.numel(),
+}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +26,29 @@ from lightning_grpo.ops.shadow import shadow
 def test_each_kind_of_adapter_has_pefts_own_gradient(family, options):
     run = fit(adapted(tiny_model(family), **options), trainer={"max_steps": 2})
     assert error_of(run, 1) < 1e-4
+
+
+@pytest.mark.skipif(not matmul.suits_onednn(torch.empty(256, 256)), reason="needs oneDNN on x86")
+@pytest.mark.parametrize(
+    ("family", "adapter", "settings"),
+    [
+        ("qwen2", {}, {}),
+        ("qwen2", {"target_modules": ["v_proj"]}, {"memory": {"gradient_checkpointing": True}}),
+        ("qwen2", {"bias": "all"}, {}),
+        ("llama", None, {}),
+    ],
+    ids=["biases", "bare layers, recomputed", "trained biases", "trained head"],
+)
+def test_layers_wide_enough_for_onednn_have_the_dense_gradient(family, adapter, settings, monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    model = tiny_model(family) if adapter is None else adapted(tiny_model(family), **adapter)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
+        run = fit(model, **settings)
+    assert counter.get_flop_counts()["Global"][torch.ops.mkldnn._linear_pointwise] > 0
+    assert error_of(run) < 1e-4
 
 
 def test_a_users_hook_inside_an_adapted_layer_still_acts():
@@ -43,8 +72,7 @@ def test_a_gated_mlp_saves_half_and_repeats_no_large_product(lora):
             wide.update([tensor.data_ptr()] if tensor.numel() == 50 * 1024 else [])
             return tensor
 
-        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
                 output = mlp(x)
             output.sum().backward()
