@@ -196,7 +196,8 @@ def squeezed():
 
 
 @pytest.mark.skipif(not psutil.LINUX or harness.DEVICE != "cpu", reason="limits the host's memory, by RLIMIT_DATA")
-def test_a_real_allocation_failure_is_survived(tmp_path):
+def test_a_real_allocation_failure_is_survived(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # or the heap keeps all it may, and Python itself runs out
     assert launch.results(squeezed, tmp_path, ranks=1)[0] < 1e-4
     assert "Out of memory in" in (tmp_path / "rank-0.log").read_text()
 

@@ -85,10 +85,9 @@ def test_bf16_log_probs_are_no_further_from_float32_than_the_models_own(family):
         options = dict(loss=Spy(), rollout=Scripted([12]), callbacks=callbacks)
         run = fit(copy.deepcopy(half), harness.rows(*range(5, 25)), **options)
         with torch.no_grad():
-            lines = harness.lines_of(run.groups[0])
+            lines = harness.lines_of(sorted(run.groups[0], key=lambda group: group.prompt.ids))  # as they are packed
             own, exact = (torch.cat([dense.scores(m, line)[0] for line in lines]) for m in (half, run.plain.float()))
         distances.append((run.module.loss.seen.cpu() - exact).norm() / (own - exact).norm())
-    print(distances)
     assert distances[1] <= distances[0] <= 1.05  # the layers round differently in other shapes: noise either way
 
 

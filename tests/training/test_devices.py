@@ -189,7 +189,8 @@ def test_the_nccl_transfer_runs_on_the_trainers_device(monkeypatch):
     monkeypatch.setattr(torch._C, "_accelerator_exchangeDevice", lambda index: current.append(index) or current[-2])
     monkeypatch.setattr(torch._C, "_accelerator_maybeExchangeDevice", current.append)
     monkeypatch.setattr(weight_sync.NCCLSync, "_load", lambda self, server: seen.append(current[-1]))
-    weight_sync.NCCLSync(context, Path()).deliver(types.SimpleNamespace(call=lambda *_: None))
+    monkeypatch.setattr(weight_sync.Server, "call", lambda *_: None)
+    weight_sync.NCCLSync(context, Path()).deliver(weight_sync.Server("http://127.0.0.1", 1, None))
     assert seen == [3] and current[-1] == 0
 
 

@@ -76,7 +76,7 @@ def test_a_kernel_that_fails_its_check_is_done_without(fault, monkeypatch, caplo
     matmul._has_wide_bmm.cache_clear()
     a, b = torch.randn(2, 3, 64).bfloat16(), torch.randn(2, 64, 5).bfloat16()
     torch.testing.assert_close(matmul.float32_bmm(a, b), (a.double() @ b.double()).float())
-    assert "does without a float32 result from bmm" in caplog.text
+    assert "do without a float32 result from bmm" in caplog.text
     matmul._has_wide_bmm.cache_clear()
 
 
