@@ -141,7 +141,7 @@ class TestFullWeights:
     def test_the_guard_fires_when_the_sync_is_disabled(self, folder, server):
         class Stale(VLLMServerRollout):
             def sync(self):
-                if self._courier.count == 0:
+                if self._sync.count == 0:
                     super().sync()
 
         with pytest.raises(EngineError, match="weights may be stale"):
