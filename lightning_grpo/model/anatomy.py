@@ -78,7 +78,8 @@ def text_configs(model: Any) -> list[Any]:
 
 def context_length(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
-    length = getattr(text, "max_position_embeddings", None)
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")  # the others are MPT's and Whisper's
+    length = next((getattr(text, name) for name in names if hasattr(text, name)), None)
     if not isinstance(length, int) or length <= 0:
         return None
     rope = getattr(text, "rope_parameters", None) or {}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.ops.packed_attention import Kernel, Rule
+from lightning_grpo.ops.shadow import shadow
 
 ROUTED = "lightning_grpo"
 OUR_SDPA = "lightning_grpo_sdpa"
@@ -95,6 +96,13 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+def without_image_blocks(config: Any) -> AbstractContextManager[None]:
+    """For a pass with no image. The larger Gemma 4s look every position up in a table that covers this pass alone."""
+    text = config.get_text_config()
+    blocks = getattr(text, "use_bidirectional_attention", None) == "vision"
+    return shadow(text, use_bidirectional_attention=None) if blocks else nullcontext()
 
 
 @contextmanager

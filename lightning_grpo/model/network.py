@@ -166,6 +166,8 @@ class Network:
             inputs |= stack.enter_context(self.image_inputs(images_of, ids))
             if handler is not None:
                 stack.enter_context(attention.handled_by(handler, self.eager_attention))
+                if images_of is None or images_of.images is None:
+                    stack.enter_context(attention.without_image_blocks(self.base.config))
             captured = stack.enter_context(self.head.capture())
             output = self.base(input_ids=ids, use_cache=cache is not None, return_dict=True, **inputs)
         router_loss = getattr(output, "aux_loss", None) if self.router_loss else None

@@ -48,6 +48,13 @@ def test_a_prompt_too_long_for_the_model_is_found_before_the_first_step():
         prompts(data)
 
 
+@pytest.mark.parametrize(("family", "name"), [("mpt", "max_seq_len"), ("whisper", "max_target_positions")])
+def test_a_context_under_another_name_holds_for_prompts_and_for_probes(family, name):
+    assert harness.error_of(harness.fit(tiny_model(family, **{name: 64}))) < 1e-4
+    with pytest.raises(DataError, match="context of 64"):
+        harness.fit(tiny_model(family, **{name: 64}), harness.rows(60))
+
+
 def test_a_validation_split_is_disjoint_and_each_pass_has_a_new_order():
     (data := PromptDataModule(harness.rows(*[3] * 20), val_size=0.25, batch_size=4)).setup()
     first, second, held = (

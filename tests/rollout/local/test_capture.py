@@ -60,6 +60,16 @@ def test_a_record_replays_with_the_eager_steps_tokens_and_log_probs(family, monk
     assert_plain(captured_and_eager(monkeypatch, lambda: tiny_model(family)), tiny_model(family))
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
+def test_the_larger_gemma_4s_whose_images_attend_both_ways(family, monkeypatch):
+    def make():
+        model = tiny_model(family)
+        model.config.get_text_config().use_bidirectional_attention = "vision"
+        return model
+
+    assert_plain(captured_and_eager(monkeypatch, make), make())
+
+
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3", "qwen3_5"])
 def test_a_vlm_after_its_prefill(family, monkeypatch):
     model, processor, placeholder = tiny_vlm(family)
