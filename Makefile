@@ -6,7 +6,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # Without bytecode every process compiles transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm test lint test-peers test-vllm test-oldest test-install test-device gpu gpu-small
+.PHONY: demo demo-vllm test test-slow lint test-peers test-vllm test-oldest test-install test-device gpu gpu-small
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,7 +36,10 @@ demo-vllm: .venv-vllm/ready
 		--model.rollout=VLLMRollout --model.rollout.engine_kwargs='{enforce_eager: true, kv_cache_memory_bytes: 536870912}'
 
 test: .venv/ready
-	$(IN_PARALLEL)
+	$(IN_PARALLEL) -m 'not slow'
+
+test-slow: .venv/ready
+	$(IN_PARALLEL) -m slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .

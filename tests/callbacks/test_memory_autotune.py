@@ -195,6 +195,7 @@ def squeezed():
     return error_of(fit(model, harness.rows(*[100] * 6), [MemoryAutotune(), Squeeze()], **LONG))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX or harness.DEVICE != "cpu", reason="limits the host's memory, by RLIMIT_DATA")
 def test_a_real_allocation_failure_is_survived(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # or the heap keeps all it may, and Python itself runs out

@@ -129,6 +129,7 @@ for source in (*sources, "huge.jsonl", [{"prompt": long}], [{"prompt": "w20", "i
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit on data is Linux's")
 def test_what_is_too_large_is_refused_in_little_memory(monkeypatch):
     Image.new("RGB", (1, 1_000_000)).save("thin.png")

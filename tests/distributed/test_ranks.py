@@ -94,6 +94,7 @@ def gradients(strategy, nodes, folder):
     return errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "nodes"), [("ddp", 1), ("fsdp", 1), ("ddp", 2), ("fsdp", 2)])
 def test_two_ranks_give_the_gradient_of_one_process(strategy, nodes, tiny_folder, tmp_path):
     for errors in launch.results(gradients, tmp_path, strategy, nodes, tiny_folder, nodes=nodes):
@@ -113,6 +114,7 @@ def quantised_and_half(strategy, folder):
     return norms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_qlora_half_precision_and_clipping(strategy, tiny_folder, tmp_path):
     for norms in launch.results(quantised_and_half, tmp_path, strategy, tiny_folder):
@@ -143,6 +145,7 @@ def data_and_reductions():
     return seen, samples, reductions.count(0), float(run.trainer.callback_metrics["val/reward"])
 
 
+@pytest.mark.slow
 def test_ddp_shards_a_stream_reduces_once_a_step_and_validates_each_row_once(tmp_path):
     first, second = launch.results(data_and_reductions, tmp_path)
     assert sorted(first[0] + second[0]) == list(range(7))
@@ -180,6 +183,7 @@ def resumable(strategy, folder, kill_at=None, resume=False, ranks=2):
     return harness.weights_of(run.module.model), prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["single", *STRATEGIES])
 def test_a_run_killed_with_sigkill_resumes_bit_for_bit(strategy, tiny_folder, tmp_path):
     ranks = 1 if strategy == "single" else 2
@@ -211,6 +215,7 @@ def full_and_sharded(folder):
     return harness.weights_of(run.module.model), all(2 * own == whole for own, whole in sizes)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_and_its_checkpoint_export_whole(tmp_path):
     folder = harness.save_tiny(tmp_path / "base", tie_word_embeddings=True)
     weights, halved = launch.results(full_and_sharded, tmp_path, folder)[0]
@@ -243,6 +248,7 @@ def failing(strategy, fault):
     return error_over_ranks(run, int(fault == "nan")), run.logged[-1]["train/non_finite_steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "fault", "skipped"), [("ddp", "memory", 0), ("ddp", "nan", 1), ("fsdp", "nan", 1)]
 )
@@ -251,6 +257,7 @@ def test_faults_on_one_rank_that_the_run_survives(strategy, fault, skipped, tmp_
         assert error < 1e-4 and count == skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "fault", "cause"), [("ddp", "reward", "a bad cell"), ("fsdp", "memory", "Out of memory in update")]
 )
@@ -270,5 +277,6 @@ def unsupported():
             fit("never/loaded", trainer={"strategy": strategy, "devices": 2})
 
 
+@pytest.mark.slow
 def test_strategies_that_cannot_work_are_refused_with_the_one_to_use(tmp_path):
     assert launch.start(unsupported, tmp_path)[0] == [0, 0]

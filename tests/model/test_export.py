@@ -29,6 +29,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_exports_open_without_this_package_and_leave_the_model_alone(tmp_path):
     base = harness.save_tiny(tmp_path / "base", tie_word_embeddings=True)
     variants = {

@@ -73,6 +73,7 @@ def test_autocast_gives_float32_sums_and_a_close_gradient():
     assert_close(*(torch.autograd.grad(x.sum(), (hidden, weight)) for x in (ours, expected)), atol=0.05, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_compiled_tile_agrees_and_other_lengths_do_not_recompile():
     def run(tokens):
         hidden, weight, targets = inputs(tokens, 80)

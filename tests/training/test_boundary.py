@@ -193,6 +193,7 @@ def on_a_rank(strategy, how, ckpt_path=None):
     return harness.weights_of(module.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "how", "error"), [("ddp", "exception", "RewardError"), ("fsdp", "SIGTERM", "SIGTERMException")]
 )
@@ -203,6 +204,7 @@ def test_a_stop_on_one_of_two_ranks_saves_and_resumes_exactly(tmp_path, strategy
     assert all(torch.equal(value, resumed[name]) for name, value in whole.items())
 
 
+@pytest.mark.slow
 def test_the_command_saves_on_sigterm_and_its_code_is_not_zero(tiny_folder):
     Path("mine.py").write_text(
         "import os, signal, time\n"

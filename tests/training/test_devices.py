@@ -90,6 +90,7 @@ def test_attention_that_is_wrong_only_in_half_precision_is_not_used(
     assert error_of(run) < 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["_COMPILED_FOLD", "_COMPILED_GRADIENT"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_compiled_tile_that_is_wrong_is_not_used(name, precision, monkeypatch, caplog):
@@ -113,6 +114,7 @@ def precision_after(setting):
     return seen, torch.backends.cuda.matmul.fp32_precision, overall
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "overall"),
     [
@@ -203,6 +205,7 @@ def disagreeing(strategy):
     return module.policy.chosen["layout"], module.rollout.describe()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_ranks_agree_on_their_paths(strategy, tmp_path):
     first, second = launch.results(disagreeing, tmp_path, strategy)
@@ -240,6 +243,7 @@ def gathers(folder):
     return roomy, narrow, counted()
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_once_a_rollout_where_that_fits_and_in_the_compute_dtype(tiny_folder, tmp_path):
     for (roomy, samples), (narrow, _), (tight, same) in launch.results(gathers, tmp_path, tiny_folder):
         assert roomy == [torch.float32] * 5  # the root and four layers
@@ -265,11 +269,13 @@ def patient(strategy):
     ).trainer.global_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_rank_may_take_longer_than_the_devices_collectives_would_wait(strategy, tmp_path):
     assert launch.results(patient, tmp_path, strategy) == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_plain_run_imports_only_what_it_needs(tiny_folder):
     script = f"""
 import sys
