@@ -29,13 +29,14 @@ from lightning_grpo.model.loading import ModelSource, load_processor, lora_confi
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.records import Group
+from lightning_grpo.records import Group, Serial
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Memory, Paths, Sizes
 from lightning_grpo.training import assembly
 from lightning_grpo.training.boundary import StepBoundary
 from lightning_grpo.training.contracts import Arguments
+from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
 from lightning_grpo.training.progress import RolloutProgress
 from lightning_grpo.training.schedule import Schedule, adamw
 from lightning_grpo.training.sizing import Sizing
@@ -80,6 +81,7 @@ class GRPOModule(L.LightningModule):
         reward_timeout: Seconds after which an async reward counts as None.
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
         pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
+        max_staleness: Draw each rollout this many steps ahead, so that rewards and generation overlap with the update.
     """
 
     def __init__(
@@ -111,11 +113,12 @@ class GRPOModule(L.LightningModule):
         reward_timeout: float | None = 300.0,
         seed: int | None = None,
         pass_at_k_reward: str | None = None,
+        max_staleness: int = 0,
     ) -> None:
         super().__init__()
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
         require_counts(steps_per_generation=steps_per_generation)
-        require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds)
+        require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds, max_staleness=max_staleness)
         named = isinstance(model, str | PathLike)
         require(named or not model_kwargs, "model_kwargs go to from_pretrained, but this model is loaded. Drop them.")
         require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
@@ -135,7 +138,7 @@ class GRPOModule(L.LightningModule):
         self.make_optimizer = optimizer or partial(adamw, lr=1e-6 if learning_rate is None else learning_rate)
         self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
         self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
-        self.dynamic_sampling_rounds = dynamic_sampling_rounds
+        self.dynamic_sampling_rounds, self.max_staleness = dynamic_sampling_rounds, max_staleness
         self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
         self.instance_id = uuid.uuid4()  # a data module goes on where it stopped if this is the same
 
@@ -145,8 +148,14 @@ class GRPOModule(L.LightningModule):
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
+        self._step: Step | None = None
+        self._in_flight: dict[Serial, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
         self._schedule: Schedule | None = None
         self._resumed: tuple[dict[str, Any] | None, list[dict[str, Any]]] | None = None  # for `Schedule.resume`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the parts of one call of the Trainer, which `setup` makes again."""
+        return super().__getstate__() | dict.fromkeys(("_step", "_boundary", "_progress"))
 
     @property
     def val_sampling(self) -> Sampling:
@@ -189,6 +198,7 @@ class GRPOModule(L.LightningModule):
         Arguments.of(self).check(training=stage == "fit")
         preview = assembly.preview(trainer)
         require(bool(preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
+        require(bool(preview) or not self.max_staleness or stage != "fit", NEEDS_DATA_MODULE)
         for role, rows in preview.items():
             for row in rows:
                 self.scorer.check_columns(row, with_metrics=role == "val")
@@ -196,7 +206,7 @@ class GRPOModule(L.LightningModule):
             self.rollout.check_model(partial(meta_model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self._seed = self.ranks.seed(self.seed)
-        self._step: Step | None = None
+        self._step, self._in_flight = None, {}
         self._boundary, self._resumed = StepBoundary(trainer), None
         self._progress = RolloutProgress(trainer)
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
@@ -219,7 +229,11 @@ class GRPOModule(L.LightningModule):
         self._schedule.check_fits(self._resumed and self._resumed[0])
         return self._schedule.for_lightning()
 
-    def resume_schedule(self) -> None:
+    def resume(self) -> None:
+        """Hands on what a checkpoint held for the parts that are built after it loads."""
+        if (lookahead := self.prepare().lookahead) is not None:
+            lookahead.load_state_dict(self._in_flight)
+        self._in_flight = {}
         if self._resumed is not None and self._schedule is not None:
             self._schedule.resume(*self._resumed, self.global_step)
         self._resumed = None
@@ -238,10 +252,11 @@ class GRPOModule(L.LightningModule):
 
     def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
         self._progress.restart()
+        self.groups = []
         self.prepare().follow(self)
         with self._boundary.signals.interruptible():
             rows = assembly.rows_of(batch, self.trainer, batch_idx)
-            self.groups = self.prepare().collect(rows, batch, self._seed, self.global_step)
+            self.groups = self.prepare().collect(rows, batch, self._seed)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
@@ -294,8 +309,15 @@ class GRPOModule(L.LightningModule):
     def teardown(self, stage: str) -> None:
         self.release()
 
+    def settle(self) -> None:
+        """Waits for the rollouts in flight that a checkpoint would hold."""
+        if self._step and self._step.lookahead:
+            self._step.lookahead.settle()
+
     def release(self) -> None:
         """Frees what the run holds outside the model, also after an exception, when Lightning calls no teardown."""
+        if self._step is not None:
+            self._step.collector.stages.close(self.rollout.cancel)
         self.rollout.teardown()
         self.scorer.loop.pause()
 
@@ -324,6 +346,9 @@ class GRPOModule(L.LightningModule):
             "tokenizer": checkpoints.tokenizer_changes(self.processor),
             "schedule": self._schedule and self._schedule.settings,
         }
+        lookahead = self._step.lookahead if self._step and "optimizer_states" in checkpoint else None
+        if lookahead and (in_flight := self._in_flight or lookahead.state_dict()):
+            checkpoint[checkpoints.KEY] |= {"format": checkpoints.FORMAT_IN_FLIGHT, "in_flight": in_flight}
 
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         self.loaded_policy()
@@ -334,6 +359,7 @@ class GRPOModule(L.LightningModule):
         saved = checkpoints.header(checkpoint)
         self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
         if self._trainer and self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
+            self._in_flight = saved.get("in_flight", {})
             if type(self).configure_optimizers is GRPOModule.configure_optimizers:  # a subclass's are Lightning's job
                 self._resumed, checkpoint["lr_schedulers"] = (saved.get("schedule"), checkpoint["lr_schedulers"]), []
             if isinstance(data := self.trainer.datamodule, PromptDataModule):  # type: ignore[attr-defined]

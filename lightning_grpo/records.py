@@ -108,6 +108,7 @@ class Group:
     rewards: list[float] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)  # columns from a reward's `log_extra`
+    policy_version: int = 0  # the steps that the weights had taken when they drew it
 
 
 @dataclass(frozen=True, slots=True)

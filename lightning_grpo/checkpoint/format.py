@@ -18,6 +18,7 @@ from lightning_grpo.policy.policy import Policy
 
 KEY = "lightning_grpo"
 FORMAT = 1
+FORMAT_IN_FLIGHT = 2  # it adds rollouts in flight, whose prompts a reader of format 1 would skip
 PREFIX = "policy.model."
 
 # Adapter settings that change what the same weights compute.
@@ -32,7 +33,7 @@ def plain(value: Any) -> Any:
             return sorted(item)
         return item.to_dict() if hasattr(item, "to_dict") else str(item).removeprefix("torch.")
 
-    return json.loads(json.dumps(value, default=simpler))
+    return json.loads(json.dumps(value, default=simpler, skipkeys=True))
 
 
 def fingerprint(model: Any, kept: list[str]) -> dict[str, list[float]]:
@@ -66,7 +67,8 @@ def identity(policy: Policy, resized: bool) -> dict[str, Any]:
 def header(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     require(KEY in checkpoint, "This checkpoint is not lightning_grpo's. To start from a model, pass it as model=.")
     found = checkpoint[KEY]["format"]
-    require(found <= FORMAT, f"This checkpoint has format {found}, and this release reads up to {FORMAT}. Upgrade.")
+    newer = f"This checkpoint has format {found}, and this release reads up to {FORMAT_IN_FLIGHT}. Upgrade."
+    require(found <= FORMAT_IN_FLIGHT, newer)
     return checkpoint[KEY]
 
 

@@ -1,10 +1,10 @@
-"""The order of the rows, and one position in it that all ranks share. That position is all that a resume needs."""
+"""The order of the rows, and one position in it that all ranks share."""
 
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, KeysView, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,38 +15,70 @@ from lightning_grpo.data.rows import Record, RowMaker
 from lightning_grpo.data.sources import Stream, Table
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import DataError
-from lightning_grpo.records import Row
+from lightning_grpo.records import Row, Serial
 
 _SHUFFLE_BUFFER = 1000
 
+Entries = dict[Serial, Callable[[], Row]]  # of all ranks; each makes only its own rows
+
 
 class Feed(ABC):
+    """The position is that of the next row to be read. `held` are rows before it, read ahead and not yet drawn."""
+
     def __init__(self, maker: RowMaker, shuffle: bool) -> None:
         self.maker, self.shuffle = maker, shuffle
         self.seed = self.epoch = self.offset = 0
+        self.held: Entries = {}
 
-    def seek(self, seed: int, epoch: int, offset: int) -> None:
-        self.seed, self.epoch, self.offset = seed, epoch, offset
+    def seek(self, seed: int, epoch: int, offset: int, held: Sequence[Serial] = ()) -> None:
+        self.seed, self.held, wanted = seed, {}, set(held)
+        self._go_to(*(held[0] if held else (epoch, offset)))
+        while (self.epoch, self.offset) < (epoch, offset):
+            self.held |= {serial: make for serial, make in self.read(1).items() if serial in wanted}
+
+    def _go_to(self, epoch: int, offset: int) -> None:
+        self.epoch, self.offset = epoch, offset
 
     @abstractmethod
-    def remaining(self, limit: int) -> int:
-        """Rows left in this pass, counted no further than `limit`."""
+    def _unread(self, limit: int) -> int:
+        """Rows past the position in its pass, counted no further than `limit`."""
 
     @abstractmethod
-    def _take(self, count: int, ranks: Ranks) -> list[Row]: ...
+    def _take(self, count: int) -> Entries: ...
 
     @abstractmethod
     def preview(self) -> list[Row]:
         """Some rows, the longest among them where that is known. It moves nothing."""
 
-    def draw(self, count: int, ranks: Ranks) -> list[Row]:
-        """This rank's share of the next `count` rows. A draw stops at the end of a pass, so it repeats no row."""
-        count = self.remaining(count)
-        rows = self._take(count, ranks)
-        self.offset += count
-        if not self.remaining(1):
-            self.seek(self.seed, self.epoch + 1, 0)
-        return rows
+    @property
+    def next_serial(self) -> Serial:
+        """Of the next row to be drawn."""
+        return next(iter(self.held), (self.epoch, self.offset))
+
+    def remaining(self, limit: int, start: int = 0, epoch: int | None = None) -> int:
+        """Rows left to draw in a pass, by default this one, after `start` held ones and no further than `limit`."""
+        epoch = self.next_serial[0] if epoch is None else epoch
+        held = sum(serial[0] == epoch for serial in islice(self.held, start, None))
+        return min(limit, held + (self._unread(limit) if epoch == self.epoch else 0))
+
+    def read(self, count: int) -> Entries:
+        """The next rows past those that are held. It stops at the end of a pass, so it repeats no row."""
+        entries = self._take(self._unread(count))
+        self.offset += len(entries)
+        if not self._unread(1):
+            self._go_to(self.epoch + 1, 0)
+        return entries
+
+    def peek(self, count: int, start: int) -> Entries:
+        """The batch that a draw will give once `start` rows are gone. Its rows are held from now on."""
+        found = list(islice(self.held, start, start + count))
+        epoch = found[0][0] if found else self.epoch
+        if len(found) < count and epoch == self.epoch:
+            self.held |= self.read(count - len(found))
+        return {serial: make for serial, make in islice(self.held.items(), start, start + count) if serial[0] == epoch}
+
+    def draw(self, count: int) -> Entries:
+        return {serial: self.held.pop(serial) for serial in self.peek(count, 0)}
 
 
 class TableFeed(Feed):
@@ -56,24 +88,24 @@ class TableFeed(Feed):
         self.indices: Any = range(table.count) if indices is None else indices
         self._order: Any = None
 
-    def seek(self, seed: int, epoch: int, offset: int) -> None:
-        super().seek(seed, epoch, offset)
+    def _go_to(self, epoch: int, offset: int) -> None:
+        super()._go_to(epoch, offset)
         self._order = None
 
-    def remaining(self, limit: int) -> int:
+    def _unread(self, limit: int) -> int:
         return min(limit, len(self.indices) - self.offset)
 
     def _row(self, index: int, serial: tuple[int, int] = (0, 0)) -> Row:
         table = self.table
         return self.maker(table.record(index), table.where(index), table.folder(index), table.columns, serial)
 
-    def _take(self, count: int, ranks: Ranks) -> list[Row]:
+    def _take(self, count: int) -> Entries:
         if self._order is None:
             # RandomState, unlike Generator, promises the same stream in every release of NumPy.
             shuffled = np.random.RandomState([self.seed % 2**32, self.epoch]).permutation
             self._order = shuffled(len(self.indices)) if self.shuffle else range(len(self.indices))
-        places = range(self.offset + ranks.rank, self.offset + count, ranks.size)
-        return [self._row(int(self.indices[self._order[place]]), (self.epoch, place)) for place in places]
+        serials = [(self.epoch, place) for place in range(self.offset, self.offset + count)]
+        return {serial: partial(self._row, int(self.indices[self._order[serial[1]]]), serial) for serial in serials}
 
     def preview(self) -> list[Row]:
         return [self._row(index) for _, index in self.table.longest]
@@ -88,11 +120,11 @@ class StreamFeed(Feed):
         self._records: Iterator[Record] | None = None
         self._ahead: deque[Record] = deque()
 
-    def seek(self, seed: int, epoch: int, offset: int) -> None:
-        super().seek(seed, epoch, offset)
+    def _go_to(self, epoch: int, offset: int) -> None:
+        super()._go_to(epoch, offset)
         self._records, self._ahead = None, deque()
 
-    def remaining(self, limit: int) -> int:
+    def _unread(self, limit: int) -> int:
         if self._records is None:
             dataset = self.stream.dataset
             if self.shuffle:
@@ -101,16 +133,16 @@ class StreamFeed(Feed):
         self._ahead.extend(islice(self._records, max(0, limit - len(self._ahead))))
         return min(limit, len(self._ahead))
 
-    def _row(self, record: Record, place: int) -> Row:
-        where = f"{self.stream.name}, row {place} of the stream"
-        return self.maker(self.maker.from_arrow(record), where, Path(), serial=(self.epoch, place))
+    def _row(self, record: Record, serial: Serial) -> Row:
+        where = f"{self.stream.name}, row {serial[1]} of the stream"
+        return self.maker(self.maker.from_arrow(record), where, Path(), serial=serial)
 
-    def _take(self, count: int, ranks: Ranks) -> list[Row]:
-        records = list(enumerate((self._ahead.popleft() for _ in range(count)), self.offset))
-        return [self._row(record, place) for place, record in records[ranks.rank :: ranks.size]]
+    def _take(self, count: int) -> Entries:
+        serials = [(self.epoch, place) for place in range(self.offset, self.offset + count)]
+        return {serial: partial(self._row, self._ahead.popleft(), serial) for serial in serials}
 
     def preview(self) -> list[Row]:
-        rows = [self._row(record, place) for place, record in enumerate(islice(self.stream.dataset, 16))]
+        rows = [self._row(record, (0, place)) for place, record in enumerate(islice(self.stream.dataset, 16))]
         if not rows:
             raise DataError(f"{self.stream.name} has no rows. It needs at least one prompt.")
         return rows
@@ -119,16 +151,40 @@ class StreamFeed(Feed):
 class PromptBatch:
     """One step's prompts. They are drawn when first read, so a batch that Lightning fetches ahead moves nothing."""
 
-    def __init__(self, feed: Feed, count: int, ranks: Ranks) -> None:
-        self.feed, self.count, self.ranks = feed, count, ranks
+    def __init__(self, feed: Feed, count: int, ranks: Ranks, entries: Entries | None = None) -> None:
+        self.feed, self.count, self.ranks, self.entries = feed, count, ranks, entries
+
+    def _drawn(self) -> Entries:
+        if self.entries is None:
+            self.entries = self.feed.draw(self.count)
+        return self.entries
+
+    def _share(self, entries: Entries) -> list[Row]:
+        return [make() for make in islice(entries.values(), self.ranks.rank, None, self.ranks.size)]
+
+    @property
+    def serials(self) -> KeysView[Serial]:
+        """Of all ranks' rows."""
+        return self._drawn().keys()
 
     @cached_property
     def rows(self) -> list[Row]:
-        return self.more(self.count)
+        return self._share(self._drawn())
 
     def more(self, count: int) -> list[Row]:
         """This rank's share of `count` fresh rows. All ranks must call it with the same count."""
-        return self.feed.draw(count, self.ranks)
+        return self._share(self.feed.read(count))
+
+    def following(self) -> Iterator[tuple["PromptBatch", bool]]:
+        """The batches that will be drawn after this one, each with whether it ends a pass."""
+        start, feed = 0, self.feed
+        self._drawn()
+        while entries := feed.peek(self.count, start):
+            start += len(entries)
+            yield (
+                PromptBatch(feed, self.count, self.ranks, entries),
+                not feed.remaining(1, start, next(iter(entries))[0]),
+            )
 
 
 class Loader:
@@ -143,9 +199,9 @@ class Loader:
         return self._batches()
 
     def _batches(self) -> Iterator[PromptBatch]:
-        epoch, batch = self.feed.epoch, None
-        while self.feed.epoch == epoch:
-            promised = self.count if batch is not None and "rows" not in vars(batch) else 0
+        epoch, batch = self.feed.next_serial[0], None
+        while self.feed.next_serial[0] == epoch:
+            promised = self.count if batch is not None and batch.entries is None else 0
             if self.feed.remaining(promised + 1) <= promised:
                 return
             yield (batch := PromptBatch(self.feed, self.count, self.ranks))

@@ -156,13 +156,15 @@ class PromptDataModule(L.LightningDataModule):
             return {}
         rows = len(feed.indices) if isinstance(feed, TableFeed) else None
         step = self.batch_size * self._ranks.size
-        return {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": rows, "rows_a_step": step}
+        state = {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": rows, "rows_a_step": step}
+        return state | ({"held": list(feed.held)} if feed.held else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict or "train" not in self.feeds:
             return
         if state_dict["rows"] == (rows := self.state_dict()["rows"]):
-            self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"], state_dict["offset"])
+            position = state_dict["seed"], state_dict["epoch"], state_dict["offset"]
+            self.feeds["train"].seek(*position, state_dict.get("held", ()))
         else:
             warnings.warn(f"The data had {state_dict['rows']} rows, now {rows}, so a new pass begins.", stacklevel=1)
             self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"] + 1, 0)
@@ -174,7 +176,8 @@ class PromptDataModule(L.LightningDataModule):
             return
         if saved["rows_a_step"] != now["rows_a_step"]:
             progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-            left = now["rows"] - saved["offset"] if saved["offset"] else 0
+            offset = saved["held"][0][1] if "held" in saved else saved["offset"]
+            left = now["rows"] - offset if offset else 0
             done = math.ceil(now["rows"] / now["rows_a_step"]) - math.ceil(left / now["rows_a_step"])
             shift = done - progress["processed"] if progress["processed"] else 0
             progress.update({name: count + shift for name, count in progress.items()})

@@ -61,7 +61,8 @@ def attach_advantages(groups: list[Group], loss: GRPOLoss, weights: Mapping[str,
         group.advantages = np.nan_to_num(values / scale).tolist()
 
 
-def trajectories_of(group: Group, loss: GRPOLoss, policy_version: int) -> Iterator[Trajectory]:
+def trajectories_of(group: Group, loss: GRPOLoss) -> Iterator[Trajectory]:
     for c, advantage in zip(group.completions, group.advantages, strict=True):
         mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
-        yield Trajectory(group.prompt.row.serial, c.ids, mask, c.logprobs, [advantage] * len(c.ids), policy_version)
+        advantages = [advantage] * len(c.ids)
+        yield Trajectory(group.prompt.row.serial, c.ids, mask, c.logprobs, advantages, group.policy_version)

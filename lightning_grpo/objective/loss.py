@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.errors import require, require_choice, require_counts
-from lightning_grpo.objective.surrogates import OBJECTIVES
+from lightning_grpo.objective.surrogates import OBJECTIVES, moved_too_far
 from lightning_grpo.objective.tokens import Tokens, Totals, bounded_exp
 
 
@@ -16,11 +16,11 @@ class GRPOLoss:
     """Settings have TRL's names. For a new objective, subclass this and override `token_loss`.
 
     Args:
-        loss_type: grpo, bnpo, dapo, dr_grpo, cispo, sapo, luspo or vespo.
+        loss_type: grpo, bnpo, dapo, dr_grpo, cispo, sapo, luspo, vespo or dppo.
         beta: Weight of the KL to the reference. At 0 no reference is kept.
         use_bias_correction_kl: Multiply the KL by the importance ratio, which makes its gradient unbiased.
-        epsilon: The ratio is clipped below 1 - epsilon.
-        epsilon_high: And above 1 + epsilon_high; by default epsilon. For cispo, the cap itself.
+        epsilon: The ratio is clipped below 1 - epsilon. For dppo, how far a probability may fall.
+        epsilon_high: And above 1 + epsilon_high; by default epsilon. For cispo, the cap; for dppo, how far it may rise.
         delta: A cap on the ratio that also holds for negative advantages.
         importance_sampling_level: One ratio for each "token", or its geometric mean over the "sequence".
         scale_rewards: Divide advantages by the standard deviation of the "group", of the "batch", or by "none".
@@ -118,6 +118,8 @@ class GRPOLoss:
             require(0 <= settings[name] <= 1, f"{name}={settings[name]} must lie between 0 and 1.")
         require_counts(ref_model_sync_steps=self.ref_model_sync_steps)
         require(self.beta > 0 or not self.sync_ref_model, "sync_ref_model needs a reference. Set beta above 0.")
+        by_token = "dppo compares each token with the sampler. Set importance_sampling_level to token."
+        require(self.loss_type != "dppo" or self.importance_sampling_level == "token", by_token)
         if self.loss_type == "cispo" and self.upper_epsilon < 1:
             warnings.warn("cispo caps the weight at epsilon_high itself, and 5.0 is usual. Set it.", stacklevel=3)
 
@@ -145,14 +147,14 @@ class GRPOLoss:
         return OBJECTIVES[self.loss_type][1](tokens, totals)
 
     def _raw_sampler_weights(self, tokens: Tokens) -> Tensor | None:
-        if tokens.sampler_logprobs is None or not self.vllm_importance_sampling_correction:
+        if tokens.sampler_logprobs is None or not self.vllm_importance_sampling_correction or self.loss_type == "dppo":
             return None
         log_ratio = tokens.old_logprobs - tokens.sampler_logprobs
         by_token = self.vllm_importance_sampling_mode.startswith("token")
         return bounded_exp(log_ratio if by_token else tokens.sequence_sum(log_ratio))
 
     def sampler_weights(self, tokens: Tokens) -> Tensor | None:
-        """[tokens]: the correction for an engine whose probabilities differ from the trainer's."""
+        """[tokens]: the correction for a sampler whose probabilities differ from the trainer's. dppo has its own."""
         if (raw := self._raw_sampler_weights(tokens)) is None:
             return None
         cut = raw.clamp(self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max)
@@ -194,6 +196,8 @@ class GRPOLoss:
         ratio, gaining = self.ratio(tokens), tokens.advantages > 0
         if self.loss_type == "cispo":
             yield "clip_ratio", gaining & (ratio > self.upper_epsilon)
+        elif self.loss_type == "dppo":
+            yield "clip_ratio", moved_too_far(self, tokens)
         else:
             too_low = (ratio < 1 - self.epsilon) & (tokens.advantages < 0)
             yield "clip_ratio", torch.where(gaining, ratio > 1 + self.upper_epsilon, too_low)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_grpo.objective.tokens import MAX_LOG_RATIO, Tokens, Totals
+from lightning_grpo.objective.tokens import MAX_LOG_RATIO, Tokens, Totals, bounded_exp
 
 Loss = Any  # a `GRPOLoss`, which imports this file
 
@@ -43,6 +43,25 @@ def vespo(loss: Loss, tokens: Tokens) -> Tensor:
     return -(shape * log_weight + rate * (1 - log_weight.exp())).exp() * kept * tokens.advantages * tokens.logprobs
 
 
+def _drawn_by(loss: Loss, tokens: Tokens) -> Tensor:
+    known = loss.vllm_importance_sampling_correction and tokens.sampler_logprobs is not None
+    return tokens.sampler_logprobs if known else tokens.old_logprobs  # type: ignore[return-value]
+
+
+def moved_too_far(loss: Loss, tokens: Tokens) -> Tensor:
+    """[tokens]: whether the probability is past its limit from the sampler's, on the side that the advantage pushes."""
+    moved = tokens.logprobs.detach().exp() - _drawn_by(loss, tokens).exp()
+    return (tokens.advantages > 0) & (moved > loss.upper_epsilon) | (tokens.advantages < 0) & (moved < -loss.epsilon)
+
+
+def dppo(loss: Loss, tokens: Tokens) -> Tensor:
+    """The binary total-variation form of arXiv:2602.04879. Its one ratio spans both the lag and the update."""
+    ratio = bounded_exp(tokens.logprobs - _drawn_by(loss, tokens))
+    if loss.delta is not None:
+        ratio = ratio.clamp(max=loss.delta)
+    return -ratio * tokens.advantages * ~moved_too_far(loss, tokens)
+
+
 Surrogate = Callable[[Loss, Tokens], Tensor]
 Denominator = Callable[[Tokens, Totals], Tensor | int]
 
@@ -64,4 +83,5 @@ OBJECTIVES: dict[str, tuple[Surrogate, Denominator]] = {
     "cispo": (cispo, _all_tokens),
     "sapo": (sapo, _each_sequence),
     "vespo": (vespo, _all_tokens),
+    "dppo": (dppo, _all_tokens),
 }

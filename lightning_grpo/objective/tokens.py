@@ -17,13 +17,13 @@ class Tokens:
     """The tokens with loss of some whole completions, end to end. Padding and masked tokens are never among them."""
 
     logprobs: Tensor  # [tokens], the policy's, with gradient
-    old_logprobs: Tensor  # [tokens], the policy's when it sampled
+    old_logprobs: Tensor  # [tokens], the policy's as this step began
     advantages: Tensor  # [tokens]
     entropy: Tensor  # [tokens], with gradient
     sequence: Tensor  # [tokens], which completion each belongs to
     lengths: Tensor  # [completions], how many tokens each has here
     ref_logprobs: Tensor | None = None  # [tokens], when beta > 0
-    sampler_logprobs: Tensor | None = None  # [tokens], when an engine with its own weights sampled
+    sampler_logprobs: Tensor | None = None  # [tokens], when older weights or an engine's own sampled
     selected: Tensor | None = None  # [tokens], bool, when only the highest-entropy tokens are trained
 
     @property

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -37,10 +37,11 @@ class EventLoop:
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def result(self, future: Future[T], longest_block: float | None) -> T:
+    def result(self, future: Future[T], longest_block: float | None, check: Callable[[], None]) -> T:
         """Waits for it. A task that holds the loop cannot be cancelled, so it is an error, under the task's name."""
         running, since = None, 0.0
         while not wait([future], _POLL).done:
+            check()
             if not self._thread.is_alive():
                 raise KeyboardInterrupt  # nothing else gets out of a task
             if (task := asyncio.current_task(self._loop)) is not running:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_counts
-from lightning_grpo.objective.advantages import weighted_sum
 from lightning_grpo.records import Completion, Group, Row, own_copy
 from lightning_grpo.rewards.function import PLURALS, RewardFunction
 from lightning_grpo.rewards.loop import EventLoop
@@ -100,16 +99,24 @@ class Scorer:
         return self.functions if with_metrics else self.functions[: len(self.weights)]
 
     def score(
-        self, groups: list[Group], state: TrainerState, log_metric: Callable[[str, float], None], with_metrics: bool
+        self,
+        groups: list[Group],
+        state: TrainerState,
+        log_metric: Callable[[str, float], None],
+        with_metrics: bool,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """Fills in each group's `scores` and `rewards`."""
+        """Fills in each group's `scores`. `check` is called now and then, and may raise to end the work."""
         shared = {"trainer_state": state, "log_metric": log_metric}
         calls = [call for reward in self._active(with_metrics) for call in self._calls(reward, groups, shared)]
         waiting = [call for call in calls if call.reward.is_async]
         pending = self.loop.submit(self._gather(waiting)) if waiting else None
         try:
-            results = [(call, call.reward.values(call.run(), call.rows)) for call in calls if not call.reward.is_async]
-            results += zip(waiting, self.loop.result(pending, self.timeout) if pending else (), strict=True)
+            results = []
+            for call in (call for call in calls if not call.reward.is_async):
+                check()
+                results.append((call, call.reward.values(call.run(), call.rows)))
+            results += zip(waiting, self.loop.result(pending, self.timeout, check) if pending else (), strict=True)
         finally:
             if pending is not None:
                 pending.cancel()
@@ -118,8 +125,6 @@ class Scorer:
         for call, values in results:
             for (group, index), value in zip(call.entries, values, strict=True):
                 group.scores[call.reward.name][index] = value
-        for group in groups:
-            group.rewards = weighted_sum(group.scores, self.weights).tolist()
 
     def _calls(self, reward: RewardFunction, groups: list[Group], shared: dict[str, Any]) -> Iterator[_Call]:
         entries: list[Entry] = []

@@ -26,6 +26,7 @@ class RolloutContext:
     model_kwargs: dict[str, Any]
     max_length: int  # of the longest prompt known, with its completion
     progress: Callable[[int], None]  # takes the number of tokens generated since its last call
+    overlapped: bool = False  # `generate` runs in a thread of its own, while the trainer's weights move
 
     @property
     def tokenizer(self) -> Any:
@@ -37,6 +38,8 @@ class Rollout(ABC):
 
     # True for an engine with its own copy of the weights: its log-probs are then compared with the trainer's.
     separate_weights = False
+    # True if `generate` may run in a thread while the trainer updates. It must then touch nothing of the policy.
+    concurrent = False
     max_gap: float | None = None  # between the two, on average; by default from the first that is seen
     context: RolloutContext
     _first_mismatch: float | None = None
@@ -57,6 +60,9 @@ class Rollout(ABC):
     @abstractmethod
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, a completion for each seed. The text is filled in afterwards."""
+
+    def cancel(self) -> None:  # noqa: B027
+        """Called from another thread, again and again, when the run ends while a concurrent `generate` goes on."""
 
     def rest(self) -> bool:
         """Frees memory for the update. Returns whether that dropped the weights, so that a sync must follow."""

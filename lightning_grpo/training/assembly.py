@@ -1,5 +1,6 @@
 """Puts the parts of a run together, in the order in which Lightning allows it."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,11 @@ from lightning_grpo.settings import Paths, Sizes
 from lightning_grpo.training.boundary import checkpointers
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.contracts import Arguments, GRPOCallback
+from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.progress import RolloutProgress
 from lightning_grpo.training.recovery import Recovery
+from lightning_grpo.training.stages import Stage, Stages
 from lightning_grpo.training.step import Step
 from lightning_grpo.training.updater import Updater
 
@@ -105,7 +108,8 @@ def build_step(
     """Checks the prompts, then the model's paths, then starts the engine."""
     base, episodes, ranks = policy.network.base, args.episodes, Ranks(trainer.global_rank, trainer.world_size)
     stop_ids = _stop_ids(base, getattr(args.processor, "tokenizer", args.processor))
-    encoder = PromptEncoder(args.processor, base, stop_ids, episodes.schemas if episodes else ())
+    schemas = episodes.schemas if episodes else ()
+    encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
     prompts, longest = [], 0
     for role, rows in preview(trainer).items():
         new_tokens = (args.sampling if role == "train" else args.val_sampling).max_new_tokens
@@ -126,11 +130,21 @@ def build_step(
 
     image_ids = encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False) if encoder.sees else ()
     banned = frozenset(anatomy.media_token_ids(base.config).union(image_ids) - stop_ids)
-    args.rollout.setup(RolloutContext(policy, args.processor, stop_ids, banned, ranks, model_kwargs, longest, progress))
+    lags = args.max_staleness > 0 and trainer.state.fn == "fit"
+    overlapped = lags and args.rollout.concurrent
+    # Neither a tokenizer nor a progress bar can be shared with another thread.
+    processor, shown = (copy.deepcopy(args.processor), lambda _: None) if overlapped else (args.processor, progress)
+    args.rollout.setup(
+        RolloutContext(policy, processor, stop_ids, banned, ranks, model_kwargs, longest, shown, overlapped)
+    )
     if trainer.is_global_zero:
         paths = *policy.chosen.values(), args.rollout.describe()
         slower = any("(not " in path or "(captured only" in path for path in paths)
         (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
     saves = any(callback.save_on_exception for callback in checkpointers(trainer))
-    collector = Collector(args, policy, ranks, encoder, recovery, partial(_state, trainer), fail_together=saves)
-    return Step(collector, Updater(args, policy, reference, ranks, recovery, Metrics()), prompts)
+    device = policy.network.device
+    stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
+    encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder
+    collector = Collector(args, policy, ranks, *encoders, recovery, partial(_state, trainer), stages)
+    updater = Updater(args, policy, reference, ranks, recovery, Metrics())
+    return Step(collector, Lookahead(collector, trainer) if lags else None, updater, prompts)

@@ -48,7 +48,7 @@ class StepBoundary(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self.signals.listen()
-        pl_module.resume_schedule()
+        pl_module.resume()
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.signals.listen()
@@ -88,6 +88,8 @@ class StepBoundary(L.Callback):
                     self._data.load_state_dict(self._position)  # for a later fit in this process
                 if isinstance(exception, SIGTERMException):
                     self._save_last(trainer)
+                if any(callback.save_on_exception for callback in checkpointers(trainer)):
+                    pl_module.settle()  # they save after the threads have ended
         finally:
             pl_module.release()
 

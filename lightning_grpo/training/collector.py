@@ -4,7 +4,8 @@ import hashlib
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -12,15 +13,16 @@ import numpy as np
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import EngineError, RewardError, require
-from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.errors import EngineError, require
+from lightning_grpo.objective.advantages import has_signal, weighted_sum
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.records import Completion, Group, Row
-from lightning_grpo.rewards.scorer import TrainerState
+from lightning_grpo.records import Completion, Group, Row, Serial
+from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout import Request, Sampling
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.metrics import BUILT_IN, Metrics
 from lightning_grpo.training.recovery import Recovery
+from lightning_grpo.training.stages import Stages, finished
 
 
 def _seed(*parts: object) -> int:
@@ -32,89 +34,144 @@ def pass_at_k(total: int, right: int, k: int) -> float:
     return 1 - math.comb(total - right, k) / math.comb(total, k)
 
 
+@dataclass(eq=False)
+class Job:
+    """This rank's share of one batch, on its way through generation and the rewards."""
+
+    stage: str  # "train" or "val"
+    state: TrainerState  # of the step that it is for
+    serials: list[Serial] = field(default_factory=list)  # of the rows that get a group
+    restored: list[Group] = field(default_factory=list)  # from a checkpoint
+    drawn: Future[list[Group]] = field(default_factory=lambda: finished([]))
+    scored: Future[None] = field(default_factory=lambda: finished(None))
+    skipped: int = 0
+    rollout_metrics: Metrics = field(default_factory=Metrics)
+    reward_metrics: Metrics = field(default_factory=Metrics)
+
+    @property
+    def groups(self) -> list[Group]:
+        """Waits for generation."""
+        return sorted([*self.restored, *self.drawn.result()], key=lambda group: group.prompt.row.serial)
+
+
 @dataclass
 class Collector:
+    """All ranks must call each method. `metrics` are always those of the step under way."""
+
     args: Arguments
     policy: Policy
     ranks: Ranks
     encoder: PromptEncoder
+    engine_encoder: PromptEncoder  # a thread of generation needs its own tokenizer
     recovery: Recovery
     state: Callable[[], TrainerState]
-    fail_together: bool = False  # a rank whose reward fails waits for the others, so that they can write a checkpoint
+    stages: Stages
     _synced: int | None = None  # the version of the weights that the engine has
-
-    def sync(self, metrics: Metrics) -> None:
-        if self._synced != self.policy.network.version:
-            with metrics.timing("sync"):
-                self.args.rollout.sync()
-            self._synced = self.policy.network.version
+    _resting: bool = True
 
     def collect(self, rows: list[Row], sampling: Sampling, seed: int, stage: str, metrics: Metrics) -> list[Group]:
-        """All ranks must call it. A completion's seed comes from its row's place in the data, not from its rank."""
+        """By the weights of this moment."""
+        job = Job(stage, self.state())
+        self.generate(job, rows, sampling, seed, metrics)
+        self.score(job, metrics)
+        return self.finish(job, metrics)
+
+    def sync(self, metrics: Metrics) -> None:
+        if self._synced == self.policy.network.version:
+            return
+        if self.stages.generation.threaded:  # on every rank, since they may share a server
+            with metrics.timing("wait_rollout"):
+                self.stages.wait(self.stages.generation.latest)
+                self.stages.agree()
+        with metrics.timing("sync"):
+            self.args.rollout.sync()
+        self._synced = self.policy.network.version
+
+    def generate(self, job: Job, rows: list[Row], sampling: Sampling, seed: int, metrics: Metrics) -> None:
+        """A completion's seed comes from its row's place in the data, not from its rank."""
         self.sync(metrics)
+        self._resting = False
         requests, worlds = [], []
         for row in rows:
             count = sampling.num_generations
             row, some = self.args.episodes.begin(row, count) if self.args.episodes else (row, [])
             if (prompt := self.encoder(row, sampling.max_new_tokens)) is not None:
-                seeds = [_seed(seed, stage, row.serial, member) for member in range(count)]
+                seeds = [_seed(seed, job.stage, row.serial, member) for member in range(count)]
                 requests.append(Request(prompt, seeds, sampling.max_new_tokens))
                 worlds.append(some)
-        if len(requests) < len(rows):
-            metrics.add("skipped_prompts", len(rows) - len(requests), "sum")
-        with metrics.timing("rollout"):
-            groups = self.policy.generation(partial(self._roll_out, requests, worlds, sampling, metrics))
+        job.serials += [request.prompt.row.serial for request in requests]
+        job.skipped = len(rows) - len(requests)
+        roll_out = partial(self._roll_out, requests, worlds, sampling, self.state().global_step, job.rollout_metrics)
+
+        def begin() -> Future[list[Group]]:
+            self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
+            return self.stages.generation.submit(roll_out)
+
+        with metrics.timing("wait_rollout"):
+            job.drawn = (self.policy.inference if self.stages.generation.threaded else self.policy.generation)(begin)
         self._synced = self.policy.network.version  # under FSDP2 a rollout counts it up, and moves no weight
-        with metrics.timing("reward"):
-            self._score(groups, metrics, stage)
-        self._measure(groups, metrics, stage)
+
+    def _roll_out(
+        self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, version: int, metrics: Metrics
+    ) -> list[Group]:
+        generate, decode = partial(self._complete, sampling), self.engine_encoder.decoder(sampling.stop_token_ids or ())
+        with metrics.timing("rollout"):
+            if self.args.episodes is not None:
+                groups = self.args.episodes.play(requests, worlds, generate, self.engine_encoder, decode, metrics.add)
+            else:
+                groups = [Group(r.prompt, some) for r, some in zip(requests, generate(requests), strict=True)]
+                for completion in (completion for group in groups for completion in group.completions):
+                    completion.text = decode(completion.ids)
+        for group in groups:
+            group.policy_version = version
         return groups
 
-    def _score(self, groups: list[Group], metrics: Metrics, stage: str) -> None:
-        scorer, failure = self.args.scorer, None
+    def _complete(self, sampling: Sampling, requests: list[Request]) -> list[list[Completion]]:
+        rollout, stage = self.args.rollout, self.stages.generation
+        stage.check()
+        work = partial(rollout.generate, requests, sampling)
+        results = work() if stage.threaded else self.recovery.attempt("generation", work)  # remedies change the policy
+        fits = [len(result) for result in results] == [len(request.seeds) for request in requests]
+        whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
+        engine = type(rollout).__name__
+        require(fits and whole, f"{engine} must return a completion a seed, with a log-prob a token.")
+        if self.args.reads_sampler and not all(np.isfinite(c.logprobs).all() for result in results for c in result):
+            raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
+        return results
+
+    def score(self, job: Job, metrics: Metrics) -> None:
+        with metrics.timing("wait_reward"):
+            job.scored = self.stages.score(partial(self._score, job, self.args.scorer))
+
+    def _score(self, job: Job, scorer: Scorer) -> None:
         ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
 
         def log_metric(name: str, value: float) -> None:
-            clashes = name in ours or (stage == "val" and re.fullmatch(r"pass@\d+", name))
-            metrics.add(f"custom/{name}" if clashes else name, value)
+            clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", name))
+            job.reward_metrics.add(f"custom/{name}" if clashes else name, value)
 
-        try:
-            scorer.score(groups, self.state(), log_metric, with_metrics=stage == "val")
-        except RewardError as error:
-            if not self.fail_together:
-                raise
-            failure = error
-        for rank, message in enumerate(self.ranks.gather(failure and str(failure))):
-            if message:
-                raise failure or RewardError(f"On rank {rank}: {message}")
+        groups = [group for group in job.groups if not group.scores]
+        with job.reward_metrics.timing("reward"):
+            scorer.score(groups, job.state, log_metric, job.stage == "val", self.stages.rewards.check)
 
-    def _roll_out(
-        self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, metrics: Metrics
-    ) -> list[Group]:
-        def generate(some: list[Request]) -> list[list[Completion]]:
-            results = self.recovery.attempt("generation", partial(self.args.rollout.generate, some, sampling))
-            fits = [len(result) for result in results] == [len(request.seeds) for request in some]
-            whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
-            engine = type(self.args.rollout).__name__
-            require(fits and whole, f"{engine} must return a completion a seed, with a log-prob a token.")
-            if self.args.rollout.separate_weights and not all(
-                np.isfinite(c.logprobs).all() for r in results for c in r
-            ):
-                raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
-            return results
-
-        self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
-        decode = self.encoder.decoder(sampling.stop_token_ids or ())
-        if self.args.episodes is not None:
-            return self.args.episodes.play(requests, worlds, generate, self.encoder, decode, metrics.add)
-        groups = [Group(request.prompt, some) for request, some in zip(requests, generate(requests), strict=True)]
-        for completion in (completion for group in groups for completion in group.completions):
-            completion.text = decode(completion.ids)
+    def finish(self, job: Job, metrics: Metrics) -> list[Group]:
+        with metrics.timing("wait_rollout"):
+            self.stages.wait(job.drawn)
+        with metrics.timing("wait_reward"):
+            self.stages.wait(job.scored)
+            self.stages.agree()
+        metrics.absorb([*job.rollout_metrics.states(), *job.reward_metrics.states()])
+        if job.skipped:
+            metrics.add("skipped_prompts", job.skipped, "sum")
+        for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
+            group.rewards = weighted_sum(group.scores, self.args.scorer.weights).tolist()
+        self._measure(groups, metrics, job.stage)
         return groups
 
     def rest(self) -> None:
-        if self.args.rollout.rest():
+        if not (self._resting or self.stages.generation.threaded) and self.args.rollout.rest():
             self._synced = None
+        self._resting = True
 
     def has_signal(self, group: Group) -> bool:
         return has_signal(group, self.args.loss, self.args.scorer.weights)

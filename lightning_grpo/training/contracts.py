@@ -1,5 +1,6 @@
 """What a step reads from `GRPOModule`, and what it asks of this package's callbacks."""
 
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ from lightning_grpo.errors import require, require_counts
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rewards.scorer import Scorer
-from lightning_grpo.rollout import Rollout, Sampling
+from lightning_grpo.rollout import Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Paths
 
-_FIXED = ("processor", "rollout", "episodes", "paths")  # the start-up checks and the engine were made for these
+# The start-up checks, the engine and the threads were made for these.
+_FIXED = ("processor", "rollout", "episodes", "paths", "max_staleness")
 
 
 @dataclass
@@ -31,10 +33,16 @@ class Arguments:
     num_iterations: int
     steps_per_generation: int
     dynamic_sampling_rounds: int
+    max_staleness: int
 
     @classmethod
     def of(cls, module: Any) -> Self:
         return cls(**{item.name: getattr(module, item.name) for item in fields(cls)})
+
+    @property
+    def reads_sampler(self) -> bool:
+        """Whether the sampler's log-probs may differ from the trainer's, so that the loss needs them."""
+        return self.rollout.separate_weights or self.max_staleness > 0
 
     def check(self, training: bool) -> None:
         require_counts(num_iterations=self.num_iterations, steps_per_generation=self.steps_per_generation)
@@ -42,6 +50,15 @@ class Arguments:
             pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
             require(self.sampling.num_generations > 1, pair)
             require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
+        if training and self.max_staleness:
+            own = "TransformersRollout samples from the weights in training, so it cannot be concurrent. Unset that."
+            require(not (self.rollout.concurrent and isinstance(self.rollout, TransformersRollout)), own)
+            if not self.loss.vllm_importance_sampling_correction:
+                warnings.warn(
+                    f"With max_staleness={self.max_staleness}, older weights draw each rollout, and without "
+                    "loss.vllm_importance_sampling_correction the gradient is biased. Turn that on.",
+                    stacklevel=1,
+                )
         self.rollout.check(self.val_sampling, False)
         self.rollout.check(self.sampling, training and self.loss.vllm_importance_sampling_correction)
 

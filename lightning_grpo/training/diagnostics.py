@@ -1,4 +1,4 @@
-"""Plain warnings, once each, for a run that cannot learn."""
+"""Plain warnings, once each, for a run that cannot learn or that waits without need."""
 
 import math
 import warnings
@@ -6,9 +6,12 @@ from collections import deque
 from collections.abc import Callable
 
 from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.log import log
 from lightning_grpo.records import Group
 
 WINDOW = 3  # steps in a row before a warning
+_NOTICEABLE = 0.05  # seconds
+_OF_A_STEP = ("wait_rollout", "wait_reward", "sync", "reference", "update")
 
 
 class Diagnostics:
@@ -52,3 +55,18 @@ class Diagnostics:
             if found and message not in self._said:
                 self._said.add(message)
                 warnings.warn(message, stacklevel=1)
+
+    def advise(self, max_staleness: int, concurrent: bool) -> None:
+        """Each stage beside the update needs one step of lag. Past that, the slowest stage sets the pace."""
+        enough = 1 + concurrent
+        if self._steps < WINDOW or max_staleness >= enough or "overlap" in self._said:
+            return
+        seconds = {name: sum(step.get(f"time/{name}", 0.0) for step in self._recent) / WINDOW for name in _OF_A_STEP}
+        stages = {"the rewards": seconds["wait_reward"]}
+        if concurrent and not max_staleness:
+            stages["generation"] = seconds["wait_rollout"]
+        if (waited := sum(stages.values())) > max(sum(seconds.values()) / 3, _NOTICEABLE):
+            self._said.add("overlap")
+            share, most = waited / sum(seconds.values()), max(stages, key=stages.__getitem__)
+            advice = "The trainer waits %.0f%% of a step, mostly for %s. Set max_staleness=%d to update meanwhile."
+            log.warning(advice, 100 * share, most, enough)

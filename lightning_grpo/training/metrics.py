@@ -17,7 +17,7 @@ State = tuple[str, str, float, float]  # name, kind ("mean", "max" or "sum"), va
 BUILT_IN = """
     reward reward_std frac_reward_zero_std missing_rewards completion_length truncated tokens tokens_per_second
     skipped_prompts resampled_prompts loss grad_norm clip_ratio non_finite_steps entropy kl router_loss
-    time/rollout time/reward time/sync time/reference time/update
+    time/rollout time/reward time/sync time/reference time/update time/wait_rollout time/wait_reward staleness
     sampler/gap sampler/weight sampler/weight_max sampler/capped
     episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts
 """.split()  # noqa: SIM905

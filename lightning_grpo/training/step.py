@@ -13,6 +13,7 @@ from lightning_grpo.records import Group, Prompt, Row, Sample, Serial, Trajector
 from lightning_grpo.rollout import Sampling
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.diagnostics import Diagnostics
+from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.updater import Updater
 
@@ -22,6 +23,7 @@ class Step:
     """All ranks must call each method."""
 
     collector: Collector
+    lookahead: Lookahead | None  # where max_staleness is above 0
     updater: Updater
     known_prompts: list[Prompt]  # some of the data, the longest among them
     _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
@@ -35,17 +37,20 @@ class Step:
         if not self._prompts:
             self.collector.args.follow(module)
 
-    def collect(self, rows: list[Row], batch: PromptBatch, seed: int, steps_taken: int) -> list[Group]:
+    def collect(self, rows: list[Row], batch: PromptBatch, seed: int) -> list[Group]:
         """Rolls out, scores, and finds the advantages."""
         collector, args, metrics = self.collector, self.collector.args, self.updater.metrics
         self.updater.check_loss()
-        groups = collector.collect(rows, args.sampling, seed, "train", metrics)
-        groups = collector.replace_flat_groups(groups, batch, seed, metrics)
+        if self.lookahead is not None:
+            groups = self.lookahead.take(batch, seed, metrics)
+        else:
+            groups = collector.collect(rows, args.sampling, seed, "train", metrics)
+            groups = collector.replace_flat_groups(groups, batch, seed, metrics)
         collector.rest()
         attach_advantages(groups, args.loss, args.scorer.weights, collector.ranks)
         for group in groups:
             self._prompts[group.prompt.row.serial] = group.prompt
-            self._trajectories += trajectories_of(group, args.loss, steps_taken)
+            self._trajectories += trajectories_of(group, args.loss)
         self._diagnostics.note(groups, collector.ranks)
         return groups
 
@@ -53,18 +58,22 @@ class Step:
         """Trains on what has been collected, and returns the metrics. `optimizer_step` calls `backward`."""
         updater, args, policy = self.updater, self.updater.args, self.updater.policy
         updater.check_loss()
-        mini_batches = updater.plan(self._trajectories, self._prompts)
+        mini_batches = updater.plan(self._trajectories, self._prompts, steps_taken)
         with updater.metrics.timing("update"):
             for self._mini_batch in mini_batches * args.num_iterations:
                 optimizer_step()
                 policy.zero_grad()
                 policy.network.weights_changed()
+            updater.measure_drift(mini_batches)
         self._trajectories, self._prompts, self._mini_batch = [], {}, None
+        if self.lookahead is not None:
+            self.lookahead.end_step()
         if updater.reference and args.loss.sync_ref_model and (steps_taken + 1) % args.loss.ref_model_sync_steps == 0:
             updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
         values = updater.metrics.drain(updater.ranks)
         if updater.ranks.rank == 0:
             self._diagnostics.observe(values, list(args.scorer.weights))
+            self._diagnostics.advise(args.max_staleness, args.rollout.concurrent)
         return values
 
     def backward(self, scale: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,10 +1,12 @@
 """Trajectories in, gradients out."""
 
+import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.recovery import Recovery
 
 MAX_NON_FINITE_RUN = 5
+DRIFT_SAMPLES = 8  # on each rank
+DRIFT_MARGIN = 3  # other completions may move further than those that were measured
 
 
 def _joined(parts: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
@@ -48,6 +52,8 @@ class Updater:
     metrics: Metrics
     _anything_to_train: bool = field(default=False, init=False)
     _non_finite_run: int = field(default=0, init=False)
+    _drifts: deque[float] = field(default_factory=deque, init=False)  # how far the last steps moved the log-probs
+    _lag: int = field(default=0, init=False)  # of this step's oldest rollout
 
     def check_loss(self) -> None:
         """Two terms need parts that are only built if the run starts with them."""
@@ -55,11 +61,12 @@ class Updater:
         require(not loss.beta or self.reference is not None, f"loss.beta {way_out}")
         require(not loss.router_aux_loss_coef or self.policy.network.router_loss, f"router_aux_loss_coef {way_out}")
 
-    def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, Prompt]) -> list[list[Sample]]:
+    def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, Prompt], step: int) -> list[list[Sample]]:
         """Cuts a rollout into mini-batches, one an optimizer step, and takes the log-probs that must precede them."""
         samples, count = [_sample(one, prompts[one.prompt_key]) for one in trajectories], self.args.steps_per_generation
         cuts = [-(-len(samples) * index // count) for index in range(count + 1)]
         active = self._active(samples)
+        self._lag = self.ranks.most(max((step - one.policy_version for one in trajectories), default=0))
         self.recovery.attempt("log-probs", partial(self.policy.check_packs, active))
         if self.reference is not None:
             with self.metrics.timing("reference"), self.reference.in_place_of(self.policy):
@@ -103,14 +110,33 @@ class Updater:
 
         loss, metrics = self.recovery.attempt("update", partial(self._accumulate, active, totals, scale))
         if self.args.rollout.separate_weights:
-            found = [s[2:] for states in self.ranks.gather(metrics.states()) for s in states if s[0] == "sampler/gap"]
-            # The engine's log-probs are finite by now. If the trainer's are not, `vet_gradients` drops the step.
-            if found and np.isfinite(gap := np.average([gap for gap, _ in found], weights=[n for _, n in found])):
-                self.args.rollout.observe_gap(float(gap))
+            self._guard_engine(metrics)
         self.metrics.absorb(metrics.states())
         self._measure_skipped(samples, active)
         self.metrics.add("loss", loss)
         return loss
+
+    def _guard_engine(self, metrics: Metrics) -> None:
+        """Tells it how far its log-probs are from the trainer's, less what the steps since it drew can explain."""
+        gap = self._mean_over_ranks(metrics, "sampler/gap")
+        # The engine's log-probs are finite by now. If the trainer's are not, `vet_gradients` drops the step.
+        if np.isfinite(gap) and len(self._drifts) >= self._lag:  # the drift from before a resume is not known
+            self.args.rollout.observe_gap(max(0.0, gap - DRIFT_MARGIN * sum(islice(self._drifts, self._lag))))
+
+    def _mean_over_ranks(self, metrics: Metrics, name: str) -> float:
+        found = [state[2:] for states in self.ranks.gather(metrics.states()) for state in states if state[0] == name]
+        return float(np.average([mean for mean, _ in found], weights=[n for _, n in found])) if found else math.nan
+
+    def measure_drift(self, mini_batches: list[list[Sample]]) -> None:
+        """After the update, on a few of its completions."""
+        if not (self.args.max_staleness and self.args.rollout.separate_weights):
+            return
+        trained, metrics = [s for samples in mini_batches for s in samples if s.old_logprobs is not None], Metrics()
+        for sample, logprobs in self._evaluate(trained[:: -(-len(trained) // DRIFT_SAMPLES) or 1]).items():
+            metrics.add("drift", (logprobs - sample.old_logprobs).abs())  # type: ignore[operator]
+        self._drifts.appendleft(float(np.nan_to_num(self._mean_over_ranks(metrics, "drift"))))
+        if len(self._drifts) > self.args.max_staleness:
+            self._drifts.pop()
 
     def _accumulate(
         self, samples: list[Sample], totals: Totals, scale: Callable[[Tensor], Tensor]
@@ -143,7 +169,7 @@ class Updater:
     def _tokens(self, samples: list[Sample], scores: TokenScores) -> Tokens:
         device, counts = scores.logprobs.device, [len(sample.targets) for sample in samples]
         for sample, logprobs in zip(samples, scores.logprobs.detach().split(counts), strict=True):
-            if sample.old_logprobs is None:  # the weights have not moved since the rollout
+            if sample.old_logprobs is None:  # the weights have not moved in this step
                 sample.old_logprobs = logprobs
         lengths: Any = torch.tensor(counts)
         lengths, sequence = (x.to(device, non_blocking=True) for x in (lengths, torch.repeat_interleave(lengths)))
@@ -152,7 +178,7 @@ class Updater:
             return _joined([getattr(sample, name) for sample in samples], device)
 
         by_token = {name: joined(name) for name in ("old_logprobs", "advantages", "ref_logprobs", "selected")}
-        by_token["sampler_logprobs"] = joined("sampler_logprobs") if self.args.rollout.separate_weights else None
+        by_token["sampler_logprobs"] = joined("sampler_logprobs") if self.args.reads_sampler else None
         assert scores.entropy is not None
         return Tokens(scores.logprobs, entropy=scores.entropy, sequence=sequence, lengths=lengths, **by_token)
 

@@ -24,6 +24,10 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
         if route == server.restart_before and server.version is not None and not server.restarted:
             server.version, server.loaded, server.restarted = None, False, True
+        if route == "/v1/completions" and len(server.sampled_with) == server.hang_at:
+            server.hanging.set()
+            self.rfile.read(1)  # until the client hangs up
+            return
         status, reply = 200, self.answer(route, body)
         if route == "/v1/completions" and len(body.get("stop", ())) > 4:
             status, reply = 400, {"error": {"message": "stop takes at most 4 strings"}}
@@ -61,7 +65,7 @@ def server(tiny_folder, monkeypatch):
     monkeypatch.setattr(client, "_LONGEST_PAUSE", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(model=tiny_folder, version=None, loaded=False, restarted=False, restart_before=None)
-        server.spoilers, server.sampled_with = [], []
+        server.spoilers, server.sampled_with, server.hang_at, server.hanging = [], [], None, threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -115,6 +119,21 @@ def test_a_run_that_fails_leaves_no_weights_behind(server, reward):
     with pytest.raises((RewardError, SystemExit)):
         train(server, rewards=[reward])
     assert server.loaded and not any(Path("sync").iterdir())
+
+
+def test_a_run_that_fails_hangs_up_on_the_request_in_flight(server, caplog):
+    server.hang_at = 1
+    with pytest.raises(RewardError, match="ZeroDivisionError"):
+        train(
+            server, rewards=[lambda completion: server.hanging.wait(60) / 0], max_staleness=1, trainer={"max_steps": 2}
+        )
+    assert "still running" not in caplog.text and not any(Path("sync").iterdir())
+
+
+def test_a_server_that_restarts_during_the_update_gets_the_weights_that_were_to_draw(server):
+    server.restart_before = "/weight_info"
+    train(server, max_staleness=2, trainer={"max_steps": 4})
+    assert server.restarted and server.sampled_with == [True] * 4
 
 
 @pytest.mark.parametrize("name", ["sampling", "val_sampling"])

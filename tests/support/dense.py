@@ -70,6 +70,13 @@ def _policy_term(kind, new, old, advantage, settings):
     return torch.maximum(-advantage * capped, -advantage * ratio.clamp(1 - low, 1 + high))
 
 
+def _dppo(new, sampler, advantage, settings):
+    ratio, distance = (new - sampler).exp(), (new.exp() - sampler.exp()).abs()
+    limit = settings.get("epsilon_high" if advantage > 0 else "epsilon", 0.2)
+    outward = ratio > 1 if advantage > 0 else ratio < 1
+    return torch.where(outward & (distance > limit), 0, -advantage * ratio.clamp(max=settings.get("delta", math.inf)))
+
+
 def gradient(model, lines, old=None, reference=None, temperature=1.0, max_new_tokens=None, **settings):
     """By name, for the weights that require one. `old` and `reference` are models; `settings` have TRL's names."""
     kind, share = settings.get("loss_type", "dapo"), settings.get("top_entropy_quantile", 1.0)
@@ -85,7 +92,9 @@ def gradient(model, lines, old=None, reference=None, temperature=1.0, max_new_to
         loss = _policy_term(kind, new, before, line.advantage, settings) * (entropy >= threshold)
         if line.advantage < 0 and (before - new).mean() > settings.get("off_policy_mask_threshold", math.inf):
             loss = loss * 0
-        if line.sampler is not None:
+        if kind == "dppo":
+            loss = _dppo(new, before if line.sampler is None else torch.tensor(line.sampler), line.advantage, settings)
+        elif line.sampler is not None:
             loss = loss * (before - torch.tensor(line.sampler)).exp().clamp(max=2.0)
         if settings.get("beta"):
             with torch.no_grad():

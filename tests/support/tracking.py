@@ -44,7 +44,7 @@ def train(folder, rollout, rows=LONG_PROMPTS, steps=3, trainer=None, batch_size=
     return harness.fit(folder, data, rollout=rollout, **settings | arguments)
 
 
-def gaps(run, folder, lora=None, rows=None):
+def gaps(run, folder, lora=None, rows=None, lag=0):
     """The largest distance in any step, and the last step's from the untrained model, by plain transformers."""
     auto = transformers.AutoModelForImageTextToText if rows else transformers.AutoModelForCausalLM
     untrained = auto.from_pretrained(folder)
@@ -61,7 +61,8 @@ def gaps(run, folder, lora=None, rows=None):
             (torch.cat([dense.scores(model, line, TEMPERATURE, banned)[0] for line in lines]) - sampled).abs().max()
         )
 
-    worst = max(distance(dense.with_weights(plain, step.weights), step.groups) for step in run.steps)
+    samplers = [run.steps[max(0, n - lag)].weights for n in range(len(run.steps))]
+    worst = max(distance(dense.with_weights(plain, samplers[n]), step.groups) for n, step in enumerate(run.steps))
     return worst, distance(untrained, run.steps[-1].groups)
 
 

@@ -42,6 +42,7 @@ VARIANTS = {
     "plain": ({}, {}),
     "accumulating": ({"accumulate_grad_batches": 2}, {}),
     "mini-batches": ({}, {"steps_per_generation": 2}),
+    "lagged": ({"accumulate_grad_batches": 2}, {"max_staleness": 2}),
 }
 STEPS = 4
 

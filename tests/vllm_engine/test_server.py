@@ -1,9 +1,11 @@
 """Real servers on 127.0.0.1."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -15,7 +17,7 @@ import requests
 import tracking
 from tracking import LORA, assert_tracks
 
-from lightning_grpo import EngineError
+from lightning_grpo import EngineError, Sampling
 from lightning_grpo.cli import run as command
 from lightning_grpo.rollout import VLLMServerRollout
 
@@ -74,9 +76,9 @@ class Restart(L.Callback):
             self.server.start()
 
 
-def track(folder, url, strategy, lora):
-    run = tracking.train(folder, VLLMServerRollout(url), trainer=launch.spread(strategy), lora=lora, batch_size=1)
-    return tracking.gaps(run, folder, lora)
+def track(folder, url, strategy, lora, lag=0):
+    options = dict(trainer=launch.spread(strategy), lora=lora, batch_size=1, steps=3 + lag, max_staleness=lag)
+    return tracking.gaps(tracking.train(folder, VLLMServerRollout(url), **options), folder, lora, lag=lag)
 
 
 class TestAdapters:
@@ -92,9 +94,34 @@ class TestAdapters:
         assert len(requests.get(f"{server.url}/v1/models", timeout=30).json()["data"]) == 1
         assert not list(tmp_path.iterdir())
 
-    def test_two_ddp_ranks(self, folder, server, tmp_path):
-        for found in launch.results(track, tmp_path, folder, server.url, "ddp", LORA):
+    @pytest.mark.parametrize("lag", [0, 2])
+    def test_two_ddp_ranks(self, folder, server, tmp_path, lag):
+        for found in launch.results(track, tmp_path, folder, server.url, "ddp", LORA, lag):
             assert_tracks(found)
+
+    def test_ctrl_c_leaves_no_request_and_no_adapter(self, folder, server):
+        def running():
+            metrics = requests.get(f"{server.url}/metrics", timeout=30).text
+            return float(re.search(r"^vllm:num_requests_running\S* (\S+)", metrics, re.MULTILINE)[1])
+
+        def until(holds):
+            assert any(holds() or time.sleep(0.05) for _ in range(200))
+
+        class Interrupt(L.Callback):
+            def on_train_batch_start(self, trainer, module, *_):
+                module.sampling = Sampling(64, 300) if trainer.global_step else module.sampling
+
+            def on_train_batch_end(self, trainer, *_):
+                if trainer.global_step == 2:
+                    until(lambda: running() > 4)
+                    raise KeyboardInterrupt
+
+        rollout = VLLMServerRollout(server.url)
+        with pytest.raises(SystemExit):
+            tracking.train(folder, rollout, steps=9, lora=LORA, max_staleness=1, callbacks=[Interrupt()])
+        until(lambda: not running())
+        assert len(requests.get(f"{server.url}/v1/models", timeout=30).json()["data"]) == 1
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("lightning_grpo ")]
 
     def test_another_model_is_refused_with_the_command(self, server, tmp_path):
         other = tracking.save_text_model(tmp_path)
@@ -128,6 +155,12 @@ class TestFullWeights:
         resumed = tracking.train(folder, VLLMServerRollout(server.url), steps=4, ckpt_path=tmp_path / "three.ckpt")
         assert_tracks(tracking.gaps(resumed, folder))
 
+    @pytest.mark.parametrize("strategy", ["single", "fsdp"])
+    def test_each_rollout_is_drawn_by_the_weights_of_two_steps_before(self, folder, server, tmp_path, strategy):
+        ranks = 1 if strategy == "single" else 2
+        for found in launch.results(track, tmp_path, folder, server.url, strategy, None, 2, ranks=ranks):
+            assert_tracks(found)
+
     def test_two_fsdp_ranks_and_two_servers(self, folder, server, tmp_path):
         with serve(folder, tmp_path / "second.log", *PROCESSED) as second:
             for found in launch.results(track, tmp_path, folder, [server.url, second.url], "fsdp", None):
@@ -158,7 +191,9 @@ def test_a_vision_language_model(vlm, tmp_path):
     folder, rows = vlm
     with serve(folder, tmp_path / "server.log", *PROCESSED, "--enable-scale-out") as server:
         run = tracking.train(folder, VLLMServerRollout(server.url, retries=0), rows)
+        lagged = tracking.train(folder, VLLMServerRollout(server.url, retries=0), rows, steps=4, max_staleness=1)
     assert_tracks(tracking.gaps(run, folder, rows=rows))
+    assert_tracks(tracking.gaps(lagged, folder, rows=rows, lag=1))
 
 
 def test_a_server_without_the_routes_or_the_right_log_probs_is_refused(folder, tmp_path):

@@ -1,11 +1,14 @@
 """One vLLM server's routes."""
 
-import time
+import socket
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
 
 from lightning_grpo.errors import EngineError
 from lightning_grpo.log import log
@@ -18,17 +21,41 @@ class Unavailable(EngineError):
     """The server is down, busy or restarting, so the same work may succeed later."""
 
 
+class _Watched(HTTPAdapter):
+    """Shows its connections, since requests has no other way to end a call from another thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.connections: list[Any] = []
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+
+        def connection(**options: Any) -> Any:
+            self.connections.append(type(pool).ConnectionCls(**options))
+            return self.connections[-1]
+
+        pool.ConnectionCls = connection
+        return pool
+
+
 class Server:
     def __init__(self, url: str, timeout: float, api_key: str | None) -> None:
         self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self._api_key = api_key
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.model, self.max_length = "", 0
         self.command = "vllm serve"  # the one that starts a server that fits, for messages
+        self.hung_up, self._calls = threading.Event(), set[_Watched]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Server, (self.url, self.timeout, self._api_key)
 
     def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
-        limit, url = timeout or self.timeout, self.url + route
+        if self.hung_up.is_set():
+            raise EngineError(f"The run has ended, and with it the calls to {self.url}.")
         try:
-            reply = requests.request(method, url, json=body, headers=self.headers, timeout=(min(10, limit), limit))
+            reply = self._request(method, self.url + route, body, timeout or self.timeout)
         except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
             raise Unavailable(f"The vLLM server at {self.url} does not answer ({type(error).__name__}).") from error
         said = f"The server at {self.url} answered {route} with {reply.status_code}: {reply.text[:400]}"
@@ -41,6 +68,23 @@ class Server:
             raise Unavailable(said)
         advice = "Set api_key." if reply.status_code == 401 else f"A server that fits starts with: {self.command}"
         raise EngineError(f"{said}\n{advice}")
+
+    def _request(self, method: str, url: str, body: Any, limit: float) -> requests.Response:
+        self._calls.add(adapter := _Watched())
+        try:
+            with requests.Session() as session:
+                session.mount(f"{urlsplit(url).scheme}://", adapter)
+                return session.request(method, url, json=body, headers=self.headers, timeout=(min(10, limit), limit))
+        finally:
+            self._calls.remove(adapter)
+
+    def hang_up(self) -> None:
+        """Ends the calls under way, and refuses new ones. vLLM drops a request whose client has gone."""
+        self.hung_up.set()
+        for connection in (connection for call in self._calls.copy() for connection in call.connections):
+            if (open_socket := connection.sock) is not None:
+                with suppress(OSError):  # it has just closed
+                    open_socket.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def reading(self, route: str) -> Iterator[None]:
@@ -59,8 +103,9 @@ class Server:
             try:
                 return work()
             except Unavailable as error:
-                log.warning("%s Try %d of %d follows.", error, attempt + 2, retries + 1)
-                time.sleep(min(2**attempt, _LONGEST_PAUSE))
+                if not self.hung_up.is_set():
+                    log.warning("%s Try %d of %d follows.", error, attempt + 2, retries + 1)
+                self.hung_up.wait(min(2**attempt, _LONGEST_PAUSE))
         try:
             return work()
         except Unavailable as error:

@@ -69,6 +69,8 @@ class VLLMServerRollout(VLLMBase):
         start_retries: As `retries`, before the model loads. Raise it when a script starts server and trainer together.
     """
 
+    concurrent = True
+
     def __init__(
         self,
         url: str | list[str] = "http://127.0.0.1:8000",
@@ -182,6 +184,11 @@ class VLLMServerRollout(VLLMBase):
         sync = self._sync
         assert sync is not None
         if not sync.has_reached(server):
+            if self.context.overlapped and isinstance(sync, NCCLSync):
+                raise EngineError(
+                    f"The server at {server.url} has lost its weights, and the trainer's have moved on. Resume from "
+                    "the last checkpoint. With weight_transfer='folder', a run outlives a server's restart."
+                )
             log.warning("The server at %s has lost the current weights, so it gets them again.", server.url)
             sync.deliver(server)
         with ThreadPoolExecutor(_MAX_IN_FLIGHT) as pool:
@@ -210,7 +217,13 @@ class VLLMServerRollout(VLLMBase):
         self.context.progress(sum(len(ids) for ids, _, _ in outputs))
         return self.completions(request, seen, outputs)
 
+    def cancel(self) -> None:
+        for server in self.servers:
+            server.hang_up()
+
     def teardown(self) -> None:
+        for server in self.servers:
+            server.hung_up.clear()
         sync, self._sync = self._sync, None
         if sync is None or not sync.first:
             return

@@ -1,0 +1,154 @@
+"""`max_staleness`: the rollout of step n is drawn when step n - k begins, however long each stage takes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lightning_grpo.checkpoint import rollouts
+from lightning_grpo.data.feed import PromptBatch, StreamFeed
+from lightning_grpo.errors import require
+from lightning_grpo.log import log
+from lightning_grpo.records import Group, Row, Serial
+from lightning_grpo.rewards.scorer import TrainerState
+from lightning_grpo.training.collector import Collector, Job
+from lightning_grpo.training.metrics import Metrics
+
+NEEDS_DATA_MODULE = (
+    "max_staleness draws prompts ahead, which needs a PromptDataModule. Pass one to fit, or set it to 0."
+)
+_DRAWN_AGAIN = "A rollout that was in flight %s. It is drawn again, so this resume is not bit for bit."
+
+
+def _window(trainer: Any, epoch: int) -> int:
+    """The batches in a step."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, GradientAccumulationScheduler):
+            return callback.get_accumulate_grad_batches(epoch)
+    return trainer.accumulate_grad_batches
+
+
+def upcoming(
+    trainer: L.Trainer, batch: PromptBatch, state: TrainerState, steps: int
+) -> Iterator[tuple[PromptBatch, TrainerState]]:
+    """This batch and those of so many more steps, as Lightning will count them, each with the state it will meet."""
+    step, epoch, length = state.global_step, trainer.current_epoch, trainer.num_training_batches
+    index, ends_epoch = trainer.fit_loop.batch_idx, trainer.is_last_batch
+    following = batch.following()
+    while True:
+        yield batch, replace(state, global_step=step, epoch=epoch + index / length)
+        index += 1
+        ends_epoch = ends_epoch or index >= length
+        step += ends_epoch or index % _window(trainer, epoch) == 0
+        epoch, index = (epoch + 1, 0) if ends_epoch else (epoch, index)
+        if step > state.global_step + steps or step == trainer.max_steps or epoch == trainer.max_epochs:
+            return
+        if (found := next(following, None)) is None:
+            return
+        batch, ends_pass = found
+        ends_epoch = ends_pass and isinstance(batch.feed, StreamFeed)
+
+
+@dataclass
+class Lookahead:
+    """Holds the rollouts in flight, by the places of their rows in the data. All ranks must call each method."""
+
+    collector: Collector
+    trainer: L.Trainer
+    _jobs: dict[Serial, Job] = field(default_factory=dict)  # the same keys on all ranks
+    _trained: set[Serial] = field(default_factory=set)  # those of the step under way
+    _between_steps: dict[Serial, Job] = field(default_factory=dict)  # as they were when the last whole step ended
+    _saved: dict[Serial, Any] = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
+    _warned: bool = False
+
+    def take(self, batch: PromptBatch, seed: int, metrics: Metrics) -> list[Group]:
+        """This batch's scored groups, with flat ones replaced."""
+        require(isinstance(batch, PromptBatch), NEEDS_DATA_MODULE)
+        collector, args, state = self.collector, self.collector.args, self.collector.state()
+        own_step = list(upcoming(self.trainer, batch, state, 0))
+        ahead = upcoming(self.trainer, batch, state, args.max_staleness)
+        # A replacement would wait behind all that is drawn ahead, so with dynamic sampling that comes last.
+        self._draw(own_step if args.dynamic_sampling_rounds else ahead, seed, metrics)
+        jobs = dict.fromkeys(self._jobs[serial] for serial in batch.serials)
+        finished = [group for job in jobs for group in collector.finish(job, metrics)]
+        groups = [group for group in finished if group.prompt.row.serial in batch.serials]
+        self._trained.update(batch.serials)
+        groups = collector.replace_flat_groups(groups, batch, seed, metrics)
+        for group in groups:
+            metrics.add("staleness", state.global_step - group.policy_version)
+        if len(own_step) == 1:
+            self._draw(ahead, seed, metrics)
+        return groups
+
+    def _draw(self, batches: Iterable[tuple[PromptBatch, TrainerState]], seed: int, metrics: Metrics) -> None:
+        collector = self.collector
+        for batch, state in batches:
+            if not (new := set(batch.serials) - self._jobs.keys()):
+                continue
+            job, rows = Job("train", state), [row for row in batch.rows if row.serial in new]
+            rows = [row for row in rows if not self._restore(row, job)]
+            if any(collector.ranks.gather(bool(rows))):
+                collector.generate(job, rows, collector.args.sampling, seed, metrics)
+            collector.score(job, metrics)
+            self._jobs |= dict.fromkeys(new, job)
+
+    def end_step(self) -> None:
+        self._jobs = {serial: job for serial, job in self._jobs.items() if serial not in self._trained}
+        self._between_steps, self._trained, self._saved = dict(self._jobs), set(), {}
+
+    # Checkpoints
+
+    def settle(self) -> None:
+        """An environment cannot be stored, so its rewards must be in too."""
+        for job in self._between_steps.values():
+            (job.scored if self._has_environments else job.drawn).exception()
+
+    def state_dict(self) -> dict[Serial, Any]:
+        """All ranks' groups, once they are generated. None stands for a row whose group is lost."""
+        self.settle()
+        own: dict[Serial, Any] = {}
+        for job in dict.fromkeys(self._between_steps.values()):
+            scored = job.scored.done() and job.scored.exception() is None
+            groups = job.groups if job.drawn.exception() is None else job.restored
+            own |= dict.fromkeys(job.serials)
+            states = job.rollout_metrics.states(), job.reward_metrics.states() if scored else []
+            for group in (g for g in groups if scored or not self._has_environments):
+                own[group.prompt.row.serial] = rollouts.stored(group, scored) | {"metrics": states}
+                states = [], []  # the first group carries the batch's
+        return self._saved | {k: v for some in self.collector.ranks.gather(own) for k, v in some.items()}
+
+    def load_state_dict(self, saved: dict[Serial, Any]) -> None:
+        self._saved = saved
+
+    @property
+    def _has_environments(self) -> bool:
+        return (episodes := self.collector.args.episodes) is not None and episodes.environment is not None
+
+    def _restore(self, row: Row, job: Job) -> bool:
+        if row.serial not in self._saved:
+            return False
+        entry = self._saved[row.serial]
+        if entry is None or (group := self._still_valid(row, entry, job.state.global_step)) is None:
+            if not self._warned:
+                log.warning(_DRAWN_AGAIN, "had failed or was stopped" if entry is None else "no longer fits the run")
+            self._warned = True
+            return False
+        job.restored.append(group)
+        job.serials.append(row.serial)
+        job.rollout_metrics.absorb(entry["metrics"][0])
+        job.reward_metrics.absorb(entry["metrics"][1] if group.scores else [])
+        return True
+
+    def _still_valid(self, row: Row, entry: dict[str, Any], step: int) -> Group | None:
+        args, lengths = self.collector.args, entry["lengths"]
+        row = args.episodes.as_chat(row) if args.episodes else row
+        row = rollouts.as_begun(row, entry) if self._has_environments else row
+        group = rollouts.restored(entry, self.collector.encoder(row, args.sampling.max_new_tokens))
+        fits = len(lengths) == args.sampling.num_generations and max(lengths) <= args.sampling.max_new_tokens
+        if group is None or not fits or step - group.policy_version > args.max_staleness:
+            return None
+        if group.scores.keys() != args.scorer.weights.keys():
+            group.scores, group.extras = {}, {}
+        return group if group.scores or not self._has_environments else None
