@@ -10,6 +10,7 @@ model:
   rollout:
     class_path: lightning_grpo.rollout.VLLMServerRollout
     init_args: {url: "http://127.0.0.1:8000"}
+  max_staleness: 1  # the server generates while the trainer updates
   learning_rate: 2e-5
 data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, chat: true, batch_size: 32}
 trainer:
