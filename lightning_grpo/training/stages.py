@@ -16,6 +16,7 @@ from lightning_grpo.log import log
 
 T = TypeVar("T")
 GRACE = 10.0  # seconds for a thread to end, once it is told to
+_POLL = 0.05
 
 
 class Stage:
@@ -66,7 +67,7 @@ class Stage:
         while self._thread.is_alive() and time.monotonic() < deadline:
             if not self.latest.done():
                 interrupt()
-            self._thread.join(0.05)
+            self._thread.join(_POLL)
         if self._thread.is_alive():
             log.warning("A call of the %s stage is still running. It is left to end by itself.", self.name)
 
@@ -108,7 +109,8 @@ class Stages:
 
     def wait(self, future: Future[Any]) -> None:
         """Until it is done, or either stage has failed."""
-        wait([future, self.generation.failed, self.rewards.failed], return_when=FIRST_COMPLETED)
+        while not wait([future, self.generation.failed, self.rewards.failed], _POLL, FIRST_COMPLETED).done:
+            pass  # a wait without end would sleep through a signal that came just before it
 
     def agree(self) -> None:
         """Waits for the other ranks, which must all call it, and raises the error of any rank's stage."""

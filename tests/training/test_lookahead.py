@@ -1,5 +1,6 @@
 """max_staleness: which weights draw each rollout, the gradient under that lag, and resuming."""
 
+import asyncio
 import copy
 import gc
 import logging
@@ -351,7 +352,7 @@ def test_an_error_in_one_ranks_thread_ends_both(tmp_path):
 
 
 def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("lightning_grpo ")]
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("lightning_grpo")]
 
 
 def test_an_error_ends_the_run_while_another_stage_is_busy_and_no_thread_stays():
@@ -369,6 +370,29 @@ def test_an_error_ends_the_run_while_another_stage_is_busy_and_no_thread_stays()
     with pytest.raises(RewardError, match="ZeroDivisionError"):
         train(rollout=Endless(model()), rewards=[lambda completion: 1 / 0])
     assert Endless.cancelled.is_set() and not our_threads()
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_ctrl_c_does_not_wait_for_the_rest_of_a_slow_rewards_calls(kind, caplog):
+    def plain(completion):
+        calls.append(completion)
+        if len(calls) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.5)
+
+    async def slow(completion):
+        calls.append(completion)
+        if len(calls) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        await asyncio.sleep(600)
+
+    calls, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit):
+            train(rewards=[plain if kind == "plain" else slow], batch_size=7, reward_concurrency=2)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(calls) < 7 * 4 and not our_threads() and "still running" not in caplog.text
 
 
 def test_at_most_k_plus_one_steps_rollouts_are_held():
