@@ -123,3 +123,16 @@ def test_a_checkpoint_of_format_1_still_opens_and_resumes():
     assert run.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01 * 0.8**3)
     assert [group.prompt.row.serial for group in run.groups[0]] == [(0, 4), (0, 5)]
     assert run.logged[0]["train/kl"] > 0  # the reference is still the policy as training began
+
+
+def test_a_checkpoint_of_format_2_still_brings_its_rollouts_in_flight():
+    """Never write this file again."""
+    checkpoint, lora = FORMAT_1.with_name("format_2") / "in_flight.ckpt", {"r": 2, "target_modules": ["q_proj"]}
+    saved = torch.load(checkpoint, weights_only=True)["lightning_grpo"]["in_flight"]
+    run = job(str(FORMAT_1 / "model"), steps=4, lora=lora, max_staleness=2, ckpt_path=checkpoint)
+    groups = {group.prompt.row.serial: group for groups in run.groups for group in groups}
+    assert list(groups) == [(0, 4), (0, 5), (0, 6), (0, 7)]
+    assert [group.policy_version for group in groups.values()] == [0, 0, 1, 1]
+    for serial, group in groups.items():
+        assert [token for completion in group.completions for token in completion.ids] == saved[serial]["ids"].tolist()
+        assert group.scores == saved[serial]["scores"]
