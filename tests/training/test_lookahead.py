@@ -280,16 +280,22 @@ def test_a_rollout_whose_generation_failed_is_drawn_again_with_a_message(caplog)
     class Failing(Remote):
         def generate(self, requests, sampling):
             if len(self.asked) == 7:
+                third_step_done.wait(60)
                 raise OSError("the engine is gone")
             return super().generate(requests, sampling)
 
+    class Tell(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 3:
+                third_step_done.set()
+
+    third_step_done = threading.Event()
     with pytest.raises(OSError, match="the engine is gone"):
-        variant("remote", [saver(save_top_k=0, save_on_exception=True)], rollout=Failing(model()))
-    (path,) = Path("saved").iterdir()
-    saved = torch.load(path, weights_only=True)
-    resumed = variant("remote", ckpt_path=path)
-    assert resumed.seen.serials() == variant("remote").seen.serials()[2 * saved["global_step"] :]
-    assert ("not bit for bit" in caplog.text) == (None in saved["lightning_grpo"]["in_flight"].values())
+        variant("remote", [Tell(), saver(save_top_k=0, save_on_exception=True)], rollout=Failing(model()))
+    resumed = variant("remote", ckpt_path="saved/step=3.ckpt")
+    assert resumed.seen.serials() == variant("remote").seen.serials()[6:]
+    assert [resumed.seen.groups[step][0].policy_version for step in (3, 4)] == [1, 3]
+    assert caplog.text.count("not bit for bit") == 1
 
 
 def in_order(serials):

@@ -16,10 +16,10 @@ def through_a_file(monkeypatch, change=lambda fields: fields):
     """Every update trains on trajectories that were saved and loaded again. Returns them, by step."""
     plan, seen = Updater.plan, []
 
-    def reloading(self, trajectories, prompts):
+    def reloading(self, trajectories, *rest):
         torch.save([asdict(one) for one in trajectories], "rollout.pt")
         seen.append([Trajectory(**change(fields)) for fields in torch.load("rollout.pt", weights_only=True)])
-        return plan(self, seen[-1], prompts)
+        return plan(self, seen[-1], *rest)
 
     monkeypatch.setattr(Updater, "plan", reloading)
     return seen
