@@ -44,7 +44,7 @@ class Feed(ABC):
         """Rows past the position in its pass, counted no further than `limit`."""
 
     @abstractmethod
-    def _take(self, count: int) -> Entries: ...
+    def _take(self, serial: Serial) -> Callable[[], Row]: ...
 
     @abstractmethod
     def preview(self) -> list[Row]:
@@ -63,7 +63,8 @@ class Feed(ABC):
 
     def read(self, count: int) -> Entries:
         """The next rows past those that are held. It stops at the end of a pass, so it repeats no row."""
-        entries = self._take(self._unread(count))
+        serials = [(self.epoch, self.offset + index) for index in range(self._unread(count))]
+        entries = {serial: self._take(serial) for serial in serials}
         self.offset += len(entries)
         if not self._unread(1):
             self._go_to(self.epoch + 1, 0)
@@ -99,13 +100,12 @@ class TableFeed(Feed):
         table = self.table
         return self.maker(table.record(index), table.where(index), table.folder(index), table.columns, serial)
 
-    def _take(self, count: int) -> Entries:
+    def _take(self, serial: Serial) -> Callable[[], Row]:
         if self._order is None:
             # RandomState, unlike Generator, promises the same stream in every release of NumPy.
             shuffled = np.random.RandomState([self.seed % 2**32, self.epoch]).permutation
             self._order = shuffled(len(self.indices)) if self.shuffle else range(len(self.indices))
-        serials = [(self.epoch, place) for place in range(self.offset, self.offset + count)]
-        return {serial: partial(self._row, int(self.indices[self._order[serial[1]]]), serial) for serial in serials}
+        return partial(self._row, int(self.indices[self._order[serial[1]]]), serial)
 
     def preview(self) -> list[Row]:
         return [self._row(index) for _, index in self.table.longest]
@@ -137,9 +137,8 @@ class StreamFeed(Feed):
         where = f"{self.stream.name}, row {serial[1]} of the stream"
         return self.maker(self.maker.from_arrow(record), where, Path(), serial=serial)
 
-    def _take(self, count: int) -> Entries:
-        serials = [(self.epoch, place) for place in range(self.offset, self.offset + count)]
-        return {serial: partial(self._row, self._ahead.popleft(), serial) for serial in serials}
+    def _take(self, serial: Serial) -> Callable[[], Row]:
+        return partial(self._row, self._ahead.popleft(), serial)
 
     def preview(self) -> list[Row]:
         rows = [self._row(record, (0, place)) for place, record in enumerate(islice(self.stream.dataset, 16))]

@@ -104,7 +104,7 @@ class Scorer:
         state: TrainerState,
         log_metric: Callable[[str, float], None],
         with_metrics: bool,
-        check: Callable[[], None] = lambda: None,
+        check: Callable[[], None],
     ) -> None:
         """Fills in each group's `scores`. `check` is called now and then, and may raise to end the work."""
         shared = {"trainer_state": state, "log_metric": log_metric}

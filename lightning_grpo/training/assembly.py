@@ -26,7 +26,7 @@ from lightning_grpo.records import Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext
 from lightning_grpo.settings import Paths, Sizes
-from lightning_grpo.training.boundary import checkpointers
+from lightning_grpo.training.boundary import exception_savers
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.contracts import Arguments, GRPOCallback
 from lightning_grpo.training.lookahead import Lookahead
@@ -141,7 +141,7 @@ def build_step(
         paths = *policy.chosen.values(), args.rollout.describe()
         slower = any("(not " in path or "(captured only" in path for path in paths)
         (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
-    saves = any(callback.save_on_exception for callback in checkpointers(trainer))
+    saves = bool(exception_savers(trainer))
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
     encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder

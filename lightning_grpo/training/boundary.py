@@ -19,6 +19,10 @@ def checkpointers(trainer: L.Trainer) -> list[ModelCheckpoint]:
     return sorted(found, key=lambda callback: callback.monitor is not None)
 
 
+def exception_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in checkpointers(trainer) if callback.save_on_exception]
+
+
 class StepBoundary(L.Callback):
     """Remembers where the last whole step ended, and puts that place in any checkpoint from inside the next one.
 
@@ -78,7 +82,7 @@ class StepBoundary(L.Callback):
         self._inside = True
         try:
             if self.moving:
-                self._muted = [callback for callback in checkpointers(trainer) if callback.save_on_exception]
+                self._muted = exception_savers(trainer)
                 for callback in self._muted:
                     callback.save_on_exception = False
                 log.error(note := f"A step had begun to move the weights, so none are saved. {self._earlier(trainer)}")
@@ -88,7 +92,7 @@ class StepBoundary(L.Callback):
                     self._data.load_state_dict(self._position)  # for a later fit in this process
                 if isinstance(exception, SIGTERMException):
                     self._save_last(trainer)
-                if any(callback.save_on_exception for callback in checkpointers(trainer)):
+                if exception_savers(trainer):
                     pl_module.settle()  # they save after the threads have ended
         finally:
             pl_module.release()

@@ -66,7 +66,8 @@ class Updater:
         samples, count = [_sample(one, prompts[one.prompt_key]) for one in trajectories], self.args.steps_per_generation
         cuts = [-(-len(samples) * index // count) for index in range(count + 1)]
         active = self._active(samples)
-        self._lag = self.ranks.most(max((step - one.policy_version for one in trajectories), default=0))
+        if self.args.max_staleness:
+            self._lag = self.ranks.most(max((step - one.policy_version for one in trajectories), default=0))
         self.recovery.attempt("log-probs", partial(self.policy.check_packs, active))
         if self.reference is not None:
             with self.metrics.timing("reference"), self.reference.in_place_of(self.policy):
@@ -109,23 +110,18 @@ class Updater:
             warnings.warn("Every completion was truncated and masked: no update. Raise max_new_tokens.", stacklevel=1)
 
         loss, metrics = self.recovery.attempt("update", partial(self._accumulate, active, totals, scale))
-        if self.args.rollout.separate_weights:
-            self._guard_engine(metrics)
         self.metrics.absorb(metrics.states())
+        if self.args.rollout.separate_weights:
+            self._guard_engine(metrics.drain(self.ranks).get("sampler/gap", math.nan))
         self._measure_skipped(samples, active)
         self.metrics.add("loss", loss)
         return loss
 
-    def _guard_engine(self, metrics: Metrics) -> None:
+    def _guard_engine(self, gap: float) -> None:
         """Tells it how far its log-probs are from the trainer's, less what the steps since it drew can explain."""
-        gap = self._mean_over_ranks(metrics, "sampler/gap")
         # The engine's log-probs are finite by now. If the trainer's are not, `vet_gradients` drops the step.
         if np.isfinite(gap) and len(self._drifts) >= self._lag:  # the drift from before a resume is not known
             self.args.rollout.observe_gap(max(0.0, gap - DRIFT_MARGIN * sum(islice(self._drifts, self._lag))))
-
-    def _mean_over_ranks(self, metrics: Metrics, name: str) -> float:
-        found = [state[2:] for states in self.ranks.gather(metrics.states()) for state in states if state[0] == name]
-        return float(np.average([mean for mean, _ in found], weights=[n for _, n in found])) if found else math.nan
 
     def measure_drift(self, mini_batches: list[list[Sample]]) -> None:
         """After the update, on a few of its completions."""
@@ -134,7 +130,7 @@ class Updater:
         trained, metrics = [s for samples in mini_batches for s in samples if s.old_logprobs is not None], Metrics()
         for sample, logprobs in self._evaluate(trained[:: -(-len(trained) // DRIFT_SAMPLES) or 1]).items():
             metrics.add("drift", (logprobs - sample.old_logprobs).abs())  # type: ignore[operator]
-        self._drifts.appendleft(float(np.nan_to_num(self._mean_over_ranks(metrics, "drift"))))
+        self._drifts.appendleft(float(np.nan_to_num(metrics.drain(self.ranks).get("drift", 0.0))))
         if len(self._drifts) > self.args.max_staleness:
             self._drifts.pop()
 

@@ -4,12 +4,12 @@ import threading
 import dense
 import harness
 import pytest
-from harness import error_of, fit
+from harness import Counter, error_of, fit
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from lightning_grpo import Environment, Episodes, PromptDataModule, RewardError, Sampling
+from lightning_grpo import Episodes, PromptDataModule, RewardError, Sampling
 from lightning_grpo.episodes.tools import parse_tool_calls
 from lightning_grpo.rollout import Completion, Rollout
 
@@ -18,19 +18,6 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-
-
-class Counter(Environment):
-    def reset(self, number):
-        self.heard = []
-        return f"w{40 + number}"
-
-    def step(self, message):
-        self.heard.append(message)
-        return f"w{50 + len(self.heard)}" if len(self.heard) < 3 else None
-
-    def reward(self):
-        return len("".join(self.heard))
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

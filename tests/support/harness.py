@@ -16,7 +16,7 @@ from tiny_models import tiny_model
 from tiny_vlms import word_tokenizer
 from torch.distributed.tensor import DTensor
 
-from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+from lightning_grpo import Environment, GRPOModule, PromptDataModule, Sampling
 from lightning_grpo.rollout import Completion, Rollout
 
 CHAT_TEMPLATE = (
@@ -80,6 +80,19 @@ class Scripted(Rollout):
             return Completion(ids, [-5.0] * length, truncated=length >= request.max_new_tokens)
 
         return [[one(request, member) for member in range(len(request.seeds))] for request in requests]
+
+
+class Counter(Environment):
+    def reset(self, number):
+        self.heard = []
+        return f"w{40 + number}"
+
+    def step(self, message):
+        self.heard.append(message)
+        return f"w{50 + len(self.heard)}" if len(self.heard) < 3 else None
+
+    def reward(self):
+        return len("".join(self.heard))
 
 
 def full(tensor):

@@ -19,7 +19,7 @@ import launch
 import lightning as L
 import pytest
 import torch
-from harness import Scripted, adapted
+from harness import Counter, Scripted, adapted
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from pictures import inputs_from, picture_rows
 from remote import Remote, dawdle
@@ -27,7 +27,7 @@ from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
 from torch.utils.data import DataLoader
 
-from lightning_grpo import EngineError, Environment, Episodes, GRPOLoss, PromptDataModule, RewardError, Sampling
+from lightning_grpo import EngineError, Episodes, GRPOLoss, PromptDataModule, RewardError, Sampling
 from lightning_grpo.records import Group
 from lightning_grpo.rollout import TransformersRollout
 
@@ -186,19 +186,6 @@ def test_images():
     assert_equal(run.end, train("default", 1, 3, rows, len(rows), **again).end)
 
 
-class Echo(Environment):
-    def reset(self, number):
-        self.heard = []
-        return f"w{40 + number}"
-
-    def step(self, message):
-        self.heard.append(message)
-        return "w50" if len(self.heard) < 2 else None
-
-    def reward(self):
-        return 0.0
-
-
 def saver(**options):
     return ModelCheckpoint("saved", "{step}", **options or {"every_n_train_steps": 1, "save_top_k": -1})
 
@@ -222,7 +209,7 @@ VARIANTS = {
     "dynamic sampling": dict(
         rewards=[flat_on_some, slow_and_logging], reward_weights=[1, 0], dynamic_sampling_rounds=2
     ),
-    "episodes": dict(episodes=Episodes(environment=Echo), sampling=Sampling(4, 12)),
+    "episodes": dict(episodes=Episodes(environment=Counter), sampling=Sampling(4, 12)),
 }
 
 
