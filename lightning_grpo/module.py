@@ -21,7 +21,6 @@ from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
-from lightning_grpo.episodes.episodes import environment
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
@@ -71,7 +70,7 @@ class GRPOModule(L.LightningModule):
         num_iterations: Passes over each rollout.
         steps_per_generation: Optimizer steps in each pass, each on a mini-batch of the rollout.
         dynamic_sampling_rounds: How often in a step to replace groups with no signal by fresh prompts.
-        episodes: Tools or an environment, for multi-turn rollouts.
+        episodes: Tools, an environment or an agent, for multi-turn rollouts.
         val_sampling: For validation. What a dict or a YAML leaves out comes from `sampling`.
         val_metrics: Functions like rewards, which are only logged, in validation.
         train_vision: Whether to train the vision tower. By default full fine-tuning does, and all-linear LoRA does not.
@@ -130,8 +129,8 @@ class GRPOModule(L.LightningModule):
         self._first_sizes = Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
 
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
-        if episodes is not None and episodes.environment is not None:
-            rewards, reward_weights = [environment, *rewards], reward_weights and [1.0, *reward_weights]
+        for own in episodes.own_rewards if episodes else ():
+            rewards, reward_weights = [own, *rewards], reward_weights and [1.0, *reward_weights]
         self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout, pass_at_k_reward)
         self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
@@ -202,6 +201,8 @@ class GRPOModule(L.LightningModule):
         for role, rows in preview.items():
             for row in rows:
                 self.scorer.check_columns(row, with_metrics=role == "val")
+                if self.episodes is not None:
+                    self.episodes.check_columns(row)
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
@@ -317,7 +318,7 @@ class GRPOModule(L.LightningModule):
     def release(self) -> None:
         """Frees what the run holds outside the model, also after an exception, when Lightning calls no teardown."""
         if self._step is not None:
-            self._step.collector.stages.close(self.rollout.cancel)
+            self._step.collector.close()
         self.rollout.teardown()
         self.scorer.loop.pause()
 

@@ -33,6 +33,11 @@ class Row:
     serial: Serial = (0, 0)
     tools: Sequence[dict[str, Any]] = ()  # schemas, for the chat template
 
+    @property
+    def image_columns(self) -> dict[str, Callable[[], Any]]:
+        """What a user's code gets for these two columns, opened when it is called."""
+        return {"image": self.images[0], "images": lambda: [load() for load in self.images]} if self.images else {}
+
 
 def own_copy(value: Any) -> Any:
     """For a user's code, which may change it. Unlike `deepcopy`, it passes on objects such as clients and locks."""
@@ -78,10 +83,19 @@ class Request:
     seeds: list[int]
     max_new_tokens: int
     prefix: list[int] = field(default_factory=list)
+    chats: int = 0  # in this rollout, that later requests may go on from: an engine may keep their caches
 
     @property
     def ids(self) -> list[int]:
         return self.prompt.ids + self.prefix
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A stretch of an episode's tokens that follows one prompt. An agent begins another by rewriting its history."""
+
+    prompt: Prompt
+    length: int
 
 
 @dataclass(slots=True)
@@ -93,6 +107,9 @@ class Completion:
     text: str = ""
     turns: Messages | None = None  # the messages of a multi-turn episode
     environment: Any = None
+    branches: list[Branch] = field(default_factory=list)  # of an episode, whose `ids` are theirs, end to end
+    agent_reward: float | None = None
+    error: str | None = None  # why it is left out of its group: it then gets no reward and no loss
 
     def __post_init__(self) -> None:
         self.loss_mask = self.loss_mask or [True] * len(self.ids)
@@ -110,6 +127,11 @@ class Group:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # columns from a reward's `log_extra`
     policy_version: int = 0  # the steps that the weights had taken when they drew it
 
+    @property
+    def prompts(self) -> list[Prompt]:
+        """Its own, and then any others that its branches follow."""
+        return list(dict.fromkeys([self.prompt, *(b.prompt for c in self.completions for b in c.branches)]))
+
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
@@ -121,11 +143,12 @@ class Trajectory:
     sampler_logprobs: list[float]
     advantages: list[float]
     policy_version: int  # the steps that the weights had taken when they drew it
+    branches: list[tuple[int, int]]  # for each, its place among the group's prompts, and its length
 
 
 @dataclass(slots=True, eq=False)
 class Sample:
-    """A trajectory beside its prompt, while it is trained on. Tensors have one entry for each target."""
+    """A trajectory or one of its branches, beside its prompt, in the update. Tensors have one entry for each target."""
 
     prompt: Prompt
     ids: list[int]
@@ -135,6 +158,7 @@ class Sample:
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     selected: Tensor | None = None  # bool: among the highest-entropy tokens
+    episode_targets: int = 0  # of all its trajectory's branches
 
 
 # One forward pass: runs of samples, each run with one prompt.

@@ -1,5 +1,6 @@
 """Rollouts in flight, in the form that a checkpoint holds them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 
 from lightning_grpo.checkpoint.format import plain
-from lightning_grpo.records import Completion, Group, Prompt, Row
+from lightning_grpo.records import Branch, Completion, Group, Prompt, Row
 
 _BY_TOKEN = {"ids": torch.int32, "logprobs": torch.float64, "loss_mask": torch.bool}  # lists would load slowly
+_PLAIN = ("text", "turns", "agent_reward", "error")
 
 
 def stored(group: Group, scored: bool) -> dict[str, Any]:
-    completions = group.completions
+    completions, prompts = group.completions, group.prompts
     by_token = {
         name: torch.tensor(list(chain.from_iterable(getattr(c, name) for c in completions)), dtype=dtype)
         for name, dtype in _BY_TOKEN.items()
@@ -22,7 +24,12 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
         "prompt": group.prompt.row.prompt,
         "policy_version": group.policy_version,
         "lengths": [len(c.ids) for c in completions],
-        "completions": [{"truncated": bool(c.truncated), "text": c.text, "turns": c.turns} for c in completions],
+        "tools": group.prompt.row.tools,
+        "completions": [
+            {name: getattr(c, name) for name in _PLAIN} | {"truncated": bool(c.truncated)} for c in completions
+        ],
+        "branches": [[(prompts.index(branch.prompt), branch.length) for branch in c.branches] for c in completions],
+        "other_prompts": [{"messages": p.row.prompt, "tools": p.row.tools, "ids": p.ids} for p in prompts[1:]],
         "scores": group.scores if scored else {},
         "extras": group.extras if scored else {},
     }
@@ -30,17 +37,24 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
 
 
 def as_begun(row: Row, entry: dict[str, Any]) -> Row:
-    """With the first observation that its environments gave."""
-    return replace(row, prompt=entry["prompt"])
+    """With the first observation and the tools that its environments gave."""
+    return replace(row, prompt=entry["prompt"], tools=entry.get("tools", row.tools))
 
 
-def restored(entry: dict[str, Any], prompt: Prompt | None) -> Group | None:
-    """None if the row is no longer the prompt that it was."""
+def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[[Any, Any], Prompt | None]) -> Group | None:
+    """None if a prompt is no longer what it was. `encode` makes a branch's, from its messages and its tools."""
     if prompt is None or prompt.ids != entry["prompt_ids"].tolist():
         return None
+    prompts = [prompt]
+    for other in entry.get("other_prompts", ()):
+        if (again := encode(other["messages"], other["tools"])) is None or again.ids != other["ids"]:
+            return None
+        prompts.append(again)
     parts = {name: entry[name].split(entry["lengths"]) for name in _BY_TOKEN}
     completions = [
         Completion(**{name: values[index].tolist() for name, values in parts.items()}, **rest)
         for index, rest in enumerate(entry["completions"])
     ]
+    for completion, branches in zip(completions, entry.get("branches", ()), strict=False):
+        completion.branches = [Branch(prompts[place], length) for place, length in branches]
     return Group(prompt, completions, entry["scores"], extras=entry["extras"], policy_version=entry["policy_version"])

@@ -83,6 +83,10 @@ class PromptEncoder:
             limits.append((self.context - max_new_tokens, room))
         return min(limits)
 
+    def is_far_past(self, limit: int, text: str, row: Row) -> bool:
+        """Whether a long text surely has more tokens than that. It is never tokenised whole."""
+        return self._end_past(limit, text, row) is not text
+
     def _end_past(self, limit: int, text: str, row: Row) -> str:
         """The text, or only as much of a long one's end as is surely past the limit."""
         tokens = 0
@@ -121,13 +125,6 @@ class PromptEncoder:
             return row.prompt.replace("<image>", self.placeholder)
         bos = self.tokenizer.bos_token if row.prompt.startswith(self.tokenizer.bos_token or "\0") else ""
         return bos + self.placeholder * len(row.images) + row.prompt.removeprefix(bos)
-
-    def defused(self, text: str) -> str:
-        """Breaks up special tokens in a tool's output, which could otherwise end a turn or ask for an image."""
-        for token in self.tokenizer.added_tokens_decoder.values():
-            if token.special:
-                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-        return text
 
     def _process(self, row: Row, text: str, indices: Sequence[int], special: bool) -> tuple[dict[str, Tensor], ...]:
         """The processor's output for one prompt, as what follows the tokens and what follows the images."""

@@ -28,8 +28,8 @@ class ChatTemplate:
         self.image_token, self.tools = image_token, list(tools)
         self._markup: dict[Any, list[str]] = {}  # by the shape of a chat
 
-    def render(self, row: Row, messages: Messages, with_tools: bool = True) -> str:
-        """The text for these messages, ready for the model to go on."""
+    def render(self, row: Row, messages: Messages, with_tools: bool = True, closed: bool = False) -> str:
+        """The text for these messages, ready for the model to go on unless they are `closed`."""
         if not self.owner.chat_template:
             raise DataError(
                 f"{row.where} is a chat, but the tokenizer has no chat template. Use string prompts without "
@@ -38,7 +38,7 @@ class ChatTemplate:
         tools = {tool.get("function", tool).get("name"): tool for tool in (*row.tools, *self.tools)}
         begun = messages[-1]["role"] == "assistant"
         options = dict(row.format.chat_template_kwargs) | ({"tools": [*tools.values()]} if tools and with_tools else {})
-        options |= dict(tokenize=False, add_generation_prompt=not begun, continue_final_message=begun)
+        options |= dict(tokenize=False, add_generation_prompt=not begun, continue_final_message=begun and not closed)
         if self.owner is not self.tokenizer or row.images:
             messages = self._in_parts(messages, len(row.images))
         elif any(is_image(part) for m in messages if isinstance(m.get("content"), list) for part in m["content"]):

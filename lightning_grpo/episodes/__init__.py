@@ -1,1 +1,1 @@
-"""Multi-turn rollouts with tools and environments."""
+"""Multi-turn rollouts: tools, environments and agents."""

@@ -62,7 +62,10 @@ def attach_advantages(groups: list[Group], loss: GRPOLoss, weights: Mapping[str,
 
 
 def trajectories_of(group: Group, loss: GRPOLoss) -> Iterator[Trajectory]:
+    row, places = group.prompt.row, {prompt: place for place, prompt in enumerate(group.prompts)}
     for c, advantage in zip(group.completions, group.advantages, strict=True):
-        mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
-        advantages = [advantage] * len(c.ids)
-        yield Trajectory(group.prompt.row.serial, c.ids, mask, c.logprobs, advantages, group.policy_version)
+        if c.error is None:
+            mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
+            branches = [(places[branch.prompt], branch.length) for branch in c.branches] or [(0, len(c.ids))]
+            advantages = [advantage] * len(c.ids)
+            yield Trajectory(row.serial, c.ids, mask, c.logprobs, advantages, group.policy_version, branches)

@@ -133,6 +133,13 @@ class GRPOLoss:
         changed = any(getattr(type(self), name) is not getattr(GRPOLoss, name) for name in ("token_loss", "__call__"))
         return changed or bool(self.beta or self.entropy_coef or self.router_aux_loss_coef)
 
+    @property
+    def couples_tokens(self) -> bool:
+        """Whether a token's loss may depend on other tokens of its completion, beyond their number."""
+        by_sequence = "sequence" in self.importance_sampling_level + self.vllm_importance_sampling_mode
+        masks = self.off_policy_mask_threshold is not None
+        return by_sequence or masks or self.loss_type == "vespo" or type(self) is not GRPOLoss
+
     def ratio(self, tokens: Tokens) -> Tensor:
         """[tokens]: the policy's probability over the old policy's, at `importance_sampling_level`."""
         by_token = self.importance_sampling_level == "token"

@@ -21,7 +21,7 @@ class Tokens:
     advantages: Tensor  # [tokens]
     entropy: Tensor  # [tokens], with gradient
     sequence: Tensor  # [tokens], which completion each belongs to
-    lengths: Tensor  # [completions], how many tokens each has here
+    lengths: Tensor  # [completions], how many tokens with loss each has
     ref_logprobs: Tensor | None = None  # [tokens], when beta > 0
     sampler_logprobs: Tensor | None = None  # [tokens], when older weights or an engine's own sampled
     selected: Tensor | None = None  # [tokens], bool, when only the highest-entropy tokens are trained

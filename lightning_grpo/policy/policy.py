@@ -16,6 +16,7 @@ from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops import varlen_attention
+from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together, verdict
 from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
@@ -149,15 +150,16 @@ class Policy(Uncast):
         """Runs made-up work that is the same on all ranks, which must all call it."""
         return self(work)
 
-    def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, Tensor]:
-        """Each sample's log-probs, or its entropies. Needs `inference()` around it."""
-        results: dict[Sample, Tensor] = {}
+    def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, TokenScores]:
+        """Needs `inference()` around it."""
+        results: dict[Sample, TokenScores] = {}
         with self.network.running(self.layout.attention):
             for batch in self.micro_batches(samples):
                 scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
                 members = [sample for run in batch for sample in run]
-                values = scores.logprobs if scores.entropy is None else scores.entropy
-                results.update(zip(members, values.split([len(sample.targets) for sample in members]), strict=True))
+                counts = [len(sample.targets) for sample in members]
+                entropies = [None] * len(counts) if scores.entropy is None else scores.entropy.split(counts)
+                results.update(zip(members, map(TokenScores, scores.logprobs.split(counts), entropies), strict=True))
         return results
 
     def accumulate(self, batches: list[MicroBatch], loss_of: Callable[[MicroBatch], Tensor]) -> None:

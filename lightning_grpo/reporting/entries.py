@@ -5,7 +5,7 @@ import io
 import math
 from typing import Any
 
-from lightning_grpo.records import Group, Messages
+from lightning_grpo.records import Completion, Group, Messages
 
 Entry = dict[str, Any]  # one completion
 
@@ -17,12 +17,25 @@ def number(value: float | None) -> str:
     return "–" if value is None else f"{value:.3g}"
 
 
-def _transcript(messages: str | Messages) -> str:
-    def content(message: dict[str, Any]) -> str:
-        parts = message.get("content", "")
-        return parts if isinstance(parts, str) else " ".join(part.get("text", "[image]") for part in parts)
+def _content(message: dict[str, Any]) -> str:
+    parts = message.get("content", "")
+    return parts if isinstance(parts, str) else " ".join(part.get("text", "[image]") for part in parts)
 
-    return messages if isinstance(messages, str) else "\n".join(f"{m['role']}: {content(m)}" for m in messages)
+
+def _transcript(messages: str | Messages) -> str:
+    return messages if isinstance(messages, str) else "\n".join(f"{m['role']}: {_content(m)}" for m in messages)
+
+
+def _turns(group: Group, completion: Completion) -> list[dict[str, Any]]:
+    """An episode, message by message. An agent's own opening messages come first."""
+    opening = completion.branches[0].prompt.row.prompt if completion.branches else group.prompt.row.prompt
+    messages = [
+        *(opening if isinstance(opening, list) and opening != group.prompt.row.prompt else ()),
+        *(completion.turns or ()),
+    ]
+    return [
+        {"role": m["role"], "name": m.get("name"), "branch": m.get("branch", 0), "text": _content(m)} for m in messages
+    ]
 
 
 def _plain(value: Any) -> Any:
@@ -51,6 +64,8 @@ def entries_of(group: Group, stage: str, step: int) -> list[Entry]:
             "truncated": completion.truncated,
             "extra": {name: values[i] for name, values in group.extras.items()},
         }
+        | ({"turns": _turns(group, completion)} if completion.turns else {})
+        | ({"error": completion.error} if completion.error else {})
         for i, completion in enumerate(group.completions)
     ]
     return _plain(entries)

@@ -21,7 +21,8 @@ def _parts(entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _completion(entry: Entry, limit: int | None = None) -> str:
-    return visible(entry["completion"], limit) + (" [cut off]" if entry["truncated"] else "")
+    left_out = f" [left out: {visible(entry['error'], limit)}]" if "error" in entry else ""
+    return visible(entry["completion"], limit) + (" [cut off]" if entry["truncated"] else "") + left_out
 
 
 def print_group(entries: list[Entry], limit: int) -> None:

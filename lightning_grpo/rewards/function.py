@@ -59,7 +59,7 @@ class RewardFunction:
 
     def check_columns(self, columns: Mapping[str, Any], where: str) -> None:
         own = PLURALS.keys() if self.per_sample else PLURALS.values()
-        known = {*columns, *own, *PER_RUN, "completion_ids", "prefill"}
+        known = {*columns, *own, *PER_RUN, "completion_ids", "prefill", "agent_reward"}
         missing = [name for name in self.required if name not in known and name.lower() not in known]
         if missing:
             raise RewardError(

@@ -1,18 +1,20 @@
 """The event loop on which users' async code runs."""
 
 import asyncio
+import inspect
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from lightning_grpo.errors import RewardError
+from lightning_grpo.errors import Blame, RewardError
 
 T = TypeVar("T")
 _POLL = 0.05  # seconds
+_TICKS = 10
 
 
 class EventLoop:
@@ -39,19 +41,21 @@ class EventLoop:
 
     def result(self, future: Future[T], longest_block: float | None, check: Callable[[], None]) -> T:
         """Waits for it. A task that holds the loop cannot be cancelled, so it is an error, under the task's name."""
-        running, since = None, 0.0
+        watch = BlockWatch(self)
         while not wait([future], _POLL).done:
             check()
-            if not self._thread.is_alive():
-                raise KeyboardInterrupt  # nothing else gets out of a task
-            if (task := asyncio.current_task(self._loop)) is not running:
-                running, since = task, time.monotonic()
-            elif task is not None and time.monotonic() - since > (longest_block or math.inf):
-                raise RewardError(
-                    f"{task.get_name()} has blocked the event loop for over {longest_block:g} s. In an async function, "
-                    "await slow calls, or pass them to asyncio.to_thread."
-                )
+            if watch.held_for() > (longest := longest_block or math.inf):
+                raise RewardError(watch.complaint(longest))
         return future.result()
+
+    def running_task(self) -> asyncio.Task[Any] | None:
+        if not self._thread.is_alive():
+            raise KeyboardInterrupt  # nothing else gets out of a task
+        return asyncio.current_task(self._loop)
+
+    def close(self) -> None:
+        self.pause()
+        self._loop.close()
 
     def pause(self) -> None:
         """Ends the thread, and keeps the loop for later. One that is blocked is left behind."""
@@ -60,3 +64,76 @@ class EventLoop:
             self._thread.join(1.0)
             if self._thread.is_alive():
                 self._loops, self._thread = {}, threading.Thread()
+
+
+class BlockWatch:
+    """Tells another thread, which must ask often, for how long one task has held the loop."""
+
+    def __init__(self, loop: EventLoop) -> None:
+        self.loop = loop
+        self._task: asyncio.Task[Any] | None = None
+        self._since = 0.0
+
+    def held_for(self) -> float:
+        if (task := self.loop.running_task()) is not self._task:
+            self._task, self._since = task, time.monotonic()
+        return 0.0 if task is None else time.monotonic() - self._since
+
+    def complaint(self, seconds: float) -> str:
+        return (
+            f"{self._task and self._task.get_name()} has blocked the event loop for over {seconds:g} s. In an async "
+            "function, await slow calls, or pass them to asyncio.to_thread."
+        )
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs them at once. The first that fails cancels the others."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _in_thread(title: str, work: Callable[[], T]) -> Future[T]:
+    """A daemon thread of its own: one that hangs can be left behind, and does not block the exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with Blame(title):
+                future.set_result(work())
+        except RewardError as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def call_user(
+    title: str, work: Callable[[], Any], seconds: float | None, activity: Callable[[], object] = lambda: None
+) -> Any:
+    """Runs a user's function, in a thread unless it is async. Raises RewardError, or TimeoutError after `seconds`.
+
+    The clock starts again when `activity` changes. It counts the loop's turns, so it stands while that is blocked.
+    """
+
+    async def run() -> Any:
+        result = None if inspect.iscoroutinefunction(work) else await asyncio.wrap_future(_in_thread(title, work))
+        with Blame(title):
+            result = work() if inspect.iscoroutinefunction(work) else result
+            return await result if inspect.isawaitable(result) else result
+
+    task, seen, ticks = asyncio.create_task(run(), name=title), activity(), 0
+    try:
+        while not (await asyncio.wait([task], timeout=seconds and seconds / _TICKS))[0]:
+            before, seen = seen, activity()
+            if (ticks := ticks + 1 if seen == before else 0) == _TICKS:
+                raise TimeoutError
+    finally:
+        task.cancel()  # `wait_for` would await the cancellation, which the task may ignore
+    if task.cancelled():
+        raise RewardError(f"{title} raised CancelledError.")
+    return task.result()

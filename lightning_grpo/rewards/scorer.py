@@ -1,16 +1,18 @@
 """Scores groups with every reward: plain ones in turn, async ones all at once."""
 
 import asyncio
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_counts
+from lightning_grpo.errors import Blame, require, require_choice, require_counts
 from lightning_grpo.records import Completion, Group, Row, own_copy
 from lightning_grpo.rewards.function import PLURALS, RewardFunction
-from lightning_grpo.rewards.loop import EventLoop
+from lightning_grpo.rewards.loop import EventLoop, call_user, together
 
 Entry = tuple[Group, int]  # a completion, by its group and its place there
 
@@ -43,13 +45,10 @@ class _Call:
         return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
 
     def run(self) -> Any:
-        with Blame(self.title):
-            return self.reward.function(**own_copy(self.arguments))
+        return self.reward.function(**own_copy(self.arguments))
 
-    async def awaited(self) -> Any:
-        pending = self.run()
-        with Blame(self.title):
-            return await pending
+    async def begin(self) -> Any:
+        return await self.run()
 
 
 def _as_trl(row: Row, completion: Completion) -> Any:
@@ -57,12 +56,6 @@ def _as_trl(row: Row, completion: Completion) -> Any:
     if isinstance(row.prompt, str):
         return completion.text
     return completion.turns or [{"role": "assistant", "content": completion.text}]
-
-
-def _image_columns(row: Row) -> dict[str, Callable[[], Any]]:
-    if not row.images:
-        return {}
-    return {"image": row.images[0], "images": lambda: [load() for load in row.images]}
 
 
 class Scorer:
@@ -109,17 +102,22 @@ class Scorer:
         """Fills in each group's `scores`. `check` is called now and then, and may raise to end the work."""
         shared = {"trainer_state": state, "log_metric": log_metric}
         calls = [call for reward in self._active(with_metrics) for call in self._calls(reward, groups, shared)]
-        waiting = [call for call in calls if call.reward.is_async]
-        pending = self.loop.submit(self._gather(waiting)) if waiting else None
+        waiting = [(call, call.begin) for call in calls if call.reward.is_async]
+        pending, late, results = [self.loop.submit(self._gather(waiting))] if waiting else [], [], []
         try:
-            results = []
             for call in (call for call in calls if not call.reward.is_async):
                 check()
-                results.append((call, call.reward.values(call.run(), call.rows)))
-            results += zip(waiting, self.loop.result(pending, self.timeout, check) if pending else (), strict=True)
+                with Blame(call.title):
+                    result = call.run()
+                if inspect.isawaitable(result):
+                    late.append((call, partial(asyncio.wait_for, result, None)))
+                else:
+                    results.append((call, call.reward.values(result, call.rows)))
+            pending += [self.loop.submit(self._gather(late))] if late else []
+            results += [result for future in pending for result in self.loop.result(future, self.timeout, check)]
         finally:
-            if pending is not None:
-                pending.cancel()
+            for future in pending:
+                future.cancel()
         for group in groups:
             group.scores = {f.name: [math.nan] * len(group.completions) for f in self._active(with_metrics)}
         for call, values in results:
@@ -132,12 +130,16 @@ class Scorer:
         for group in groups:
             row = group.prompt.row
             columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
-            columns |= {k: load() for k, load in _image_columns(row).items() if k in columns and reward.wants(k)}
+            columns |= {k: load() for k, load in row.image_columns.items() if k in columns and reward.wants(k)}
             for index, completion in enumerate(group.completions):
-                own = {"prompt": row.prompt, "completion_ids": completion.ids}
+                if completion.error is not None:
+                    continue
+                own: dict[str, Any] = {"prompt": row.prompt, "completion_ids": completion.ids}
                 own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
                 if completion.environment is not None:
                     own["environment"] = completion.environment
+                if "agent_reward" in reward.named:
+                    own["agent_reward"] = completion.agent_reward
                 entries.append((group, index))
                 samples.append(columns | own)
         if reward.per_sample:
@@ -150,32 +152,19 @@ class Scorer:
         for some, arguments in parts:
             yield _Call(reward, some, reward.select(arguments | shared | {"log_extra": _extra_logger(reward, some)}))
 
-    async def _gather(self, calls: list[_Call]) -> list[list[float]]:
+    async def _gather(self, calls: Sequence[tuple[_Call, Callable[[], Any]]]) -> list[tuple[_Call, list[float]]]:
         slots = asyncio.Semaphore(self.concurrency)
 
-        async def run(call: _Call) -> list[float]:
-            async with slots:
-                task = asyncio.create_task(call.awaited(), name=call.title)
-                try:
-                    done, _ = await asyncio.wait(
-                        [task], timeout=self.timeout
-                    )  # `wait_for` would await its cancellation
-                finally:
-                    task.cancel()
-            if task.cancelled():
-                raise RewardError(f"{call.title} raised CancelledError.")
-            if done:
-                return call.reward.values(task.result(), call.rows)
-            late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
-            warnings.warn(late, stacklevel=1)
-            return [math.nan] * len(call.entries)
+        async def run(call: _Call, work: Callable[[], Any]) -> tuple[_Call, list[float]]:
+            try:
+                async with slots:
+                    return call, call.reward.values(await call_user(call.title, work, self.timeout), call.rows)
+            except TimeoutError:
+                late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
+                warnings.warn(late, stacklevel=1)
+                return call, [math.nan] * len(call.entries)
 
-        tasks = [asyncio.ensure_future(run(call)) for call in calls]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await together(run(*pair) for pair in calls)
 
 
 def _extra_logger(reward: RewardFunction, entries: list[Entry]) -> Callable[[str, Any], None]:

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_grpo.episodes.episodes import Environment, Episodes
+from lightning_grpo.episodes.environment import Environment
+from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.base import Rollout, RolloutContext
 from lightning_grpo.rollout.local.engine import TransformersRollout

@@ -24,7 +24,7 @@ class RolloutContext:
     banned_ids: frozenset[int]  # image tokens: the model would look for pixels to put there
     ranks: Ranks
     model_kwargs: dict[str, Any]
-    max_length: int  # of the longest prompt known, with its completion
+    max_length: int  # of the longest prompt known, with its completion; 0 if none is known
     progress: Callable[[int], None]  # takes the number of tokens generated since its last call
     overlapped: bool = False  # `generate` runs in a thread of its own, while the trainer's weights move
 
@@ -60,6 +60,10 @@ class Rollout(ABC):
     @abstractmethod
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, a completion for each seed. The text is filled in afterwards."""
+
+    def longest_sequence(self) -> int | None:
+        """The tokens that a request and its completion may have, where that is less than the model's context."""
+        return None
 
     def cancel(self) -> None:  # noqa: B027
         """Called from another thread, again and again, when the run ends while a concurrent `generate` goes on."""

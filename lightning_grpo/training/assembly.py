@@ -14,6 +14,7 @@ from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.episodes.runner import Runner
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
@@ -110,16 +111,20 @@ def build_step(
     stop_ids = _stop_ids(base, getattr(args.processor, "tokenizer", args.processor))
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
+    runner = Runner(episodes, args.scorer.loop, encoder) if episodes else None
+    has_agent = episodes is not None and episodes.agent is not None  # whose prompts cannot be known
     prompts, longest = [], 0
     for role, rows in preview(trainer).items():
         new_tokens = (args.sampling if role == "train" else args.val_sampling).max_new_tokens
-        if episodes is not None:
-            episodes.check(encoder, rows[0])
+        if runner is not None:
+            runner.check(rows[0])
         with_images = [row for row in rows if row.images][:4]  # processing these is slow
         for row in [*with_images, *(row for row in rows if not row.images)]:
-            if (prompt := encoder(episodes.as_chat(row) if episodes else row, new_tokens)) is not None:
+            if (
+                prompt := encoder(episodes.as_chat(row) if episodes else row, 1 if has_agent else new_tokens)
+            ) is not None:
                 prompts.append(prompt)
-                longest = max(longest, len(prompt.ids) + new_tokens)
+                longest = 0 if has_agent else max(longest, len(prompt.ids) + new_tokens)
 
     callbacks = [callback for callback in trainer.callbacks if isinstance(callback, GRPOCallback)]  # type: ignore[attr-defined]
     for callback in callbacks:
@@ -145,6 +150,6 @@ def build_step(
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
     encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder
-    collector = Collector(args, policy, ranks, *encoders, recovery, partial(_state, trainer), stages)
+    collector = Collector(args, policy, ranks, *encoders, recovery, partial(_state, trainer), stages, runner)
     updater = Updater(args, policy, reference, ranks, recovery, Metrics())
     return Step(collector, Lookahead(collector, trainer) if lags else None, updater, prompts)

@@ -13,6 +13,7 @@ import numpy as np
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.episodes.runner import Engine, Runner, Start
 from lightning_grpo.errors import EngineError, require
 from lightning_grpo.objective.advantages import has_signal, weighted_sum
 from lightning_grpo.policy.policy import Policy
@@ -20,6 +21,7 @@ from lightning_grpo.records import Completion, Group, Row, Serial
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout import Request, Sampling
 from lightning_grpo.training.contracts import Arguments
+from lightning_grpo.training.failures import FailureRun
 from lightning_grpo.training.metrics import BUILT_IN, Metrics
 from lightning_grpo.training.recovery import Recovery
 from lightning_grpo.training.stages import Stages, finished
@@ -66,6 +68,8 @@ class Collector:
     recovery: Recovery
     state: Callable[[], TrainerState]
     stages: Stages
+    runner: Runner | None  # of episodes
+    _failures: FailureRun = field(default_factory=FailureRun)
     _synced: int | None = None  # the version of the weights that the engine has
     _resting: bool = True
 
@@ -91,17 +95,16 @@ class Collector:
         """A completion's seed comes from its row's place in the data, not from its rank."""
         self.sync(metrics)
         self._resting = False
-        requests, worlds = [], []
-        for row in rows:
-            count = sampling.num_generations
-            row, some = self.args.episodes.begin(row, count) if self.args.episodes else (row, [])
-            if (prompt := self.encoder(row, sampling.max_new_tokens)) is not None:
-                seeds = [_seed(seed, job.stage, row.serial, member) for member in range(count)]
-                requests.append(Request(prompt, seeds, sampling.max_new_tokens))
-                worlds.append(some)
+        count, most = sampling.num_generations, sampling.max_new_tokens
+        if self.runner is not None:
+            starts = [some for some in self.runner.begin(rows, count, most) if some]
+            prompts = [some[0][0] for some in starts]
+        else:
+            starts, prompts = [], [prompt for row in rows if (prompt := self.encoder(row, most)) is not None]
+        requests = [Request(p, [_seed(seed, job.stage, p.row.serial, n) for n in range(count)], most) for p in prompts]
         job.serials += [request.prompt.row.serial for request in requests]
         job.skipped = len(rows) - len(requests)
-        roll_out = partial(self._roll_out, requests, worlds, sampling, self.state().global_step, job.rollout_metrics)
+        roll_out = partial(self._roll_out, requests, starts, sampling, self.state().global_step, job.rollout_metrics)
 
         def begin() -> Future[list[Group]]:
             self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
@@ -112,14 +115,17 @@ class Collector:
         self._synced = self.policy.network.version  # under FSDP2 a rollout counts it up, and moves no weight
 
     def _roll_out(
-        self, requests: list[Request], worlds: list[list[object]], sampling: Sampling, version: int, metrics: Metrics
+        self, requests: list[Request], starts: list[list[Start]], sampling: Sampling, version: int, metrics: Metrics
     ) -> list[Group]:
-        generate, decode = partial(self._complete, sampling), self.engine_encoder.decoder(sampling.stop_token_ids or ())
+        generate, stop_ids = partial(self._complete, sampling), sampling.stop_token_ids or ()
         with metrics.timing("rollout"):
-            if self.args.episodes is not None:
-                groups = self.args.episodes.play(requests, worlds, generate, self.engine_encoder, decode, metrics.add)
+            if self.runner is not None:
+                longest, check = self.args.rollout.longest_sequence(), self.stages.generation.check
+                engine = Engine(generate, self.engine_encoder, stop_ids, longest, check)
+                groups = self.runner.play(requests, starts, engine, metrics.add)
             else:
                 groups = [Group(r.prompt, some) for r, some in zip(requests, generate(requests), strict=True)]
+                decode = self.engine_encoder.decoder(stop_ids)
                 for completion in (completion for group in groups for completion in group.completions):
                     completion.text = decode(completion.ids)
         for group in groups:
@@ -129,6 +135,8 @@ class Collector:
     def _complete(self, sampling: Sampling, requests: list[Request]) -> list[list[Completion]]:
         rollout, stage = self.args.rollout, self.stages.generation
         stage.check()
+        if not stage.threaded:  # an agent may bring the first images
+            self.policy.check_images([request.prompt for request in requests])
         work = partial(rollout.generate, requests, sampling)
         results = work() if stage.threaded else self.recovery.attempt("generation", work)  # remedies change the policy
         fits = [len(result) for result in results] == [len(request.seeds) for request in requests]
@@ -153,6 +161,8 @@ class Collector:
         groups = [group for group in job.groups if not group.scores]
         with job.reward_metrics.timing("reward"):
             scorer.score(groups, job.state, log_metric, job.stage == "val", self.stages.rewards.check)
+        if self.runner is not None:
+            self.runner.worlds.close(completion.environment for group in groups for completion in group.completions)
 
     def finish(self, job: Job, metrics: Metrics) -> list[Group]:
         with metrics.timing("wait_rollout"):
@@ -165,6 +175,8 @@ class Collector:
             metrics.add("skipped_prompts", job.skipped, "sum")
         for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
             group.rewards = weighted_sum(group.scores, self.args.scorer.weights).tolist()
+        if self.runner is not None and self.runner.settings.agent is not None:
+            self._failures.observe(groups, self.ranks)
         self._measure(groups, metrics, job.stage)
         return groups
 
@@ -172,6 +184,11 @@ class Collector:
         if not (self._resting or self.stages.generation.threaded) and self.args.rollout.rest():
             self._synced = None
         self._resting = True
+
+    def close(self) -> None:
+        self.stages.close(self.args.rollout.cancel)
+        if self.runner is not None:
+            self.runner.close()
 
     def has_signal(self, group: Group) -> bool:
         return has_signal(group, self.args.loss, self.args.scorer.weights)
@@ -197,7 +214,7 @@ class Collector:
             return known
 
         for group in groups:
-            known, completions = add_known("reward", group.rewards), group.completions
+            known, completions = add_known("reward", group.rewards), [c for c in group.completions if c.error is None]
             metrics.add("reward_std", float(np.std(known, ddof=1)) if len(known) > 1 else 0.0)
             metrics.add("frac_reward_zero_std", not self.has_signal(group))
             for name, values in group.scores.items():
@@ -208,7 +225,7 @@ class Collector:
             add_known("truncated", [float(completion.truncated) for completion in completions])
             metrics.add("tokens", sum(lengths), "sum")
             if stage == "val" and (judged := self._judged(group)):
-                for k in {len(completions), *(2**n for n in range(len(completions).bit_length()))}:
+                for k in {(count := len(group.completions)), *(2**n for n in range(count.bit_length()))}:
                     metrics.add(f"pass@{k}", pass_at_k(len(judged), sum(v >= 1 for v in judged), min(k, len(judged))))
 
     def _judged(self, group: Group) -> list[float]:

@@ -9,9 +9,10 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_grpo.checkpoint import rollouts
 from lightning_grpo.data.feed import PromptBatch, StreamFeed
+from lightning_grpo.episodes.agent import branch_row
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
-from lightning_grpo.records import Group, Row, Serial
+from lightning_grpo.records import Group, Prompt, Row, Serial
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.training.collector import Collector, Job
 from lightning_grpo.training.metrics import Metrics
@@ -145,8 +146,15 @@ class Lookahead:
         args, lengths = self.collector.args, entry["lengths"]
         row = args.episodes.as_chat(row) if args.episodes else row
         row = rollouts.as_begun(row, entry) if self._has_environments else row
-        group = rollouts.restored(entry, self.collector.encoder(row, args.sampling.max_new_tokens))
-        fits = len(lengths) == args.sampling.num_generations and max(lengths) <= args.sampling.max_new_tokens
+        has_agent, encoder = args.episodes is not None and args.episodes.agent is not None, self.collector.encoder
+        room = 1 if has_agent else args.sampling.max_new_tokens
+
+        def branch(messages: Any, tools: Any) -> Prompt | None:
+            return encoder(branch_row(row, messages, tools) if has_agent else replace(row, prompt=messages), room)
+
+        group = rollouts.restored(entry, encoder(row, room), branch)
+        longest = max(int(mask.sum()) for mask in entry["loss_mask"].split(lengths))
+        fits = len(lengths) == args.sampling.num_generations and longest <= args.sampling.max_new_tokens
         if group is None or not fits or step - group.policy_version > args.max_staleness:
             return None
         if group.scores.keys() != args.scorer.weights.keys():

@@ -19,7 +19,8 @@ BUILT_IN = """
     skipped_prompts resampled_prompts loss grad_norm clip_ratio non_finite_steps entropy kl router_loss
     time/rollout time/reward time/sync time/reference time/update time/wait_rollout time/wait_reward staleness
     sampler/gap sampler/weight sampler/weight_max sampler/capped
-    episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts
+    episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts episode/failed
+    episode/branches
 """.split()  # noqa: SIM905
 
 

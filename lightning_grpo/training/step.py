@@ -9,13 +9,13 @@ from torch import Tensor
 
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
-from lightning_grpo.records import Group, Prompt, Row, Sample, Serial, Trajectory
+from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
 from lightning_grpo.rollout import Sampling
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.diagnostics import Diagnostics
 from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
-from lightning_grpo.training.updater import Updater
+from lightning_grpo.training.updater import MiniBatch, Updater
 
 
 @dataclass
@@ -27,8 +27,8 @@ class Step:
     updater: Updater
     known_prompts: list[Prompt]  # some of the data, the longest among them
     _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
-    _prompts: dict[Serial, Prompt] = field(default_factory=dict)
-    _mini_batch: list[Sample] | None = None
+    _prompts: dict[Serial, list[Prompt]] = field(default_factory=dict)
+    _mini_batch: MiniBatch | None = None
     _diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _val_metrics: Metrics = field(default_factory=Metrics)
 
@@ -49,7 +49,7 @@ class Step:
         collector.rest()
         attach_advantages(groups, args.loss, args.scorer.weights, collector.ranks)
         for group in groups:
-            self._prompts[group.prompt.row.serial] = group.prompt
+            self._prompts[group.prompt.row.serial] = group.prompts
             self._trajectories += trajectories_of(group, args.loss)
         self._diagnostics.note(groups, collector.ranks)
         return groups
@@ -72,7 +72,13 @@ class Step:
             updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
         values = updater.metrics.drain(updater.ranks)
         if updater.ranks.rank == 0:
-            self._diagnostics.observe(values, list(args.scorer.weights))
+            optional = ["agent", "environment"] if args.episodes else []  # these may leave the scoring to the others
+            rewards = [
+                name
+                for name in args.scorer.weights
+                if name not in optional or "reward" not in values or f"rewards/{name}" in values
+            ]
+            self._diagnostics.observe(values, rewards)
             self._diagnostics.advise(args.max_staleness, args.rollout.concurrent)
         return values
 

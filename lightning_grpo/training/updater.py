@@ -25,6 +25,8 @@ from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.recovery import Recovery
 
+MiniBatch = list[list[Sample]]  # the branches of each trajectory
+
 MAX_NON_FINITE_RUN = 5
 DRIFT_SAMPLES = 8  # on each rank
 DRIFT_MARGIN = 3  # other completions may move further than those that were measured
@@ -36,10 +38,39 @@ def _joined(parts: Sequence[Tensor | None], device: torch.device) -> Tensor | No
     return torch.cat(found).to(device, non_blocking=device.type != "cpu") if found else None
 
 
-def _sample(trajectory: Trajectory, prompt: Prompt) -> Sample:
-    targets = [index for index, has_loss in enumerate(trajectory.loss_mask) if has_loss]
+def _samples(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
+    """One for each branch."""
     by_token = torch.tensor([trajectory.advantages, trajectory.sampler_logprobs], dtype=torch.float32)
-    return Sample(prompt, trajectory.ids, targets, *by_token[:, targets])
+    samples, start = [], 0
+    for place, length in trajectory.branches:
+        own, start = slice(start, start + length), start + length
+        targets = [index for index, has_loss in enumerate(trajectory.loss_mask[own]) if has_loss]
+        samples.append(Sample(prompts[place], trajectory.ids[own], targets, *by_token[:, own][:, targets]))
+        samples[-1].episode_targets = sum(trajectory.loss_mask)
+    return samples
+
+
+def _flat(trajectories: MiniBatch) -> list[Sample]:
+    return [sample for branches in trajectories for sample in branches]
+
+
+def _stacked(scores: TokenScores) -> Tensor:
+    assert scores.entropy is not None
+    return torch.stack([scores.logprobs, scores.entropy])
+
+
+def _slopes(
+    episodes: MiniBatch, known: dict[Sample, TokenScores], loss_of: Callable[[MiniBatch, TokenScores], Tensor]
+) -> dict[Sample, Tensor]:
+    """The loss's derivative by each branch's log-probs and entropies, [2, targets].
+
+    An episode's branches may not fit into one pass. With these, the chain rule lets each have its own.
+    """
+    samples = _flat(episodes)
+    leaves = torch.cat([_stacked(known[sample]) for sample in samples], 1).requires_grad_()
+    with torch.enable_grad(), torch.autocast(leaves.device.type, enabled=False):
+        (slopes,) = torch.autograd.grad(loss_of(episodes, TokenScores(*leaves)), leaves)
+    return dict(zip(samples, slopes.split([len(sample.targets) for sample in samples], 1), strict=True))
 
 
 @dataclass
@@ -61,35 +92,37 @@ class Updater:
         require(not loss.beta or self.reference is not None, f"loss.beta {way_out}")
         require(not loss.router_aux_loss_coef or self.policy.network.router_loss, f"router_aux_loss_coef {way_out}")
 
-    def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, Prompt], step: int) -> list[list[Sample]]:
+    def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, list[Prompt]], step: int) -> list[MiniBatch]:
         """Cuts a rollout into mini-batches, one an optimizer step, and takes the log-probs that must precede them."""
-        samples, count = [_sample(one, prompts[one.prompt_key]) for one in trajectories], self.args.steps_per_generation
-        cuts = [-(-len(samples) * index // count) for index in range(count + 1)]
-        active = self._active(samples)
+        rollout, count = [_samples(t, prompts[t.prompt_key]) for t in trajectories], self.args.steps_per_generation
+        cuts = [-(-len(rollout) * index // count) for index in range(count + 1)]
+        active = _flat(self._active(rollout))
         if self.args.max_staleness:
             self._lag = self.ranks.most(max((step - one.policy_version for one in trajectories), default=0))
         self.recovery.attempt("log-probs", partial(self.policy.check_packs, active))
         if self.reference is not None:
             with self.metrics.timing("reference"), self.reference.in_place_of(self.policy):
-                for sample, logprobs in self._evaluate(active).items():
-                    sample.ref_logprobs = logprobs
+                for sample, scores in self._evaluate(active).items():
+                    sample.ref_logprobs = scores.logprobs
         if count > 1:  # the first mini-batch's come free with its update
-            for sample, logprobs in self._evaluate(self._active(samples[cuts[1] :])).items():
-                sample.old_logprobs = logprobs
-        return [samples[start:end] for start, end in pairwise(cuts)]
+            for sample, scores in self._evaluate(_flat(self._active(rollout[cuts[1] :]))).items():
+                sample.old_logprobs = scores.logprobs
+        return [rollout[start:end] for start, end in pairwise(cuts)]
 
-    def _active(self, samples: list[Sample]) -> list[Sample]:
+    def _active(self, trajectories: MiniBatch) -> MiniBatch:
         """Those that can add a gradient."""
         everything = self.args.loss.needs_zero_advantages
-        return [s for s in samples if s.targets and (everything or (s.advantages is not None and s.advantages.any()))]
+        with_loss = ([sample for sample in branches if sample.targets] for branches in trajectories)
+        return [some for some in with_loss if any(everything or s.advantages.any() for s in some)]  # type: ignore[union-attr]
 
-    def _evaluate(self, samples: list[Sample], entropy: bool = False) -> dict[Sample, Tensor]:
+    def _evaluate(self, samples: list[Sample], entropy: bool = False) -> dict[Sample, TokenScores]:
         work = partial(self.policy.evaluate, samples, self.args.sampling.temperature, entropy)
         return self.policy.inference(partial(self.recovery.attempt, "log-probs", work))
 
     def _select_by_entropy(self, samples: list[Sample]) -> int:
         """The threshold is a quantile over the whole update, which takes a pass of its own. Returns the count."""
-        entropies = self._evaluate([sample for sample in samples if sample.targets], entropy=True)
+        scores = self._evaluate([sample for sample in samples if sample.targets], entropy=True)
+        entropies: dict[Sample, Any] = {sample: found.entropy for sample, found in scores.items()}
         own = torch.cat([value.cpu() for value in entropies.values()]).numpy() if entropies else np.empty(0, np.float32)
         every = np.concatenate(self.ranks.gather(own))
         threshold = float(np.quantile(every, 1 - self.args.loss.top_entropy_quantile)) if len(every) else 0.0
@@ -97,11 +130,13 @@ class Updater:
             sample.selected = entropy >= threshold
         return int((every >= np.float32(threshold)).sum())
 
-    def backward(self, samples: list[Sample], scale: Callable[[Tensor], Tensor]) -> Tensor:
+    def backward(self, trajectories: MiniBatch, scale: Callable[[Tensor], Tensor]) -> Tensor:
         """Leaves this rank's gradient on the weights; the mean over ranks is the update's. Returns its loss."""
-        active, tokens = self._active(samples), sum(len(sample.targets) for sample in samples)
-        counts = self.ranks.gather((len(samples), tokens, len(active)))
-        sequences, all_tokens, all_active = map(sum, zip(*counts, strict=True))
+        samples, active = _flat(trajectories), self._active(trajectories)
+        tokens = sum(len(sample.targets) for sample in samples)
+        coupled = [branches for branches in active if len(branches) > 1 and self.args.loss.couples_tokens]
+        counts = self.ranks.gather((len(trajectories), tokens, len(active), len(coupled)))
+        sequences, all_tokens, all_active, all_coupled = map(sum, zip(*counts, strict=True))
         selected = self._select_by_entropy(samples) if self.args.loss.top_entropy_quantile < 1 else all_tokens
         rank_tokens = tokens * sum(count[0] > 0 for count in counts)
         totals = Totals(sequences, all_tokens, selected, rank_tokens, self.args.sampling.max_new_tokens)
@@ -109,11 +144,13 @@ class Updater:
         if sequences and not all_tokens:
             warnings.warn("Every completion was truncated and masked: no update. Raise max_new_tokens.", stacklevel=1)
 
-        loss, metrics = self.recovery.attempt("update", partial(self._accumulate, active, totals, scale))
+        known = self._evaluate(_flat(coupled), entropy=True) if all_coupled else {}
+        work = partial(self._accumulate, _flat(active), coupled, known, totals, scale)
+        loss, metrics = self.recovery.attempt("update", work)
         self.metrics.absorb(metrics.states())
         if self.args.rollout.separate_weights:
             self._guard_engine(metrics.drain(self.ranks).get("sampler/gap", math.nan))
-        self._measure_skipped(samples, active)
+        self._measure_skipped(samples, _flat(active))
         self.metrics.add("loss", loss)
         return loss
 
@@ -123,52 +160,72 @@ class Updater:
         if np.isfinite(gap) and len(self._drifts) >= self._lag:  # the drift from before a resume is not known
             self.args.rollout.observe_gap(max(0.0, gap - DRIFT_MARGIN * sum(islice(self._drifts, self._lag))))
 
-    def measure_drift(self, mini_batches: list[list[Sample]]) -> None:
+    def measure_drift(self, mini_batches: list[MiniBatch]) -> None:
         """After the update, on a few of its completions."""
         if not (self.args.max_staleness and self.args.rollout.separate_weights):
             return
-        trained, metrics = [s for samples in mini_batches for s in samples if s.old_logprobs is not None], Metrics()
-        for sample, logprobs in self._evaluate(trained[:: -(-len(trained) // DRIFT_SAMPLES) or 1]).items():
-            metrics.add("drift", (logprobs - sample.old_logprobs).abs())  # type: ignore[operator]
+        trained, metrics = [s for some in mini_batches for s in _flat(some) if s.old_logprobs is not None], Metrics()
+        for sample, scores in self._evaluate(trained[:: -(-len(trained) // DRIFT_SAMPLES) or 1]).items():
+            metrics.add("drift", (scores.logprobs - sample.old_logprobs).abs())  # type: ignore[operator]
         self._drifts.appendleft(float(np.nan_to_num(metrics.drain(self.ranks).get("drift", 0.0))))
         if len(self._drifts) > self.args.max_staleness:
             self._drifts.pop()
 
     def _accumulate(
-        self, samples: list[Sample], totals: Totals, scale: Callable[[Tensor], Tensor]
+        self,
+        samples: list[Sample],
+        coupled: MiniBatch,
+        known: dict[Sample, TokenScores],
+        totals: Totals,
+        scale: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, Metrics]:
         self.policy.zero_grad()  # an attempt that ran out of memory may have left a part
         network, metrics = self.policy.network, Metrics()
         total = torch.zeros((), dtype=torch.float32, device=network.device)
 
-        def loss_of(batch: MicroBatch) -> Tensor:
-            members = [sample for run in batch for sample in run]
-            states = self.policy.layout.run(network, batch)
-            scores = states.logprobs(network, batch, self.args.sampling.temperature, entropy=True)
-            with torch.autocast(network.device.type, enabled=False):
-                tokens = self._tokens(members, scores)
-                loss = self.args.loss(tokens, totals)
-                if (router_loss := states.router_loss) is not None:
-                    metrics.add("router_loss", router_loss)
-                    loss = loss + self.args.loss.router_aux_loss_coef * router_loss * len(members) / totals.sequences
+        def measured_loss(sequences: MiniBatch, scores: TokenScores) -> Tensor:
+            tokens = self._tokens(sequences, scores)
+            loss = self.args.loss(tokens, totals)
             with torch.no_grad():
                 for name, values in self.args.loss.statistics(tokens):
                     metrics.add(name, values)
                     if name == "sampler/weight":
                         metrics.add("sampler/weight_max", values, "max")
                 total.add_(loss * self.ranks.size)
+            return loss
+
+        slopes = _slopes(coupled, known, measured_loss) if coupled else {}
+
+        def loss_of(batch: MicroBatch) -> Tensor:
+            members = _flat(batch)
+            states = self.policy.layout.run(network, batch)
+            scores = states.logprobs(network, batch, self.args.sampling.temperature, entropy=True)
+            with torch.autocast(network.device.type, enabled=False):
+                if members[0] in slopes:
+                    loss = (_stacked(scores) * torch.cat([slopes[sample] for sample in members], 1)).sum()
+                else:
+                    loss = measured_loss([[sample] for sample in members], scores)
+                if (router_loss := states.router_loss) is not None:
+                    metrics.add("router_loss", router_loss)
+                    share = sum(len(sample.targets) / sample.episode_targets for sample in members) / totals.sequences
+                    loss = loss + (router_term := self.args.loss.router_aux_loss_coef * router_loss * share)
+                    total.add_(router_term.detach() * self.ranks.size)
             return scale(loss * self.ranks.size)
 
-        self.policy.accumulate(self.policy.micro_batches(samples), loss_of)
+        apart = [sample for sample in samples if sample not in slopes], list(slopes)
+        self.policy.accumulate([batch for some in apart for batch in self.policy.micro_batches(some)], loss_of)
         return total, metrics
 
-    def _tokens(self, samples: list[Sample], scores: TokenScores) -> Tokens:
-        device, counts = scores.logprobs.device, [len(sample.targets) for sample in samples]
-        for sample, logprobs in zip(samples, scores.logprobs.detach().split(counts), strict=True):
+    def _tokens(self, sequences: MiniBatch, scores: TokenScores) -> Tokens:
+        samples, device = _flat(sequences), scores.logprobs.device
+        for sample, logprobs in zip(
+            samples, scores.logprobs.detach().split([len(s.targets) for s in samples]), strict=True
+        ):
             if sample.old_logprobs is None:  # the weights have not moved in this step
                 sample.old_logprobs = logprobs
-        lengths: Any = torch.tensor(counts)
-        lengths, sequence = (x.to(device, non_blocking=True) for x in (lengths, torch.repeat_interleave(lengths)))
+        here = torch.tensor([sum(len(sample.targets) for sample in branches) for branches in sequences])
+        lengths: Any = torch.tensor([branches[0].episode_targets for branches in sequences])
+        lengths, sequence = (x.to(device, non_blocking=True) for x in (lengths, torch.repeat_interleave(here)))
 
         def joined(name: str) -> Any:
             return _joined([getattr(sample, name) for sample in samples], device)

@@ -3,7 +3,7 @@
 import copy
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,6 +18,7 @@ class Line:
     mask: list | None = None
     sampler: list | None = None
     inputs: dict = field(default_factory=dict)  # the processor's output for the prompt, besides its ids
+    more: list = field(default_factory=list)  # further turns of the same episode, each a Line
 
 
 def advantages(rewards):
@@ -38,6 +39,9 @@ def with_weights(model, weights):
 
 def scores(model, line, temperature=1.0, banned=()):
     """The log-prob and the entropy at each token with loss."""
+    if line.more:
+        parts = [scores(model, part, temperature, banned) for part in (replace(line, more=[]), *line.more)]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
     ids = torch.tensor([line.prompt + line.ids])
     inputs = dict(line.inputs)
     for name, value in inputs.items():

@@ -14,6 +14,8 @@ FAMILIES = {
     "gemma3": ("<bos>", "<end_of_turn>", "<start_of_turn>"),
     "gptoss": (None, "<|return|>", "<|start|> <|end|> <|message|> <|channel|> <|call|>"),
     "mistral": ("<s>", "</s>", "[INST] [/INST]"),
+    "mistral_medium_3_5": ("<s>", "</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS]"),
+    "gemma4": ("<bos>", "<turn|>", '<|turn> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'),
 }
 
 

@@ -2,6 +2,7 @@
 
 import harness
 import launch
+import openai
 import pytest
 import torch
 import tracking
@@ -118,6 +119,27 @@ def test_episodes_stop_strings_and_greedy_validation(folder, tmp_path):
     assert logged["train/episode/turns"] > 1
     assert logged["train/sampler/gap"] < 1e-3
     assert "sync_dist" not in (tmp_path / "rank-0.log").read_text()
+
+
+def an_agent(folder):
+    def agent(prompt, base_url, api_key):
+        create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        messages = [{"role": "user", "content": prompt}]
+        messages += [create(model="policy", messages=messages, max_tokens=3).choices[0].message, *messages]
+        text = create(model="policy", messages=messages, max_tokens=3).choices[0].message.content
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 400"):
+            create(model="policy", messages=[{"role": "user", "content": harness.words(450)}])
+        return len(text)
+
+    rollout = VLLMRollout(engine_kwargs=ENGINE | {"max_model_len": 400})
+    options = dict(sampling=Sampling(4, 200, tracking.TEMPERATURE), episodes=Episodes(agent=agent))
+    return tracking.train(folder, rollout, steps=2, **options).logged[-1]
+
+
+def test_an_agent(folder, tmp_path):
+    (logged,) = launch.results(an_agent, tmp_path, folder, ranks=1)
+    assert (logged["train/episode/turns"], logged["train/episode/branches"]) == (2, 1)
+    assert logged["train/rewards/agent"] > 0 and logged["train/sampler/gap"] < 1e-3
 
 
 @pytest.mark.parametrize("setting", ["engine_kwargs", "sampling_kwargs"])

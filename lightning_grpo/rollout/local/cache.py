@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.ops.prefix_tree import common_length
-from lightning_grpo.records import Prompt
+from lightning_grpo.records import Prompt, Request
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.sampler import Sequence
 
@@ -77,6 +77,10 @@ class Slot:
         common = common_length(self.ids, prefix[:-1])
         return common if self.recurrent is None or common == len(self.ids) else 0
 
+    def worth(self, prefix: list[int]) -> int:
+        """The tokens that it saves this request, less those that another one would lose. No less than -1."""
+        return max(-1, 2 * self.reusable(prefix) - len(self.ids))
+
 
 def _key(prompt: Prompt) -> Hashable:
     return tuple(prompt.ids) if prompt.images is None else prompt
@@ -121,11 +125,15 @@ class Cache:
     def find(self, prompt: Prompt) -> HeldPrompt:
         return self._by_key[_key(prompt)]
 
-    def enter(self, prompts: list[Prompt]) -> list[HeldPrompt]:
-        """Gives each of these an entry, and returns those that are new. The entries longest unused make room."""
+    def enter(self, prompts: list[Prompt], keep: bool) -> list[HeldPrompt]:
+        """Gives each of these an entry, and returns those that are new. The entries longest unused make room.
+
+        With `keep`, an entry stays for as long as a slot goes on from it.
+        """
         self._clock += 1
         wanted = {_key(prompt): prompt for prompt in prompts}
-        for held in [*(held for _, held, _ in self.live()), *filter(None, map(self._by_key.get, wanted))]:
+        seated = [slot.prompt for slot in self.slots if slot.prompt and (keep or slot.sequence)]
+        for held in [*seated, *filter(None, map(self._by_key.get, wanted))]:
             held.last_use = self._clock
         unused = sorted((held for held in self.prompts if held.last_use < self._clock), key=lambda h: -h.last_use)
         new = []
@@ -142,14 +150,19 @@ class Cache:
         self.slots = [Slot() if slot.prompt is held else slot for slot in self.slots]
         return held.entry
 
+    def holds_part_of(self, request: Request) -> bool:
+        held = self._by_key.get(_key(request.prompt)) if request.prefix else None
+        return held is not None and any(s.prompt is held and s.worth(request.prefix) > 0 for s in self.slots)
+
     def seat(self, sequence: Sequence, held: HeldPrompt) -> tuple[int, int]:
-        """Takes the idle slot that holds most of the request, or else the longest unused. Also says how much."""
+        """Takes the idle slot that is worth most to the request, or else the longest unused. Also says how much."""
         prefix = sequence.request.prefix
-        reused, _, back = max(
-            (slot.reusable(prefix) if prefix and slot.prompt is held else 0, -slot.last_use, -index)
+        _, _, back = max(
+            (slot.worth(prefix) if slot.prompt is held else -bool(slot.ids), -slot.last_use, -index)
             for index, slot in enumerate(self.slots)
             if slot.sequence is None
         )
+        reused = self.slots[-back].reusable(prefix) if self.slots[-back].prompt is held else 0
         recurrent = self.slots[-back].recurrent if reused else held.recurrent
         self.slots[-back] = Slot(held, list(prefix), recurrent and recurrent.clone() if prefix else recurrent, sequence)
         return -back, reused

@@ -51,7 +51,8 @@ class Batch:
         self._capacity = self.cache.capacity
 
     def submit(self, sequences: list[Sequence]) -> None:
-        self._waiting += sequences
+        """Those that go on from a slot come first, before another request can take it."""
+        self._waiting += sorted(sequences, key=lambda sequence: not self.cache.holds_part_of(sequence.request))
 
     @property
     def busy(self) -> bool:
@@ -75,10 +76,11 @@ class Batch:
         if count <= 0:
             return False
         sequences = [self._waiting.popleft() for _ in range(count)]
-        cache.reserve_slots(running + count)
+        chats = max(sequence.request.chats for sequence in sequences)  # each keeps its slot between its turns
+        cache.reserve_slots(max(running + count, min(chats, network.sizes.generation_batch)))
         cache.own.reserve(width=max(len(sequence.request.prefix) for sequence in sequences) + 1)
         prompts = {sequence.request.prompt: None for sequence in sequences}
-        prefill.read_prompts(network, cache, cache.enter(list(prompts)), self._blank)
+        prefill.read_prompts(network, cache, cache.enter(list(prompts), keep=chats > 0), self._blank)
         held = {prompt: cache.find(prompt) for prompt in prompts}
         seats = [cache.seat(sequence, held[sequence.request.prompt]) for sequence in sequences]
         states = [prefill.read_prefix(network, cache, index, reused) for index, reused in seats]
@@ -129,8 +131,7 @@ class SharedDecoder(Decoder):
         batch, self._batch = self._batch, None  # one that fails half-way is not kept
         if batch is None or batch.sampler is not sampler:
             batch = Batch(network, sampler, self.capture)
-        for group in groups:
-            batch.submit(group)
+        batch.submit([sequence for group in groups for sequence in group])
         while batch.busy:
             batch.advance()
         self._batch = batch

@@ -174,7 +174,7 @@ class VLLMRollout(VLLMBase):
         for prompt, request in zip(prompts, requests, strict=True):
             if request.prompt.images is not None:
                 prompt["multi_modal_data"] = {"image": [load() for load in request.prompt.row.images]}
-        limit, quick = self.llm.model_config.max_model_len, {"detokenize": bool(sampling.stop_strings)}
+        limit, quick = self.longest_sequence(), {"detokenize": bool(sampling.stop_strings)}
         settings = [SamplingParams(**quick | self.parameters(request, sampling, limit)) for request in requests]
         with isolate_rng():
             results: Any = prompts and self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
@@ -184,6 +184,9 @@ class VLLMRollout(VLLMBase):
             groups.append(self.completions(request, result.prompt_token_ids, outputs))
         self.context.progress(sum(len(completion.ids) for group in groups for completion in group))
         return groups
+
+    def longest_sequence(self) -> int:
+        return self.llm.model_config.max_model_len
 
     def rest(self) -> bool:
         if self.llm is None or not self._sleeps or self._asleep:

@@ -217,6 +217,9 @@ class VLLMServerRollout(VLLMBase):
         self.context.progress(sum(len(ids) for ids, _, _ in outputs))
         return self.completions(request, seen, outputs)
 
+    def longest_sequence(self) -> int:
+        return min(server.max_length for server in self.servers)
+
     def cancel(self) -> None:
         for server in self.servers:
             server.hang_up()

@@ -1,0 +1,161 @@
+"""The two translations in an episode: sampled ids into a message, and the next messages into ids."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.messages import text_of
+from lightning_grpo.episodes.tools import Schemas, ToolCall, checked, parse_tool_calls, split_calls
+from lightning_grpo.errors import DataError, require
+from lightning_grpo.ops.prefix_tree import common_length
+from lightning_grpo.records import Messages, Row
+
+_OWN, _TOLD = "lightning-grpo-own-mark", "lightning-grpo-told-mark-{}-"
+_CALL_TAG = re.compile("tool.?call", re.IGNORECASE)  # part of a message, even where it ends a turn
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str  # all that the model wrote
+    content: str  # without its calls
+    calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+    malformed: str | None = None  # why its calls cannot be read
+
+
+def _any_of(tokens: Collection[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})"
+
+
+class Chat:
+    def __init__(
+        self, encoder: PromptEncoder, stop_ids: Collection[int], parse_calls: Callable[[str], list[ToolCall]]
+    ) -> None:
+        self.encoder, self.tokenizer, self.parse_calls = encoder, encoder.tokenizer, parse_calls
+        added = self.tokenizer.added_tokens_decoder
+        marks = {i: t.content for i, t in added.items() if t.special and not _CALL_TAG.search(t.content)}
+        self._stop_ids = {*encoder.stop_ids, *stop_ids}
+        self._end_ids, self._special = self._stop_ids & marks.keys(), _any_of(marks.values())
+        self.decode = encoder.decoder(self._end_ids)
+        template = str(encoder.template.owner.chat_template)
+        tags = [t.content for t in added.values() if re.fullmatch(r"<.+>|\[.+\]", t.content)]
+        # Gemma has a token for each HTML tag, and those control nothing.
+        tags = [tag for tag in tags if tag in template or not re.fullmatch(r"</?[a-z][a-z0-9]*>", tag)]
+        special = {t.content for t in added.values() if t.special}
+        for_tools, for_users = {*special, *tags}, {*special, *(tag for tag in tags if "think" not in tag.lower())}
+        self._control = {"tool": re.compile(f"(?={_any_of(for_tools)}).")}
+        self._control["user"] = re.compile(f"(?={_any_of(for_users)}).")
+
+    def defused(self, text: str, role: str) -> str:
+        """With a space in each control token, which could otherwise end a turn, forge a result or ask for an image."""
+        text = text.encode(errors="replace").decode()
+        return self._control[role].sub(r"\g<0> ", text) if role in self._control else text
+
+    def read(self, context: list[int], ids: list[int], tools: Schemas, text: str | None = None) -> Reply:
+        """`context` is the end of what came before, where a template may have begun the message. `text` is given
+        where the message is not all that its ids say."""
+        whole = self.tokenizer.decode(ids) if text is None else text
+        text = self.decode(ids) if text is None else text
+        try:
+            if tools and self.parse_calls is not parse_tool_calls:
+                calls = list(map(checked, self.parse_calls(text)))
+                return Reply(text, "" if calls else text, calls)
+            own = self._by_tokenizer(context, whole, tools)
+            if tools and own.get("tool_calls"):
+                content, calls = own.get("content", ""), list(map(checked, own["tool_calls"]))
+            else:
+                content, calls = split_calls(text, tools) if tools else (text, [])
+                content = own.get("content", "") if own and not calls and "tool_calls" not in own else content
+        except ValueError as error:
+            return Reply(text, text, malformed=str(error))
+        reasoning = own.get("reasoning_content") or own.get("thinking")
+        if content.startswith("<|channel|>"):  # gpt-oss
+            channels = dict(re.findall(r"<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>|$)", content, re.DOTALL))
+            content, reasoning = channels.get("final", channels.get("commentary", "")), channels.get("analysis")
+        return Reply(text, content.strip() if calls else content, calls, reasoning)
+
+    def _by_tokenizer(self, context: list[int], text: str, tools: Schemas) -> dict[str, Any]:
+        if getattr(self.tokenizer, "response_template", None) is None:
+            return {}
+        try:
+            return self.tokenizer.parse_response(text, prefix=self.tokenizer.decode(context), tools=list(tools))
+        except (ValueError, KeyError, RecursionError):  # it knows only the template's spelling; ours says what is wrong
+            return {}
+
+    def between(self, row: Row, last_id: int, told: Messages, limit: int) -> list[int] | None:
+        """The ids from the end of the model's message to the start of its next, or None for more than `limit`."""
+        told = [m | {"content": self.defused(text_of(m), m["role"])} for m in told]
+        if isinstance(row.prompt, str):
+            text, skipped = "".join(f"\n{m['content']}\n" for m in told), 0
+        else:
+            text, closers = self._after_message(row, told)
+            skipped = int(self._is_said_already(last_id, text.lstrip(), closers))
+        if self.encoder.is_far_past(limit, text, row):
+            return None
+        ids = self.encoder.ids_of(text.lstrip() if skipped else text, row)[skipped:]
+        return ids if len(ids) <= limit else None
+
+    def _after_message(self, row: Row, told: Messages) -> tuple[str, str]:
+        """The template's text, and the tokens with which it closes the model's message.
+
+        A mark stands in for that message: templates rewrite earlier turns, by dropping their reasoning for one.
+        """
+        assert not isinstance(row.prompt, str)
+        render = self.encoder.template.render
+        before = row.prompt[:-1] if row.prompt[-1]["role"] == "assistant" else row.prompt
+        told, stand_ins = self._stand_ins(told)
+        marks = {index: _TOLD.format(index) for index, message in enumerate(told) if not message.get("tool_calls")}
+        marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(told)]
+        roles = " or ".join(dict.fromkeys(message["role"] for message in told))
+        refusal = DataError(f"This model's chat template drops a {roles} message, or the model's own before it.")
+        for stand_in in stand_ins:
+            try:
+                *earlier, tail = render(row, [*before, stand_in, *marked]).split(_OWN)
+            except DataError as error:
+                refusal = error
+                continue
+            if earlier and all(mark in tail for mark in marks.values()):
+                tail = render(row, [*before, stand_in, *told]).split(_OWN, len(earlier))[-1]
+                alone = render(row, [*before, stand_in], closed=True).rpartition(_OWN)[2]
+                rest_of_call, closers = re.split(rf"((?:\s*{self._special})*\s*)$", alone, maxsplit=1)[:2]
+                rest_of_call = rest_of_call[: common_length(rest_of_call, tail)] if "tool_calls" in stand_in else ""
+                return tail.removeprefix(rest_of_call), closers.strip()
+        raise DataError(f"{refusal} Use a chat template that takes turns and shows them.")
+
+    def _stand_ins(self, told: Messages) -> tuple[Messages, Messages]:
+        """Many templates show a result only after its call, some take one call a message, and Mistral's needs ids."""
+        told, calls = list(told), []
+        for index, message in enumerate(told):
+            if message["role"] != "tool":
+                break
+            name, call_id = self.defused(message.get("name", "unknown"), "tool"), message.get("tool_call_id")
+            told[index] = message | {"name": name, "tool_call_id": call_id or f"call{index:05d}"}
+            function = {"name": name, "arguments": {"text": _OWN}}
+            calls.append({"type": "function", "id": told[index]["tool_call_id"], "function": function})
+        with_calls = [{"role": "assistant", "content": "", "tool_calls": some} for some in (calls, calls[-1:]) if some]
+        return told, [*with_calls, {"role": "assistant", "content": _OWN}]
+
+    def _is_said_already(self, last_id: int, text: str, closers: str) -> bool:
+        """Whether the text begins with an end token, for which the one that the model sampled stands."""
+        if last_id not in self._stop_ids or not (first := re.match(self._special, text)):
+            return False
+        if first[0] == self.tokenizer.decode([last_id]):
+            return True
+        # Gemma 4 closes a call with the token that opens its result. A true end has another special token after it.
+        opens_nothing = first[0] == self.tokenizer.eos_token or re.match(rf"\s*{self._special}", text[first.end() :])
+        return last_id in self._end_ids and bool(closers and opens_nothing)
+
+    def check_follow_up(self, row: Row) -> None:
+        self.between(row, -1, [{"role": "user", "content": "Go on."}], 1)
+
+    def check_shows_tools(self, row: Row) -> None:
+        assert not isinstance(row.prompt, str)
+        render = self.encoder.template.render
+        shown = render(row, row.prompt) != render(row, row.prompt, with_tools=False)
+        require(shown, "This model's chat template ignores tools. Use one that shows them, or do without tools.")
+
+    def check_tools(self, row: Row) -> None:
+        self.check_shows_tools(row)
+        self.between(row, -1, [{"role": "tool", "content": "Done."}], 1)

@@ -1,0 +1,64 @@
+"""Environments, ours and TRL's, and the rewards under which an episode's own score is logged."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException
+
+from lightning_grpo.records import own_copy
+
+
+class Environment(ABC):
+    """One episode's world. Each completion gets an instance of its own, and each method may be async."""
+
+    def reset(self, **columns: Any) -> Any:
+        """Starts an episode for a row, with the columns that it names. Text that it returns is added to the prompt."""
+        return None
+
+    @abstractmethod
+    def step(self, message: str) -> Any:
+        """Answers the model's message with text, or returns None to end the episode."""
+
+    @abstractmethod
+    def reward(self) -> Any:
+        """Scores the episode once it is over, with a number or None."""
+
+    def close(self) -> Any:
+        """Called once the rewards are in, and also when the episode or the run has failed."""
+        return None
+
+
+def takes_steps(world: Any) -> bool:
+    """Ours answers messages. TRL's has tools for methods, which may include a `step`. Takes a class too."""
+    return all(callable(getattr(world, name, None)) for name in ("step", "reward"))
+
+
+def methods_as_tools(world: Any) -> dict[str, Callable[..., Any]]:
+    if world is None or takes_steps(world):
+        return {}
+    names = [name for name, _ in inspect.getmembers(type(world), inspect.isfunction) if not name.startswith("_")]
+    return {name: getattr(world, name) for name in names if name not in ("reset", "get_reward", "close")}
+
+
+def schemas_of(tools: Mapping[str, Callable[..., Any]]) -> list[dict[str, Any]]:
+    try:
+        return [get_json_schema(tool) for tool in tools.values()]
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise ValueError(f"A tool needs type hints, and a docstring with an Args section: {error}") from error
+
+
+def named_arguments(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return own_copy({name: value for name, value in offered.items() if takes_all or name in parameters})
+
+
+def environment(completion: str, environment: Any) -> Any:
+    return environment.reward() if takes_steps(environment) else getattr(environment, "get_reward", lambda: None)()
+
+
+def agent(completion: str, agent_reward: float | None) -> float | None:
+    return agent_reward

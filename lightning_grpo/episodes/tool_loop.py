@@ -1,0 +1,95 @@
+"""An episode with tools or an environment."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning_grpo.episodes.batcher import Batcher
+from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
+from lightning_grpo.episodes.episode import Episode, Refusal, Turn
+from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.tools import ToolCall
+from lightning_grpo.errors import Blame, RewardError
+from lightning_grpo.records import Messages, own_copy
+from lightning_grpo.rewards.loop import call_user
+
+
+@dataclass
+class ToolLoop:
+    settings: Episodes
+    batcher: Batcher
+    slots: asyncio.Semaphore
+    episode: Episode
+
+    async def play(self) -> None:
+        episode, prompt = self.episode, self.episode.prompt
+        schemas = [*prompt.row.tools, *self.settings.schemas] if self.tools else []
+        turn = await self.batcher.ask(episode, partial(Turn, prompt, episode.seed, schemas))
+        while not turn.sampled.truncated and (told := await self._answer(turn)):
+            seed = hash((episode.seed, len(episode.turns))) % 2**31
+            try:
+                turn = await self.batcher.ask(episode, partial(episode.follow, turn, told, seed, may_cut=True))
+            except Refusal:  # at a limit
+                return
+
+    @property
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        return self.settings.tools | methods_as_tools(self.episode.environment)
+
+    async def _answer(self, turn: Turn) -> Messages:
+        """What the model is told next. Nothing ends the episode."""
+        episode, reply = self.episode, turn.reply
+        if reply.malformed is not None:
+            return [{"role": "tool", "content": f"Error: {reply.malformed}."}]
+        if reply.calls and episode.is_at_its_end:  # the model could never read the results
+            episode.truncated = True
+            return []
+        if reply.calls:  # in turn, since one may depend on another
+            return [_result(call, await self._call(call)) for call in reply.calls]
+        if not takes_steps(episode.environment):
+            return []
+        title = f"On {episode.prompt.row.where}, the environment"
+        try:
+            observation = await self._run(title, partial(episode.environment.step, reply.text))
+        except TimeoutError:
+            episode.counts["timeouts"] += 1
+            episode.truncated = True
+            return []
+        return [] if observation is None else [{"role": "user", "content": self._text(observation, str)}]
+
+    async def _call(self, call: ToolCall) -> str:
+        name, counts, tools = call["name"], self.episode.counts, self.tools
+        counts["tool_calls"] += 1
+        if name not in tools:
+            counts["malformed_calls"] += 1
+            return f"Error: there is no tool {name}. The tools are: {', '.join(tools)}."
+        try:
+            result = await self._run(name, partial(tools[name], **own_copy(call["arguments"])))
+        except TimeoutError:
+            counts["timeouts"] += 1
+            return f"Error: {name} timed out."
+        except RewardError as error:
+            counts["tool_errors"] += 1
+            return f"Error: {error}"
+        return self._text(result, partial(json.dumps, default=str, ensure_ascii=False))
+
+    async def _run(self, title: str, work: Callable[[], Any]) -> Any:
+        async with self.slots:
+            return await call_user(title, work, self.settings.call_timeout)
+
+    def _text(self, result: Any, write: Callable[[Any], str]) -> str:
+        try:
+            with Blame("writing the result as text"):
+                text = result if isinstance(result, str) else write(result)
+        except RewardError as error:
+            self.episode.counts["tool_errors"] += 1
+            return f"Error: {error}"
+        return text.encode(errors="replace").decode()
+
+
+def _result(call: ToolCall, content: str) -> dict[str, Any]:
+    own_id = {"tool_call_id": call["id"]} if "id" in call else {}
+    return {"role": "tool", "name": call["name"], "content": content, **own_id}

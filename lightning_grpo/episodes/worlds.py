@@ -1,0 +1,94 @@
+"""The environments of a run, from their making to their `close`."""
+
+import asyncio
+import inspect
+from collections.abc import Coroutine, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_grpo.episodes.chat import Chat
+from lightning_grpo.episodes.environment import methods_as_tools, named_arguments, schemas_of, takes_steps
+from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.errors import Blame, RewardError
+from lightning_grpo.log import log
+from lightning_grpo.records import Row
+from lightning_grpo.rewards.loop import EventLoop, call_user, together
+
+BLOCKING_GRACE = 10.0  # seconds past `call_timeout`, for which async code may hold the loop before the run stops
+
+
+def with_observation(row: Row, observation: str, tools: list[dict[str, Any]]) -> Row:
+    prompt = [{"role": "user", "content": row.prompt}] if tools and isinstance(row.prompt, str) else row.prompt
+    if observation and isinstance(prompt, str):
+        prompt = f"{prompt}\n\n{observation}"
+    elif observation and not isinstance(prompt, str):
+        content, part = prompt[-1]["content"], {"type": "text", "text": observation}
+        content = f"{content}\n\n{observation}" if isinstance(content, str) else [*content, part]
+        prompt = [*prompt[:-1], prompt[-1] | {"content": content}]
+    return replace(row, prompt=prompt, tools=[*row.tools, *tools])
+
+
+class Worlds:
+    def __init__(self, settings: Episodes, loop: EventLoop) -> None:
+        self.settings, self.loop = settings, loop
+        self._open: dict[int, Any] = {}
+
+    def begin(self, rows: list[Row], count: int, chat: Chat) -> list[list[tuple[Row, Any]]]:
+        """For each completion of each row: the row with the first observation and the tools, and the environment."""
+        if (make := self.settings.environment) is None:
+            return [[(row, None)] * count for row in rows]
+        worlds, firsts = [], []
+        for row in rows:
+            for _ in range(count):
+                with Blame(f"On {row.where}, the environment"):
+                    worlds.append(world := make())
+                    self._open[id(world)] = world
+                    firsts.append(world.reset(**named_arguments(world.reset, {**row.columns, "prompt": row.prompt})))
+        if pending := [index for index, first in enumerate(firsts) if inspect.isawaitable(first)]:
+            resets = self._wait(self._reset(rows[index // count], firsts[index]) for index in pending)
+            for index, first in zip(pending, resets, strict=True):
+                firsts[index] = first
+        shares = [slice(index * count, (index + 1) * count) for index in range(len(rows))]
+        return [self._begun(row, worlds[own], firsts[own], chat) for row, own in zip(rows, shares, strict=True)]
+
+    async def _reset(self, row: Row, pending: Any) -> Any:
+        title, seconds = f"On {row.where}, the environment", self.settings.call_timeout
+        try:
+            return await call_user(title, partial(asyncio.wait_for, pending, None), seconds)
+        except TimeoutError as error:
+            raise RewardError(f"{title} took over call_timeout={seconds:g} s to reset. Raise that.") from error
+
+    @staticmethod
+    def _begun(row: Row, worlds: list[Any], firsts: list[Any], chat: Chat) -> list[tuple[Row, Any]]:
+        texts = [chat.defused(str(first or ""), "user") for first in firsts]
+        if takes_steps(worlds[0]) and len(set(texts)) > 1:
+            raise RewardError(
+                f"On {row.where}, reset gave different observations, but a group shares one prompt. "
+                "Derive it from the row's columns."
+            )
+        tools = schemas_of(methods_as_tools(worlds[0]))
+        begun = {text: with_observation(row, text, tools) for text in texts}
+        return [(begun[text], world) for text, world in zip(texts, worlds, strict=True)]
+
+    def close(self, worlds: Iterable[Any] | None = None) -> None:
+        """By default all that are open. Each is closed once, and a failure is only reported."""
+        keys = list(self._open) if worlds is None else map(id, worlds)
+        closing = [world for key in keys if hasattr(world := self._open.pop(key, None), "close")]
+        try:
+            self._wait(map(self._close, closing)) if closing else None
+        except RewardError as error:
+            log.warning("%s", error)
+
+    async def _close(self, world: Any) -> None:
+        try:
+            await call_user("An environment's close", world.close, self.settings.call_timeout)
+        except (RewardError, TimeoutError) as error:
+            log.warning("%s", str(error) or "An environment's close took over call_timeout.")
+
+    def _wait(self, work: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
+        pending = self.loop.submit(together(work))
+        try:
+            return self.loop.result(pending, self.settings.call_timeout + BLOCKING_GRACE, lambda: None)
+        finally:
+            pending.cancel()
