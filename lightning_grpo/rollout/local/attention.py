@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_grpo.ops.matmul import float32_bmm
 from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, additive, attend
-from lightning_grpo.rollout.local.cache import Cache, HeldPrompt
+from lightning_grpo.rollout.local.cache import Cache
 
 
 class LayerCounter:
@@ -47,22 +47,26 @@ class PromptAttention:
 
 @dataclass
 class PrefixAttention:
-    """For a span of what follows the prompt in one request, such as an episode's earlier turns."""
+    """For what follows the prompt in some requests, such as an episode's last results. Rows are padded on the right."""
 
     cache: Cache
-    prompt: HeldPrompt
-    index: int  # of the slot
-    span: slice
+    spans: dict[int, slice]  # by slot, one for each row
     layers: LayerCounter = field(default_factory=LayerCounter)
 
     def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        layer, length, joined = self.layers(key, value)[0], len(self.prompt.prompt.ids), []
+        layer, (batch, heads, width, _) = self.layers(key, value)[0], query.shape
         stores = self.cache.table.of_layer(layer, key, value), self.cache.own.of_layer(layer, key, value)
-        for new, table, own in zip((key, value), *stores, strict=True):
-            own[self.index, :, self.span] = new[0]
-            joined.append(torch.cat([table[self.prompt.entry, :, :length], own[self.index, :, : self.span.stop]], 1))
-        segment = Segment(length + self.span.start, (query.shape[2],))
-        return attend(kernel, rule, query, joined[0][None], joined[1][None], segment)
+        output = value.new_zeros(batch, width, heads, value.shape[3])
+        for row, (index, span) in enumerate(self.spans.items()):
+            held, count, joined = self.cache.slots[index].prompt, span.stop - span.start, []
+            assert held is not None
+            for new, table, own in zip((key, value), *stores, strict=True):
+                own[index, :, span] = new[row, :, :count]
+                joined.append(torch.cat([table[held.entry, :, : len(held.prompt.ids)], own[index, :, : span.stop]], 1))
+            segment = Segment(len(held.prompt.ids) + span.start, (count,))
+            queries = query[row : row + 1, :, :count]
+            output[row, :count] = attend(kernel, rule, queries, joined[0][None], joined[1][None], segment)[0]
+        return output
 
 
 @dataclass

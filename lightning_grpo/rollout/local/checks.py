@@ -49,10 +49,10 @@ def check_decoder(context: RolloutContext, decoder: Decoder) -> Decoder:
     groups = [[forced(sample) for sample in run] for run in runs]
     with exactly(network, decoder.attention):
         decoder.run(network, groups, sampler)
-        decoder.run(network, [[second_turn := forced(runs[1][0], given=7)]], sampler)
+        decoder.run(network, second_turns := [[forced(runs[0][1], given=3)], [forced(runs[1][0], given=7)]], sampler)
     decoder.drop()
     plain = plain_logprobs(network, runs).cpu()
-    decoded = [value for sequence in (*chain(*groups), second_turn) for value in sequence.logprobs]
+    decoded = [value for sequence in chain(*groups, *second_turns) for value in sequence.logprobs]
     complaint = "its log-probs differ from a plain forward pass"
-    require_close(torch.tensor(decoded, dtype=torch.float32), torch.cat([plain, plain[-2:]]), complaint)
+    require_close(torch.tensor(decoded, dtype=torch.float32), torch.cat([plain, plain[5:6], plain[-2:]]), complaint)
     return decoder

@@ -1,6 +1,7 @@
 """Reads requests into the cache, going on from whatever it already holds of them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ def position_ids(positions: Tensor) -> Tensor:
     return positions if len(positions) > 1 else positions[0]
 
 
+def _pass_budget(network: Network) -> int:
+    return (
+        min(network.sizes.prefill_tokens, AMPLE_ON_CPU)
+        if network.device.type == "cpu"
+        else network.sizes.prefill_tokens
+    )
+
+
 def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: RecurrentState | None) -> None:
     # Padding would enter a recurrent state, and under longrope a key depends on the length of its sequence.
     by_itself = blank is not None or anatomy.rope_switch(network.base.config) is not None
@@ -31,8 +40,6 @@ def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: R
         if held not in plain:
             held.recurrent = blank and blank.clone()
             _read(network, cache, [held], 0)
-    budget = network.sizes.prefill_tokens
-    budget = min(budget, AMPLE_ON_CPU) if network.device.type == "cpu" else budget
     # One of each kind goes ahead, so that the others find in it the system prompt or the examples that they share.
     plain.sort(key=lambda held: held.prompt.ids)
     parts = cuts([held.prompt.ids for held in plain])
@@ -43,7 +50,7 @@ def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: R
         waves.setdefault(min(len(earlier), MAX_WAVES) if index in leaders else MAX_WAVES, []).append(held)
     for wave in sorted(waves):
         starts = {held: _copy_common_start(cache, held) for held in waves[wave]}
-        for batch in _batches(starts, budget):
+        for batch in _batches(starts, _pass_budget(network)):
             _read(network, cache, batch, min(starts[held] for held in batch))
 
 
@@ -88,18 +95,43 @@ def _read(network: Network, cache: Cache, batch: list[HeldPrompt], start: int) -
         held.next_position = positions[:, 0, len(held.prompt.ids)].tolist()
 
 
-def read_prefix(network: Network, cache: Cache, index: int, start: int) -> Tensor:
-    """Reads what follows the prompt in this slot's request. Returns the state that predicts the first token."""
-    slot = cache.slots[index]
-    assert slot.prompt is not None and slot.prompt.last_state is not None
-    last_state = slot.prompt.last_state
-    if slot.ids:
-        ids = torch.tensor([slot.ids], device=network.device)
-        positions = torch.tensor(slot.prompt.next_position)[:, None, None] + torch.arange(len(slot.ids))
-        positions = position_ids(positions.to(ids.device))
-        for span in prefill_spans(network, start, len(slot.ids)):
-            handler = PrefixAttention(cache, slot.prompt, index, span)
-            states, _ = network.states(ids[:, span], None, handler, slot.recurrent, position_ids=positions[..., span])
-        last_state = states[0, -1].clone()
-    cache.load_state(index)
-    return last_state
+def read_prefixes(network: Network, cache: Cache, seats: list[tuple[int, int]]) -> list[Tensor]:
+    """Reads what follows the prompt in these slots' requests, each from the token given with it.
+
+    Returns the states that predict their first tokens.
+    """
+    slots, by_itself = cache.slots, anatomy.rope_switch(network.base.config) is not None
+    last_states: dict[int, Any] = {index: slots[index].prompt.last_state for index, _ in seats}  # type: ignore[union-attr]
+    batches: list[dict[int, slice]] = []
+    for index, start in sorted(seats, key=lambda seat: seat[1] - len(slots[seat[0]].ids)):  # the longest first
+        spans = prefill_spans(network, start, len(slots[index].ids)) if slots[index].ids else []
+        if by_itself or slots[index].recurrent is not None or len(spans) != 1:
+            for span in spans:
+                last_states |= _read_spans(network, cache, {index: span})
+        elif batches and _has_room(network, batches[-1], spans[0]):
+            batches[-1][index] = spans[0]
+        else:
+            batches.append({index: spans[0]})
+    for batch in batches:
+        last_states |= _read_spans(network, cache, batch)
+    for index, _ in seats:
+        cache.load_state(index)
+    return list(last_states.values())
+
+
+def _has_room(network: Network, batch: dict[int, slice], span: slice) -> bool:
+    lengths = [some.stop - some.start for some in (*batch.values(), span)]
+    return len(lengths) * lengths[0] <= min(_pass_budget(network), MAX_PADDING * sum(lengths))
+
+
+def _read_spans(network: Network, cache: Cache, spans: dict[int, slice]) -> dict[int, Tensor]:
+    slots: list[Any] = [cache.slots[index] for index in spans]
+    rows = [slot.ids[span] for slot, span in zip(slots, spans.values(), strict=True)]
+    width, axes = max(map(len, rows)), max(len(slot.prompt.next_position) for slot in slots)
+    ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=network.device)
+    firsts = torch.tensor([slot.prompt.next_position * (axes // len(slot.prompt.next_position)) for slot in slots]).T
+    # Padding repeats the last position, since the next may be past the model's context.
+    offsets = torch.stack([torch.arange(s.start, s.start + width).clamp(max=s.stop - 1) for s in spans.values()])
+    positions = position_ids((firsts[..., None] + offsets).to(ids.device))
+    states, _ = network.states(ids, None, PrefixAttention(cache, spans), slots[0].recurrent, position_ids=positions)
+    return {index: own[len(row) - 1].clone() for index, own, row in zip(spans, states, rows, strict=True)}

@@ -83,7 +83,7 @@ class Batch:
         prefill.read_prompts(network, cache, cache.enter(list(prompts), keep=chats > 0), self._blank)
         held = {prompt: cache.find(prompt) for prompt in prompts}
         seats = [cache.seat(sequence, held[sequence.request.prompt]) for sequence in sequences]
-        states = [prefill.read_prefix(network, cache, index, reused) for index, reused in seats]
+        states = prefill.read_prefixes(network, cache, seats)
         self.sampler(sequences, network.head.logits(torch.stack(states), 1.0))
         return True
 

@@ -70,6 +70,7 @@ def test_a_later_call_goes_on_from_what_the_cache_holds(family):
         results = engine.generate(asked, ENDLESS)
         # The last sampled token has no keys yet. A recurrent state is kept from before the turn's own tokens.
         assert read(passes) <= 4 * (5 + (1 if family == "qwen3" else 6))
+        assert family != "qwen3" or sum(shape[1] > 1 for shape in passes) == 1  # for all four
         for one, completions in zip(asked, results, strict=True):
             assert_plain(model, one, completions)
         turns = [(one.prompt, one.prefix + some[0].ids) for one, some in zip(asked, results, strict=True)]
