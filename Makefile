@@ -5,8 +5,12 @@ VLLM_BIN := .venv-vllm/bin
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 # Without bytecode every process compiles transformers again.
 unexport PYTHONDONTWRITEBYTECODE
+ECOSYSTEM := reasoning_gym openenv verifiers
+PIN_reasoning_gym := 0.1.25
+PIN_openenv := 0.10.0
+PIN_verifiers := 0.4.0
 
-.PHONY: demo demo-vllm test test-slow lint test-peers test-vllm test-oldest test-install test-device gpu gpu-small
+.PHONY: demo demo-vllm test test-slow lint test-peers test-ecosystem test-vllm test-oldest test-install test-device gpu gpu-small
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,6 +53,20 @@ lint: .venv/ready
 
 test-peers: .venv/peers
 	$(BIN)/pytest -q tests/peers
+
+# These packages want different versions of openai and mcp. Each gets a small environment that falls back on .venv.
+.venv/ecosystem/%/ready: .venv/ready
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python -m pip install -q --no-warn-conflicts $*==$(PIN_$*)
+	touch $@
+
+test-ecosystem: $(ECOSYSTEM:%=.venv/ecosystem/%/ready)
+	$(BIN)/pytest -q tests/ecosystem/test_page.py
+	for name in $(ECOSYSTEM); do \
+		OMP_NUM_THREADS=1 .venv/ecosystem/$$name/bin/python -m pytest -q tests/ecosystem/test_$$name.py || exit; \
+	done
 
 test-vllm: .venv-vllm/ready
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
