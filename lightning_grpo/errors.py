@@ -3,8 +3,11 @@
 import re
 from collections.abc import Collection
 from types import TracebackType
+from typing import TypeVar
 
 import torch
+
+E = TypeVar("E", bound=BaseException)
 
 # How models say that they cannot take a call.
 REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
@@ -34,6 +37,10 @@ class RewardError(_Quoting, RuntimeError):
     """A user's reward or environment failed, or returned something unusable."""
 
 
+class SettingError(ValueError):
+    """A setting cannot be used. Its message says it all, so the command shows no traceback."""
+
+
 class NonFiniteError(FloatingPointError):
     """The model's outputs or gradients are NaN or infinite."""
 
@@ -54,6 +61,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
+def on_all_ranks(error: E) -> E:
+    """Marks an error that every rank raises at the same point, so that they can still write a checkpoint together."""
+    vars(error)["on_all_ranks"] = True
+    return error
+
+
 class Blame:
     """Turns a failure in a user's code into a `RewardError` that says whose code it was, and on which row."""
 
@@ -70,7 +83,7 @@ class Blame:
 
 def require(holds: bool, message: str) -> None:
     if not holds:
-        raise ValueError(message)
+        raise SettingError(message)
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import lightning as L
 import torch
@@ -29,6 +29,7 @@ from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.records import Group, Serial
+from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Memory, Paths, Sizes
@@ -37,7 +38,7 @@ from lightning_grpo.training.boundary import StepBoundary
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
 from lightning_grpo.training.progress import RolloutProgress
-from lightning_grpo.training.schedule import Schedule, adamw
+from lightning_grpo.training.schedule import NamedSchedule, Schedule, adamw, run_length
 from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.step import Step
 
@@ -81,6 +82,14 @@ class GRPOModule(L.LightningModule):
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
         pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
         max_staleness: Draw each rollout this many steps ahead, so that rewards and generation overlap with the update.
+        lr_scheduler_type: One of transformers' schedules, such as "cosine" or "linear", over the Trainer's steps.
+        warmup_steps: Steps, or below 1 a share of the run, in which the learning rate rises from 0.
+        lr_scheduler_kwargs: For that schedule, such as min_lr_rate.
+        reward_retries: How often a reward's call that raised or timed out is made again, after a growing pause.
+        reward_threads: Plain rewards of one completion that run at once. Above 1, reward_timeout bounds them too.
+        reward_calls_per_second: A limit for each of your rewards, or for those that it names, over all ranks.
+        reward_on_failure: After the retries, "raise" stops the run on an exception and counts a time-out as None.
+            "drop" leaves the completion out of its group.
     """
 
     def __init__(
@@ -113,6 +122,13 @@ class GRPOModule(L.LightningModule):
         seed: int | None = None,
         pass_at_k_reward: str | None = None,
         max_staleness: int = 0,
+        lr_scheduler_type: str = "constant",
+        warmup_steps: float = 0,
+        lr_scheduler_kwargs: dict[str, Any] | None = None,
+        reward_retries: int = 0,
+        reward_threads: int = 1,
+        reward_calls_per_second: float | dict[str, float] | None = None,
+        reward_on_failure: Literal["raise", "drop"] = "raise",
     ) -> None:
         super().__init__()
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
@@ -131,10 +147,17 @@ class GRPOModule(L.LightningModule):
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
         for own in episodes.own_rewards if episodes else ():
             rewards, reward_weights = [own, *rewards], reward_weights and [1.0, *reward_weights]
-        self.scorer = Scorer(rewards, reward_weights, val_metrics, reward_concurrency, reward_timeout, pass_at_k_reward)
+        patience = reward_timeout, reward_retries, reward_threads, reward_calls_per_second, reward_on_failure
+        self.scorer = Scorer(
+            rewards, reward_weights, val_metrics, Caller(reward_concurrency, *patience), pass_at_k_reward
+        )
         self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
         self.make_optimizer = optimizer or partial(adamw, lr=1e-6 if learning_rate is None else learning_rate)
+        if lr_scheduler_type != "constant" or warmup_steps or lr_scheduler_kwargs:
+            require(scheduler is None, "Set either scheduler, or lr_scheduler_type and warmup_steps.")
+            schedule = NamedSchedule(lr_scheduler_type, warmup_steps, lr_scheduler_kwargs or {})
+            scheduler = partial(schedule.make, length=self._run_length)
         self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
         self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
         self.dynamic_sampling_rounds, self.max_staleness = dynamic_sampling_rounds, max_staleness
@@ -206,6 +229,7 @@ class GRPOModule(L.LightningModule):
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.scorer.caller.ranks = trainer.world_size
         self._seed = self.ranks.seed(self.seed)
         self._step, self._in_flight = None, {}
         self._boundary, self._resumed = StepBoundary(trainer), None
@@ -229,6 +253,9 @@ class GRPOModule(L.LightningModule):
         self._schedule = Schedule(optimizer, self.make_scheduler)
         self._schedule.check_fits(self._resumed and self._resumed[0])
         return self._schedule.for_lightning()
+
+    def _run_length(self) -> int:
+        return run_length(self.trainer)
 
     def resume(self) -> None:
         """Hands on what a checkpoint held for the parts that are built after it loads."""
@@ -263,7 +290,9 @@ class GRPOModule(L.LightningModule):
         """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
         self._boundary.signals.updating = True
         step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
-        self._log("train", self.prepare().update(step, self.global_step) | {"non_finite_steps": self.non_finite_steps})
+        rate = float(optimizer.param_groups[0]["lr"])
+        values = self.prepare().update(step, self.global_step)
+        self._log("train", values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate})
 
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
@@ -320,7 +349,7 @@ class GRPOModule(L.LightningModule):
         if self._step is not None:
             self._step.collector.close()
         self.rollout.teardown()
-        self.scorer.loop.pause()
+        self.scorer.caller.loop.pause()
 
     # Saving
 

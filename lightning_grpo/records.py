@@ -32,6 +32,7 @@ class Row:
     format: PromptFormat = field(default_factory=PromptFormat)
     serial: Serial = (0, 0)
     tools: Sequence[dict[str, Any]] = ()  # schemas, for the chat template
+    source: str | None = None  # its name, where the data has named sources
 
     @property
     def image_columns(self) -> dict[str, Callable[[], Any]]:

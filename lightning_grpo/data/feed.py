@@ -25,6 +25,8 @@ Entries = dict[Serial, Callable[[], Row]]  # of all ranks; each makes only its o
 class Feed(ABC):
     """The position is that of the next row to be read. `held` are rows before it, read ahead and not yet drawn."""
 
+    size: int | None = None  # the rows in a pass, where that is known
+
     def __init__(self, maker: RowMaker, shuffle: bool) -> None:
         self.maker, self.shuffle = maker, shuffle
         self.seed = self.epoch = self.offset = 0
@@ -87,6 +89,7 @@ class TableFeed(Feed):
         super().__init__(maker, shuffle)
         self.table = table
         self.indices: Any = range(table.count) if indices is None else indices
+        self.size = len(self.indices)
         self._order: Any = None
 
     def _go_to(self, epoch: int, offset: int) -> None:
@@ -98,7 +101,8 @@ class TableFeed(Feed):
 
     def _row(self, index: int, serial: tuple[int, int] = (0, 0)) -> Row:
         table = self.table
-        return self.maker(table.record(index), table.where(index), table.folder(index), table.columns, serial)
+        record, where, folder = table.record(index), table.where(index), table.folder(index)
+        return self.maker(record, where, folder, table.columns, serial, table.source(index))
 
     def _take(self, serial: Serial) -> Callable[[], Row]:
         if self._order is None:
@@ -135,7 +139,7 @@ class StreamFeed(Feed):
 
     def _row(self, record: Record, serial: Serial) -> Row:
         where = f"{self.stream.name}, row {serial[1]} of the stream"
-        return self.maker(self.maker.from_arrow(record), where, Path(), serial=serial)
+        return self.maker(self.maker.from_arrow(record), where, Path(), self.stream.columns, serial, self.stream.source)
 
     def _take(self, serial: Serial) -> Callable[[], Row]:
         return partial(self._row, self._ahead.popleft(), serial)
@@ -214,10 +218,8 @@ class Loader:
 
 
 class SizedLoader(Loader):
-    feed: TableFeed
-
     def __len__(self) -> int:
-        return math.ceil(len(self.feed.indices) / self.count)
+        return math.ceil((self.feed.size or 0) / self.count)
 
     def _batches(self) -> Iterator[PromptBatch]:
         return (PromptBatch(self.feed, self.count, self.ranks) for _ in range(len(self)))

@@ -2,13 +2,16 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any, Literal
 
 import lightning as L
 import numpy as np
 
+import lightning_grpo.data.named as named
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
 from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.mixture import MixedFeed
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.data.sources import Stream, Table, open_source
 from lightning_grpo.distributed.ranks import Ranks
@@ -33,7 +36,7 @@ class PromptDataModule(L.LightningDataModule):
 
     Args:
         train: A file (.jsonl, .json, .csv, .tsv, .parquet), a saved data set, a hub name, a list of those, a list of
-            dicts or a `datasets` object, streamed or not.
+            dicts or a `datasets` object, streamed or not. Or a mapping of names to such sources.
         val: Likewise.
         batch_size: Prompts a step on each rank.
         shuffle: Take the training rows in a new order on each pass.
@@ -53,6 +56,7 @@ class PromptDataModule(L.LightningDataModule):
         max_image_pixels: A larger image is refused before it is decoded.
         seed: Of the shuffle; by default torch's.
         reply_column: Take the assistant's last message off each chat, and give it to the rewards under this name.
+        train_weights: Each named source's share of the prompts drawn. By default every row is equally likely.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class PromptDataModule(L.LightningDataModule):
         max_image_pixels: int = 40_000_000,
         seed: int | None = None,
         reply_column: str | None = None,
+        train_weights: dict[str, float] | None = None,
     ) -> None:
         super().__init__()
         require_counts(batch_size=batch_size, val_batch_size=val_batch_size, max_prompt_length=max_prompt_length)
@@ -85,7 +90,9 @@ class PromptDataModule(L.LightningDataModule):
         require_choice("long_prompts", long_prompts, ("error", "skip", "truncate"))
         require(train is not None or val is not None, "There is no data. Set train to a file, a hub name or a list.")
         require(val is None or val_size is None, "val and val_size both give validation rows. Set one of them.")
-        self.train, self.val = train, val
+        if train_weights is not None:
+            named.check_weights(train, train_weights)
+        self.train, self.val, self.train_weights = train, val, train_weights
         self.batch_size, self.val_batch_size, self.val_size = batch_size, val_batch_size, val_size
         self.shuffle, self.seed, self.encoding = shuffle, seed, encoding
         self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
@@ -93,6 +100,7 @@ class PromptDataModule(L.LightningDataModule):
         form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
         self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form, reply_column)
         self.feeds: dict[str, Feed] = {}
+        self._sources: dict[str, Table | Stream | named.Sources] = {}  # by role
         self._reader: object = None  # of the module that the position belongs to
 
     @property
@@ -104,10 +112,15 @@ class PromptDataModule(L.LightningDataModule):
         require(stage != "fit" or self.train is not None, "There is nothing to train on. Set train.")
         has_val = self.val is not None or self.val_size is not None
         require(stage != "validate" or has_val, "There is nothing to validate on. Set val or val_size.")
-        if self.val is not None and "val" not in self.feeds:
-            self.feeds["val"] = self._feed(self._open(self.val, "val"), shuffle=False)
-        if (stage == "fit" or self.val_size is not None) and "train" not in self.feeds:
-            self._open_train()
+        if self.val is not None and "val" not in self._sources:
+            self._sources["val"] = self._open(self.val, "val")
+        # Only the training sources can tell a column that the held-out ones lack from a misspelt one.
+        has_names = self.train is not None and (named.is_named(self.train) or named.is_named(self.val))
+        needs_train = stage == "fit" or self.val_size is not None or has_names
+        if needs_train and "train" not in self._sources:
+            self._sources["train"] = self._open(self.train, "train")
+        if not self.feeds.keys() >= self._sources.keys():
+            self._make_feeds()
         if stage == "fit":
             reader = self.trainer and vars(self.trainer.lightning_module).get("instance_id")
             if reader is None or reader != self._reader:  # the same module goes on where it stopped
@@ -115,22 +128,60 @@ class PromptDataModule(L.LightningDataModule):
             self._reader = reader
             _warn_of_replies(self.feeds["train"].preview())
 
-    def _open(self, source: Any, role: str) -> Table | Stream:
-        return open_source(source, role, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)
+    def _open(self, given: Any, role: str) -> Table | Stream | named.Sources:
+        def open_one(source: Any, name: str) -> Table | Stream:
+            return open_source(source, name, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)
+
+        return named.open_named(given, role, self.maker, open_one) if named.is_named(given) else open_one(given, role)
+
+    def _make_feeds(self) -> None:
+        opened = self._sources.values()
+        if any(isinstance(some, dict) for some in opened):
+            named.share_columns(
+                [one for some in opened for one in (some.values() if isinstance(some, dict) else [some])]
+            )
+        if (val := self._sources.get("val")) is not None:
+            self.feeds["val"] = self._feed(
+                named.as_one_table("val", val, self.maker) if isinstance(val, dict) else val, False
+            )
+        if isinstance(train := self._sources.get("train"), dict):
+            self._mix(train)
+        elif train is not None:
+            self._split(train)
+
+    def _mix(self, sources: named.Sources) -> None:
+        if streams := [name for name, source in sources.items() if isinstance(source, Stream)]:
+            way_out = "Set train_weights, and give the held-out rows as val."
+            require(
+                bool(self.train_weights) and self.val_size is None,
+                f"{streams[0]} is a stream of unknown length. {way_out}",
+            )
+        else:
+            self._split(named.as_one_table("train", sources, self.maker))
+        if self.train_weights is None:
+            return
+        feeds, start = {name: self._feed(source, self.shuffle) for name, source in sources.items()}, 0
+        for name, feed in feeds.items() if self.val_size is not None else ():
+            whole = self.feeds["train"]
+            assert isinstance(feed, TableFeed) and isinstance(whole, TableFeed)
+            own = whole.indices[(start <= whole.indices) & (whole.indices < start + feed.table.count)] - start
+            require(len(own) > 0, f"val_size={self.val_size} holds out every row of {name}. Give val instead.")
+            feeds[name], start = TableFeed(feed.table, self.maker, self.shuffle, own), start + feed.table.count
+        self.feeds["train"] = MixedFeed(feeds, self.train_weights)
 
     def _feed(self, source: Table | Stream, shuffle: bool) -> Feed:
         if isinstance(source, Table):
             return TableFeed(source, self.maker, shuffle)
         return StreamFeed(source, self.maker, shuffle)
 
-    def _open_train(self) -> None:
-        source, size = self._open(self.train, "train"), self.val_size
+    def _split(self, source: Table | Stream) -> None:
+        size = self.val_size
         if size is None:
             self.feeds["train"] = self._feed(source, self.shuffle)
         elif isinstance(source, Stream):
             require(isinstance(size, int) and size > 0, "A stream has no known length. Give val_size as a count.")
-            self.feeds["val"] = self._feed(Stream(source.name, source.dataset.take(size)), shuffle=False)
-            self.feeds["train"] = self._feed(Stream(source.name, source.dataset.skip(size)), self.shuffle)
+            self.feeds["val"] = self._feed(replace(source, dataset=source.dataset.take(size)), shuffle=False)
+            self.feeds["train"] = self._feed(replace(source, dataset=source.dataset.skip(size)), self.shuffle)
         else:
             held = math.ceil(size * source.count) if size < 1 else int(size)
             require(0 < held < source.count, f"val_size={size} leaves no rows on one side of {source.count}.")
@@ -140,7 +191,7 @@ class PromptDataModule(L.LightningDataModule):
 
     def _loader(self, role: str, batch_size: int) -> Loader:
         feed = self.feeds[role]
-        return (SizedLoader if isinstance(feed, TableFeed) else Loader)(feed, batch_size, self._ranks, role == "val")
+        return (Loader if feed.size is None else SizedLoader)(feed, batch_size, self._ranks, role == "val")
 
     def train_dataloader(self) -> Loader:
         return self._loader("train", self.batch_size)
@@ -154,14 +205,16 @@ class PromptDataModule(L.LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if (feed := self.feeds.get("train")) is None:
             return {}
-        rows = len(feed.indices) if isinstance(feed, TableFeed) else None
         step = self.batch_size * self._ranks.size
-        state = {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": rows, "rows_a_step": step}
+        state = {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": feed.size, "rows_a_step": step}
+        state |= {"weights": dict(self.train_weights)} if self.train_weights else {}  # type: ignore[dict-item]
         return state | ({"held": list(feed.held)} if feed.held else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict or "train" not in self.feeds:
             return
+        if state_dict.get("weights") != self.state_dict().get("weights"):
+            warnings.warn("train_weights have changed, so a source may skip or repeat some rows.", stacklevel=1)
         if state_dict["rows"] == (rows := self.state_dict()["rows"]):
             position = state_dict["seed"], state_dict["epoch"], state_dict["offset"]
             self.feeds["train"].seek(*position, state_dict.get("held", ()))

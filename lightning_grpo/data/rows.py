@@ -96,9 +96,15 @@ class RowMaker:
         return prompt, images, len(text) + 2000 * len(images)
 
     def __call__(
-        self, record: Record, where: str, folder: Path, names: Collection[str] = (), serial: tuple[int, int] = (0, 0)
+        self,
+        record: Record,
+        where: str,
+        folder: Path,
+        names: Collection[str] = (),
+        serial: tuple[int, int] = (0, 0),
+        source: str | None = None,
     ) -> Row:
-        """`names` are the source's columns: one that this record lacks is None."""
+        """`names` are the columns of all the data: one that this record lacks is None."""
         prompt, images, _ = self.parts(record, where, folder)
         if self.reply_column is not None:
             reply = None
@@ -115,4 +121,6 @@ class RowMaker:
         for name in names:
             columns.setdefault(fold(name), None)
         columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
-        return Row(where, prompt, columns, images, self.format, serial, tool_schemas(columns.get("tools")))
+        if source is not None:  # the data's own columns come first
+            columns = {"source": source, "source_name": source} | columns
+        return Row(where, prompt, columns, images, self.format, serial, tool_schemas(columns.get("tools")), source)

@@ -41,6 +41,7 @@ class Table:
     folder: Callable[[int], Path] = lambda _: Path()  # from which a row's image paths count
     columns: dict[str, None] = field(default_factory=dict)
     longest: list[tuple[int, int]] = field(default_factory=list)  # size and index
+    source: Callable[[int], str | None] = lambda _: None  # a row's, where sources have names
 
     def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
         heap: list[tuple[int, int]] = []
@@ -62,7 +63,7 @@ class Table:
         return self
 
 
-def joined(name: str, tables: Sequence[Table]) -> Table:
+def joined(name: str, tables: Sequence[Table], keep_all_longest: bool = False) -> Table:
     starts = [0, *accumulate(table.count for table in tables)]
 
     def ask(question: str, index: int) -> Any:
@@ -73,8 +74,9 @@ def joined(name: str, tables: Sequence[Table]) -> Table:
         (size, start + index) for table, start in zip(tables, starts, strict=False) for size, index in table.longest
     ]
     columns = dict.fromkeys(column for table in tables for column in table.columns)
-    record, where, folder = (partial(ask, question) for question in ("record", "where", "folder"))
-    return Table(name, starts[-1], record, where, folder, columns, heapq.nlargest(_LONGEST_KEPT, longest))
+    record, where, folder, source = (partial(ask, question) for question in ("record", "where", "folder", "source"))
+    longest = heapq.nlargest(len(longest) if keep_all_longest else _LONGEST_KEPT, longest)
+    return Table(name, starts[-1], record, where, folder, columns, longest, source)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Stream:
 
     name: str
     dataset: Any
+    source: str | None = None
+    columns: dict[str, None] = field(default_factory=dict)
 
 
 def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:

@@ -56,6 +56,7 @@ class RewardFunction:
         self.per_sample = "completion" in self.named and "completions" not in self.named
         self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self.is_built_in = str(getattr(function, "__module__", "")).startswith("lightning_grpo.")
 
     def check_columns(self, columns: Mapping[str, Any], where: str) -> None:
         own = PLURALS.keys() if self.per_sample else PLURALS.values()

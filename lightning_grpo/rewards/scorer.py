@@ -1,20 +1,15 @@
-"""Scores groups with every reward: plain ones in turn, async ones all at once."""
+"""Scores groups with every reward."""
 
-import asyncio
-import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from lightning_grpo.errors import Blame, require, require_choice, require_counts
-from lightning_grpo.records import Completion, Group, Row, own_copy
+from lightning_grpo.errors import require, require_choice, visible
+from lightning_grpo.records import Completion, Group, Row
+from lightning_grpo.rewards.calls import Call, Caller, Entry
 from lightning_grpo.rewards.function import PLURALS, RewardFunction
-from lightning_grpo.rewards.loop import EventLoop, call_user, together
-
-Entry = tuple[Group, int]  # a completion, by its group and its place there
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,28 +22,6 @@ class TrainerState:
     num_train_epochs: int = 0
     is_world_process_zero: bool = True
     is_local_process_zero: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class _Call:
-    reward: RewardFunction
-    entries: list[Entry]
-    arguments: dict[str, Any]
-
-    @property
-    def rows(self) -> list[str]:
-        return [group.prompt.row.where for group, _ in self.entries]
-
-    @property
-    def title(self) -> str:
-        rows = list(dict.fromkeys(self.rows))
-        return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
-
-    def run(self) -> Any:
-        return self.reward.function(**own_copy(self.arguments))
-
-    async def begin(self) -> Any:
-        return await self.run()
 
 
 def _as_trl(row: Row, completion: Completion) -> Any:
@@ -66,23 +39,23 @@ class Scorer:
         rewards: Sequence[Any],
         weights: Sequence[float] | None = None,
         metrics: Sequence[Any] = (),
-        concurrency: int = 32,
-        timeout: float | None = None,
+        caller: Caller | None = None,
         pass_at_k_reward: str | None = None,
     ) -> None:
         weights = [1.0] * len(rewards) if weights is None else weights
         require(len(weights) == len(rewards), f"reward_weights has {len(weights)} entries for {len(rewards)} rewards.")
         require(all(map(math.isfinite, weights)), f"reward_weights={weights} must be finite numbers.")
-        require(timeout is None or timeout > 0, f"reward_timeout={timeout} must be above 0, or None for no limit.")
-        require_counts(reward_concurrency=concurrency)
         self.functions: list[RewardFunction] = []
         for given in (*rewards, *metrics):
             self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
         self.weights = {f.name: float(weight) for f, weight in zip(self.functions, weights, strict=False)}
+        self.caller, self.pass_at_k_reward = caller or Caller(), pass_at_k_reward
+        names, rates = [function.name for function in self.functions], self.caller.calls_per_second
         if pass_at_k_reward is not None:
-            require_choice("pass_at_k_reward", pass_at_k_reward, [function.name for function in self.functions])
-        self.concurrency, self.timeout, self.pass_at_k_reward = concurrency, timeout, pass_at_k_reward
-        self.loop = EventLoop()
+            require_choice("pass_at_k_reward", pass_at_k_reward, names)
+        for name in rates if isinstance(rates, Mapping) else ():
+            require_choice("a name in reward_calls_per_second", name, names)
+        self._warned: set[str] = set()
 
     def check_columns(self, row: Row, with_metrics: bool) -> None:
         for function in self._active(with_metrics):
@@ -92,39 +65,35 @@ class Scorer:
         return self.functions if with_metrics else self.functions[: len(self.weights)]
 
     def score(
-        self,
-        groups: list[Group],
-        state: TrainerState,
-        log_metric: Callable[[str, float], None],
-        with_metrics: bool,
-        check: Callable[[], None],
-    ) -> None:
+        self, groups: list[Group], state: TrainerState, with_metrics: bool, check: Callable[[], None]
+    ) -> list[Call]:
         """Fills in each group's `scores`. `check` is called now and then, and may raise to end the work."""
-        shared = {"trainer_state": state, "log_metric": log_metric}
-        calls = [call for reward in self._active(with_metrics) for call in self._calls(reward, groups, shared)]
-        waiting = [(call, call.begin) for call in calls if call.reward.is_async]
-        pending, late, results = [self.loop.submit(self._gather(waiting))] if waiting else [], [], []
-        try:
-            for call in (call for call in calls if not call.reward.is_async):
-                check()
-                with Blame(call.title):
-                    result = call.run()
-                if inspect.isawaitable(result):
-                    late.append((call, partial(asyncio.wait_for, result, None)))
-                else:
-                    results.append((call, call.reward.values(result, call.rows)))
-            pending += [self.loop.submit(self._gather(late))] if late else []
-            results += [result for future in pending for result in self.loop.result(future, self.timeout, check)]
-        finally:
-            for future in pending:
-                future.cancel()
+        rewards = self._active(with_metrics)
+        calls = [call for reward in rewards for call in self._calls(reward, groups, state)]
+        self.caller.run(calls, check)
         for group in groups:
-            group.scores = {f.name: [math.nan] * len(group.completions) for f in self._active(with_metrics)}
-        for call, values in results:
-            for (group, index), value in zip(call.entries, values, strict=True):
-                group.scores[call.reward.name][index] = value
+            group.scores = {reward.name: [math.nan] * len(group.completions) for reward in rewards}
+        for call in (call for call in calls if call.failure is None):
+            for place, (group, index) in enumerate(call.entries):
+                group.scores[call.reward.name][index] = call.values[place]
+                for column, values in call.extras.items():
+                    group.extras.setdefault(column, [None] * len(group.completions))[index] = values[place]
+        for call in (call for call in calls if call.failure is not None):
+            self._give_up(call)
+        return calls
 
-    def _calls(self, reward: RewardFunction, groups: list[Group], shared: dict[str, Any]) -> Iterator[_Call]:
+    def _give_up(self, call: Call) -> None:
+        drops = self.caller.on_failure == "drop" and call.reward.name in self.weights
+        for group, index in call.entries if drops else ():
+            group.completions[index].error = call.failure
+            for scores in group.scores.values():
+                scores[index] = math.nan
+        if call.reward.name not in self._warned:
+            self._warned.add(call.reward.name)
+            result = "Its completion is left out" if drops else "It counts as None"
+            warnings.warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.", stacklevel=1)
+
+    def _calls(self, reward: RewardFunction, groups: list[Group], state: TrainerState) -> Iterator[Call]:
         entries: list[Entry] = []
         samples: list[dict[str, Any]] = []
         for group in groups:
@@ -149,29 +118,4 @@ class Scorer:
             ordered = sorted(names, key=PLURALS.__contains__)  # ours last: they win over a column of the same name
             table = {PLURALS.get(name, name): [sample.get(name) for sample in samples] for name in ordered}
             parts = [(entries, table)] if entries else []
-        for some, arguments in parts:
-            yield _Call(reward, some, reward.select(arguments | shared | {"log_extra": _extra_logger(reward, some)}))
-
-    async def _gather(self, calls: Sequence[tuple[_Call, Callable[[], Any]]]) -> list[tuple[_Call, list[float]]]:
-        slots = asyncio.Semaphore(self.concurrency)
-
-        async def run(call: _Call, work: Callable[[], Any]) -> tuple[_Call, list[float]]:
-            try:
-                async with slots:
-                    return call, call.reward.values(await call_user(call.title, work, self.timeout), call.rows)
-            except TimeoutError:
-                late = f"{call.reward.name} took over reward_timeout={self.timeout} s: it counts as None."
-                warnings.warn(late, stacklevel=1)
-                return call, [math.nan] * len(call.entries)
-
-        return await together(run(*pair) for pair in calls)
-
-
-def _extra_logger(reward: RewardFunction, entries: list[Entry]) -> Callable[[str, Any], None]:
-    def log_extra(column: str, values: Any) -> None:
-        values = [values] if reward.per_sample else list(values)
-        require(len(values) == len(entries), f"log_extra({column!r}) got {len(values)} values for {len(entries)} rows.")
-        for (group, index), value in zip(entries, values, strict=True):
-            group.extras.setdefault(column, [None] * len(group.completions))[index] = value
-
-    return log_extra
+        return (Call(reward, some, arguments | {"trainer_state": state}) for some, arguments in parts)

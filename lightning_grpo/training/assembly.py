@@ -111,7 +111,7 @@ def build_step(
     stop_ids = _stop_ids(base, getattr(args.processor, "tokenizer", args.processor))
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
-    runner = Runner(episodes, args.scorer.loop, encoder) if episodes else None
+    runner = Runner(episodes, args.scorer.caller.loop, encoder) if episodes else None
     has_agent = episodes is not None and episodes.agent is not None  # whose prompts cannot be known
     prompts, longest = [], 0
     for role, rows in preview(trainer).items():

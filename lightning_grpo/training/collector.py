@@ -1,7 +1,6 @@
 """Rows in, scored groups out."""
 
 import hashlib
-import math
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,10 +17,12 @@ from lightning_grpo.errors import EngineError, require
 from lightning_grpo.objective.advantages import has_signal, weighted_sum
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row, Serial
+from lightning_grpo.rewards.calls import first_failures
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout import Request, Sampling
 from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.failures import FailureRun
+from lightning_grpo.training.failures import Failures
+from lightning_grpo.training.group_metrics import measure_group
 from lightning_grpo.training.metrics import BUILT_IN, Metrics
 from lightning_grpo.training.recovery import Recovery
 from lightning_grpo.training.stages import Stages, finished
@@ -29,11 +30,6 @@ from lightning_grpo.training.stages import Stages, finished
 
 def _seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-def pass_at_k(total: int, right: int, k: int) -> float:
-    """The chance that k of these completions, drawn without replacement, include a right one."""
-    return 1 - math.comb(total - right, k) / math.comb(total, k)
 
 
 @dataclass(eq=False)
@@ -47,6 +43,7 @@ class Job:
     drawn: Future[list[Group]] = field(default_factory=lambda: finished([]))
     scored: Future[None] = field(default_factory=lambda: finished(None))
     skipped: int = 0
+    failures: dict[str, str | None] = field(default_factory=dict)  # by reward; None for one that gave a number
     rollout_metrics: Metrics = field(default_factory=Metrics)
     reward_metrics: Metrics = field(default_factory=Metrics)
 
@@ -69,7 +66,7 @@ class Collector:
     state: Callable[[], TrainerState]
     stages: Stages
     runner: Runner | None  # of episodes
-    _failures: FailureRun = field(default_factory=FailureRun)
+    _failures: Failures = field(default_factory=Failures)
     _synced: int | None = None  # the version of the weights that the engine has
     _resting: bool = True
 
@@ -154,13 +151,18 @@ class Collector:
     def _score(self, job: Job, scorer: Scorer) -> None:
         ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
 
-        def log_metric(name: str, value: float) -> None:
-            clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", name))
-            job.reward_metrics.add(f"custom/{name}" if clashes else name, value)
-
-        groups = [group for group in job.groups if not group.scores]
-        with job.reward_metrics.timing("reward"):
-            scorer.score(groups, job.state, log_metric, job.stage == "val", self.stages.rewards.check)
+        groups, metrics = [group for group in job.groups if not group.scores], job.reward_metrics
+        with metrics.timing("reward"):
+            calls = scorer.score(groups, job.state, job.stage == "val", self.stages.rewards.check)
+        job.failures = first_failures(calls)
+        for call in calls:
+            for name, value in call.metrics if call.failure is None else ():
+                last = name.rpartition("/")[2]  # a source's metrics have its name before ours
+                clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", last))
+                clashes = clashes or any(name.removeprefix(f"{group.prompt.row.source}/") in ours for group in groups)
+                metrics.add(f"custom/{name}" if clashes else name, value)
+            metrics.add("retried_rewards", call.retries, "sum")
+            metrics.add("failed_rewards", call.failure is not None, "sum")
         if self.runner is not None:
             self.runner.worlds.close(completion.environment for group in groups for completion in group.completions)
 
@@ -175,9 +177,9 @@ class Collector:
             metrics.add("skipped_prompts", job.skipped, "sum")
         for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
             group.rewards = weighted_sum(group.scores, self.args.scorer.weights).tolist()
-        if self.runner is not None and self.runner.settings.agent is not None:
-            self._failures.observe(groups, self.ranks)
-        self._measure(groups, metrics, job.stage)
+        self._failures.observe(groups, job.failures, self.ranks)
+        for group in groups:
+            measure_group(group, self.args, job.stage, metrics)
         return groups
 
     def rest(self) -> None:
@@ -206,30 +208,3 @@ class Collector:
             groups = [group for group in groups if group.prompt.row.serial not in replaced] + fresh
             metrics.add("resampled_prompts", len(fresh), "sum")
         return groups
-
-    def _measure(self, groups: list[Group], metrics: Metrics, stage: str) -> None:
-        def add_known(name: str, values: list[float]) -> list[float]:
-            if known := [value for value in values if not math.isnan(value)]:
-                metrics.add(name, float(np.mean(known)), weight=len(known))
-            return known
-
-        for group in groups:
-            known, completions = add_known("reward", group.rewards), [c for c in group.completions if c.error is None]
-            metrics.add("reward_std", float(np.std(known, ddof=1)) if len(known) > 1 else 0.0)
-            metrics.add("frac_reward_zero_std", not self.has_signal(group))
-            for name, values in group.scores.items():
-                scored = add_known(f"{'rewards' if name in self.args.scorer.weights else 'metrics'}/{name}", values)
-                metrics.add("missing_rewards", len(values) - len(scored), "sum")
-            lengths = [float(sum(completion.loss_mask)) for completion in completions]
-            add_known("completion_length", lengths)
-            add_known("truncated", [float(completion.truncated) for completion in completions])
-            metrics.add("tokens", sum(lengths), "sum")
-            if stage == "val" and (judged := self._judged(group)):
-                for k in {(count := len(group.completions)), *(2**n for n in range(count.bit_length()))}:
-                    metrics.add(f"pass@{k}", pass_at_k(len(judged), sum(v >= 1 for v in judged), min(k, len(judged))))
-
-    def _judged(self, group: Group) -> list[float]:
-        """The scores that count for pass@k: of the reward that was named, or of the first that applies to this row."""
-        scorer = self.args.scorer
-        names = [scorer.pass_at_k_reward] if scorer.pass_at_k_reward else scorer.weights
-        return next(filter(None, ([v for v in group.scores[name] if not math.isnan(v)] for name in names)), [])

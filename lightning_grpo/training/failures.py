@@ -1,30 +1,42 @@
-"""A failed episode costs only itself. This stops a run in which they all fail."""
+"""A failed episode or call costs only itself. This stops a run in which they keep failing."""
 
 import warnings
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import RewardError, visible
+from lightning_grpo.errors import RewardError, on_all_ranks, visible
 from lightning_grpo.records import Group
 
 MAX_FAILED_BATCHES = 3  # in a row
+_AGENT = ""  # no reward has this name
 
 
 @dataclass
-class FailureRun:
-    _run: int = MAX_FAILED_BATCHES - 1  # what fails in the first batch has never worked
+class Failures:
+    # An agent that fails throughout its first batch has never worked.
+    _runs: Counter[str] = field(default_factory=lambda: Counter({_AGENT: MAX_FAILED_BATCHES - 1}))
     _warned: bool = False
 
-    def observe(self, groups: list[Group], ranks: Ranks) -> None:
-        """All ranks must call it."""
-        own = [completion.error for group in groups for completion in group.completions]
-        outcomes = [error for some in ranks.gather(own) for error in some]
-        errors = [error for error in outcomes if error is not None]
-        if outcomes:
-            self._run = self._run + 1 if len(errors) == len(outcomes) else 0
-        if self._run >= MAX_FAILED_BATCHES:
-            raise RewardError(f"Every episode fails. {errors[0]}")
-        if errors and not self._warned and ranks.rank == 0:
+    def observe(self, groups: list[Group], rewards: dict[str, str | None], ranks: Ranks) -> None:
+        """`rewards` has each one's failure, or None if it gave a number. All ranks must call it."""
+        episodes = [
+            None if completion.ids else completion.error for group in groups for completion in group.completions
+        ]
+        outcomes = [
+            pair for some in ranks.gather([*rewards.items(), *((_AGENT, e) for e in set(episodes))]) for pair in some
+        ]
+        for name in dict(outcomes):
+            errors = [error for whose, error in outcomes if whose == name]
+            self._runs[name] = 0 if None in errors else self._runs[name] + 1
+            if self._runs[name] >= MAX_FAILED_BATCHES:
+                what = (
+                    f"The reward {name} has only failed for {MAX_FAILED_BATCHES} batches."
+                    if name
+                    else "Every episode fails."
+                )
+                raise on_all_ranks(RewardError(f"{what} {min(map(str, errors))}"))
+        if not self._warned and (error := next(filter(None, episodes), None)):
             self._warned = True
             advice = "That episode is left out. Such episodes are counted in episode/failed."
-            warnings.warn(f"{visible(errors[0], 1000)} {advice}", stacklevel=1)
+            warnings.warn(f"{visible(error, 1000)} {advice}", stacklevel=1)

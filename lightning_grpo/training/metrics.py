@@ -20,7 +20,7 @@ BUILT_IN = """
     time/rollout time/reward time/sync time/reference time/update time/wait_rollout time/wait_reward staleness
     sampler/gap sampler/weight sampler/weight_max sampler/capped
     episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts episode/failed
-    episode/branches
+    episode/branches retried_rewards failed_rewards learning_rate
 """.split()  # noqa: SIM905
 
 

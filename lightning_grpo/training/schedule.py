@@ -1,24 +1,68 @@
 """The optimizer and its scheduler. A resume restores their state, and takes their settings from the new run."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import lightning as L
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from transformers import SchedulerType, get_scheduler
 
-from lightning_grpo.errors import require
+from lightning_grpo.errors import SettingError, require, require_choice
 from lightning_grpo.log import log
 
+_PLATEAU = "reduce_lr_on_plateau"
 _NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")  # the last three follow the device
 
 
 def adamw(weights: list[Tensor], lr: float) -> Optimizer:
     """The fused kernel needs no temporary of the weights' size."""
     return torch.optim.AdamW(weights, lr, weight_decay=0.0, fused=all(weight.is_cuda for weight in weights) or None)
+
+
+@dataclass(frozen=True)
+class NamedSchedule:
+    """One of transformers' schedules. `GRPOModule` documents the fields."""
+
+    kind: str
+    warmup: float
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require_choice("lr_scheduler_type", self.kind, [kind.value for kind in SchedulerType if kind != "greedy"])
+        usable = 0 <= self.warmup < 1 or (self.warmup >= 1 and float(self.warmup).is_integer())
+        require(usable, f"warmup_steps={self.warmup} must be a number of steps, or a share of the run below 1.")
+        require(not (self.warmup and self.kind == _PLATEAU), f"{_PLATEAU} has no warm-up. Drop warmup_steps.")
+        require(not (self.options and self.kind.startswith("constant")), f"{self.kind} takes no lr_scheduler_kwargs.")
+        try:
+            self.make(torch.optim.SGD([torch.zeros(())], lr=1.0), lambda: 10**9)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise SettingError(f"The schedule {self.kind} refuses its lr_scheduler_kwargs: {error}") from error
+
+    @property
+    def needs_length(self) -> bool:
+        return 0 < self.warmup < 1 or not self.kind.startswith(("constant", "inverse_sqrt", _PLATEAU))
+
+    def make(self, optimizer: Optimizer, length: Callable[[], int]) -> LRScheduler:
+        steps = length() if self.needs_length else 0
+        warmup = math.ceil(self.warmup * steps) if self.warmup < 1 else int(self.warmup)
+        kind = "constant_with_warmup" if self.kind == "constant" else self.kind  # which would ignore the warm-up
+        options = ({"mode": "max"} if kind == _PLATEAU else {}) | self.options  # it watches the reward
+        return get_scheduler(kind, optimizer, warmup, steps, options)
+
+
+def run_length(trainer: L.Trainer) -> int:
+    if trainer.max_steps > 0 and trainer.max_epochs in (None, -1):
+        return trainer.max_steps
+    steps = trainer.estimated_stepping_batches
+    require(0 < steps < math.inf, "This schedule needs the length of the run. Set the Trainer's max_steps.")
+    return int(steps)
 
 
 def _groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import EngineError, RewardError
+from lightning_grpo.errors import EngineError, RewardError, on_all_ranks
 from lightning_grpo.log import log
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class Stages:
         own = failure and (RewardError if isinstance(failure, RewardError) else EngineError, str(failure))
         for rank, found in enumerate(self.ranks.gather(own)):
             if found:
-                raise failure or found[0](f"On rank {rank}: {found[1]}")
+                raise on_all_ranks(failure or found[0](f"On rank {rank}: {found[1]}"))
 
     def close(self, cancel_generation: Callable[[], None]) -> None:
         self.generation.stop()

@@ -132,3 +132,54 @@ def test_a_strict_load_refuses_the_wrong_keys():
     ):
         with pytest.raises(RuntimeError, match=found):
             module.load_state_dict(wrong, strict=True)
+
+
+def logged_rates(trainer, ckpt_path=None, callbacks=(), **options):
+    options |= dict(optimizer=None, learning_rate=0.01, rollout=harness.Scripted())
+    data = harness.PromptDataModule(harness.rows(3, 4, 5), batch_size=1)
+    run = harness.fit(harness.tiny_model("llama", num_hidden_layers=1), data, callbacks, trainer, ckpt_path, **options)
+    return [step["train/learning_rate"] * 100 for step in run.logged]
+
+
+COSINE = [0, 0.5, 1, (1 + 0.5**0.5) / 2, 0.5, (1 - 0.5**0.5) / 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [1] * 6),
+        ({"warmup_steps": 4}, [0, 0.25, 0.5, 0.75, 1, 1]),
+        ({"lr_scheduler_type": "cosine", "warmup_steps": 2}, COSINE),
+        ({"lr_scheduler_type": "linear", "warmup_steps": 0.3}, [0, 0.5, 1, 0.75, 0.5, 0.25]),
+        (
+            {"lr_scheduler_type": "cosine_with_min_lr", "warmup_steps": 2, "lr_scheduler_kwargs": {"min_lr_rate": 0.5}},
+            [*COSINE[:2], *((1 + rate) / 2 for rate in COSINE[2:])],
+        ),
+    ],
+)
+def test_a_named_schedule_gives_the_rates_that_are_logged(options, expected):
+    assert logged_rates({"max_steps": 6}, **options) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_named_schedule_counts_epochs_and_resumes(caplog):
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_top_k=-1)
+    trainer, options = {"max_steps": -1, "max_epochs": 2}, {"lr_scheduler_type": "cosine", "warmup_steps": 2}
+    assert logged_rates(trainer | {"enable_checkpointing": True}, None, [saver], **options) == pytest.approx(
+        COSINE, abs=1e-6
+    )
+    assert logged_rates(trainer, "saved/step=4.ckpt", **options) == pytest.approx(COSINE[4:], abs=1e-6)
+    assert "settings changed" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr_scheduler_type": "cosin"}, "Choose one of: linear, cosine"),
+        ({"warmup_steps": 2.5}, "warmup_steps=2.5"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "refuses its lr_scheduler_kwargs"),
+        ({"warmup_steps": 2, "scheduler": lambda optimizer: None}, "either scheduler"),
+    ],
+)
+def test_a_schedule_that_cannot_work_is_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        harness.module_for("no/model", **options)

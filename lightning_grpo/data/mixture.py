@@ -1,0 +1,59 @@
+"""Named sources, drawn in fixed shares."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+
+from lightning_grpo.data.feed import Feed
+from lightning_grpo.records import Row, Serial
+
+
+class MixedFeed(Feed):
+    """Each source goes through passes of its own, and a source with share w has its k-th row at place (k + ½) / w.
+
+    So every stretch of rows has each share to within a row or so, and the position alone says where each source is.
+    """
+
+    def __init__(self, feeds: Mapping[str, Feed], weights: Mapping[str, float]) -> None:
+        first = next(iter(feeds.values()))
+        super().__init__(first.maker, first.shuffle)
+        self.feeds = {name: feed for name, feed in feeds.items() if weights[name] > 0}
+        total = sum(Fraction(weights[name]) for name in self.feeds)
+        self._shares = {name: Fraction(weights[name]) / total for name in self.feeds}
+        sizes = [feed.size for feed in self.feeds.values()]
+        self.size = None if None in sizes else sum(filter(None, sizes))  # with a stream, the one pass has no end
+        self._taken: dict[str, int] = {}
+        self._seed_of_sources: int | None = None
+
+    def _next_source(self, taken: dict[str, int]) -> str:
+        name = min(taken, key=lambda name: (taken[name] + Fraction(1, 2)) / self._shares[name])
+        taken[name] += 1
+        return name
+
+    def _go_to(self, epoch: int, offset: int) -> None:
+        super()._go_to(epoch, offset)
+        place = epoch * (self.size or 0) + offset
+        if (self._seed_of_sources, sum(self._taken.values())) == (self.seed, place):
+            return
+        surely = max(0, place - len(self.feeds))
+        self._taken = {name: math.ceil(surely * share - Fraction(1, 2)) for name, share in self._shares.items()}
+        while sum(self._taken.values()) < place:
+            self._next_source(self._taken)
+        for name, feed in self.feeds.items():
+            seed, left = self.seed + zlib.crc32(name.encode()), self._taken[name]
+            feed.seek(seed, *(divmod(left, feed.size) if feed.size else (0, 0)))
+            while feed.size is None and left:  # a stream's length is not known
+                left -= len(feed.read(min(left, 1000)))
+        self._seed_of_sources = self.seed
+
+    def _unread(self, limit: int) -> int:
+        return limit if self.size is None else min(limit, self.size - self.offset)
+
+    def _take(self, serial: Serial) -> Callable[[], Row]:
+        (make,) = self.feeds[self._next_source(self._taken)].read(1).values()
+        return lambda: replace(make(), serial=serial)
+
+    def preview(self) -> list[Row]:
+        return [row for feed in self.feeds.values() for row in feed.preview()]

@@ -1,0 +1,74 @@
+"""A mapping of names to sources: opening each, and giving every row its source's name and all sources' columns."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from lightning_grpo.data.rows import Record, RowMaker, fold
+from lightning_grpo.data.sources import Stream, Table, joined
+from lightning_grpo.errors import DataError, require
+
+Sources = dict[str, Table | Stream]
+
+_PREFIXES = ("time", "rewards", "metrics", "episode", "sampler", "custom", "curriculum")  # of our own logged names
+
+
+def is_named(given: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    has_splits = datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
+    return isinstance(given, Mapping) and not has_splits
+
+
+def check_weights(train: Any, weights: Mapping[str, float]) -> None:
+    require(is_named(train), 'train_weights needs named sources, as in train={"sums": "a.jsonl", "code": "b.csv"}.')
+    names = f"train has {', '.join(map(str, train))}, and train_weights has {', '.join(map(str, weights))}"
+    require(weights.keys() == train.keys(), f"Give one weight for each source: {names}.")
+    usable = all(0 <= weight < math.inf for weight in weights.values()) and any(weights.values())
+    require(usable, f"train_weights={dict(weights)} must be 0 or more, and not all 0.")
+
+
+def open_named(given: Mapping[Any, Any], role: str, maker: RowMaker, open_one: Callable[[Any, str], Any]) -> Sources:
+    if not given or any(fold(str(name)) in map(fold, maker.needed_columns) for name in given):
+        raise DataError(
+            f"{role} is a dict of columns, or empty. Give a list of dicts, a Dataset, or a source for each name."
+        )
+    for name in given:
+        usable = isinstance(name, str) and bool(name.strip()) and "/" not in name and name not in _PREFIXES
+        require(
+            usable,
+            f"{role} has a source named {name!r}. Use text without a slash, and none of: {', '.join(_PREFIXES)}.",
+        )
+    return {name: _labelled(open_one(source, name), name) for name, source in given.items()}
+
+
+def _labelled(source: Table | Stream, name: str) -> Table | Stream:
+    if isinstance(source, Stream):
+        first = list(islice(source.dataset, 16))
+        if not first:
+            raise DataError(f"{source.name} has no rows. It needs at least one prompt.")
+        return replace(source, source=name, columns=dict.fromkeys(chain.from_iterable(first)))
+    source.source = lambda _: name
+    return source
+
+
+def share_columns(sources: list[Table | Stream]) -> None:
+    columns = dict.fromkeys(column for source in sources for column in source.columns)
+    for source in sources:
+        source.columns.update(columns)
+
+
+def as_one_table(role: str, sources: Sources, maker: RowMaker) -> Table:
+    """A stream is read whole."""
+
+    def table_of(source: Table | Stream) -> Table:
+        if isinstance(source, Table):
+            return source
+        records: list[Record] = list(map(maker.from_arrow, source.dataset))
+        table = Table(source.name, 0, records.__getitem__, lambda index: f"{source.name}, row {index}")
+        table.columns, table.source = source.columns, lambda _: source.source
+        return table.check(maker, records)
+
+    return joined(role, list(map(table_of, sources.values())), keep_all_longest=True)

@@ -1,0 +1,51 @@
+"""What is logged of a scored group: over all rows, and again under the name of its source."""
+
+import math
+
+import numpy as np
+
+from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.records import Group
+from lightning_grpo.rewards.scorer import Scorer
+from lightning_grpo.training.contracts import Arguments
+from lightning_grpo.training.metrics import Metrics
+
+
+def pass_at_k(total: int, right: int, k: int) -> float:
+    """The chance that k of these completions, drawn without replacement, include a right one."""
+    return 1 - math.comb(total - right, k) / math.comb(total, k)
+
+
+def _known(values: list[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]
+
+
+def _judged(group: Group, scorer: Scorer) -> list[float]:
+    """The scores that count for pass@k: of the reward that was named, or of the first that applies to this row."""
+    names = [scorer.pass_at_k_reward] if scorer.pass_at_k_reward else scorer.weights
+    return next(filter(None, (_known(group.scores[name]) for name in names)), [])
+
+
+def measure_group(group: Group, args: Arguments, stage: str, metrics: Metrics) -> None:
+    weights, source, rewards = args.scorer.weights, group.prompt.row.source, _known(group.rewards)
+    kept = [completion for completion in group.completions if completion.error is None]
+    means = {
+        "reward": rewards,
+        "reward_std": [float(np.std(rewards, ddof=1)) if len(rewards) > 1 else 0.0],
+        "frac_reward_zero_std": [float(not has_signal(group, args.loss, weights))],
+        "completion_length": [float(sum(completion.loss_mask)) for completion in kept],
+        "truncated": [float(completion.truncated) for completion in kept],
+    }
+    for name, values in group.scores.items():
+        means[f"{'rewards' if name in weights else 'metrics'}/{name}"] = _known(values)
+        metrics.add("missing_rewards", len(values) - len(_known(values)), "sum")
+    if stage == "val" and (judged := _judged(group, args.scorer)):
+        for k in {(count := len(group.completions)), *(2**n for n in range(count.bit_length()))}:
+            means[f"pass@{k}"] = [pass_at_k(len(judged), sum(v >= 1 for v in judged), min(k, len(judged)))]
+    metrics.add("tokens", sum(means["completion_length"]), "sum")
+    for prefix in ["", f"{source}/"] if source else [""]:
+        for name, values in means.items():
+            if values:
+                metrics.add(prefix + name, float(np.mean(values)), weight=len(values))
+    if source:
+        metrics.add(f"{source}/prompts", 1, "sum")
