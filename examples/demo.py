@@ -5,7 +5,10 @@ import sys
 from lightning_grpo.cli import GRPOCommand
 
 if __name__ == "__main__":
-    arguments, sys.argv = ["--config=examples/arithmetic.yaml", *sys.argv[1:]], sys.argv[:1]
+    arguments, sys.argv = (
+        ["--config=examples/arithmetic.yaml", "--trainer.num_sanity_val_steps=0", *sys.argv[1:]],
+        sys.argv[:1],
+    )
     cli = GRPOCommand(arguments, run=False)
 
     def held_out() -> tuple[float, list[str]]:

@@ -27,8 +27,4 @@ trainer:
     - class_path: lightning_grpo.callbacks.MemoryAutotune
     - class_path: lightning_grpo.callbacks.CompletionLogger
     - class_path: lightning_grpo.callbacks.ExportModel
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {monitor: val/reward, mode: max, filename: best}
-    # A callback that monitors writes nothing while the score is below its best, so the latest step needs its own.
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {every_n_train_steps: 10, save_top_k: 0, save_last: true}
+      init_args: {monitor: val/reward}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any, Literal
 
@@ -10,9 +11,14 @@ from jsonargparse import auto_cli
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import Precision
 
+from lightning_grpo.callbacks import CompletionLogger
+from lightning_grpo.command.mistakes import BriefParser, shortened
+from lightning_grpo.command.noise import silence
 from lightning_grpo.data import PromptDataModule
-from lightning_grpo.errors import DataError, EngineError
+from lightning_grpo.errors import DataError, EngineError, SettingError
+from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
+from lightning_grpo.training.recent import RecentCheckpoint, checkpointers, find_last
 
 
 class GRPOCommand(LightningCLI):
@@ -21,14 +27,17 @@ class GRPOCommand(LightningCLI):
     def __init__(self, args: list[str] | None = None, run: bool = True) -> None:
         if os.getcwd() not in sys.path:  # so that `rewards: [my_rewards.correct]` finds my_rewards.py
             sys.path.insert(0, os.getcwd())
+        words = sys.argv[1:] if args is None else args
         super().__init__(
             GRPOModule,
             PromptDataModule,
             args=args,
             run=run,
-            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0},  # a step is a whole rollout
+            # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
+            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": -1, "enable_model_summary": False},
             save_config_kwargs={"overwrite": True},
             parser_kwargs={"prog": "lightning-grpo"},
+            parser_class=partial(BriefParser, words=words if isinstance(words, list) else []),  # type: ignore[arg-type]
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
@@ -41,6 +50,31 @@ class GRPOCommand(LightningCLI):
         has_plugin = any(issubclass(resolve_name(plugin["class_path"]), Precision) for plugin in plugins if plugin)
         if on_cuda and trainer["precision"] is None and not has_plugin and torch.cuda.get_device_capability()[0] >= 8:
             trainer["precision"] = "bf16-mixed"
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
+            raise SettingError("\n  ".join(shortened(str(error)))) from error
+
+    def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
+        trainer: Any = self.trainer
+        trainer.callbacks.append(RecentCheckpoint())
+        if ckpt_path == "last" and (last := find_last(trainer)) is not None:
+            ckpt_path = last
+            for callback in checkpointers(trainer):  # they go on where they were, and so remember their best
+                callback.dirpath = callback.dirpath or os.path.realpath(last.parent)
+                if callback.dirpath == os.path.realpath(last.parent) and callback is checkpointers(trainer)[0]:
+                    callback.last_model_path = os.path.join(callback.dirpath, last.name)
+        if ckpt_path is not None and trainer.is_global_zero:
+            log.info("There is no checkpoint here yet." if ckpt_path == "last" else f"Going on from {ckpt_path}.")
+        trainer.fit(ckpt_path=ckpt_path, **arguments)
+
+    def validate(self, ckpt_path: Any = None, **arguments: Any) -> None:
+        trainer: Any = self.trainer
+        if not any(isinstance(callback, CompletionLogger) for callback in trainer.callbacks):
+            trainer.callbacks.append(CompletionLogger(terminal=False))
+        trainer.validate(ckpt_path=(ckpt_path == "last" and find_last(trainer)) or ckpt_path, **arguments)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -85,7 +119,8 @@ def run(args: list[str] | None = None) -> GRPOCommand | None:
 
 
 def main() -> None:
+    silence()
     try:
         run()
-    except (DataError, EngineError) as error:  # the message says it all; a traceback would bury it
+    except (DataError, EngineError, SettingError) as error:  # the message says it all; a traceback would bury it
         sys.exit(f"Error: {error}")

@@ -1,5 +1,6 @@
 """The LightningModule: Lightning's hooks, in the order in which they run."""
 
+import math
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,7 +38,7 @@ from lightning_grpo.training import assembly
 from lightning_grpo.training.boundary import StepBoundary
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
-from lightning_grpo.training.progress import RolloutProgress
+from lightning_grpo.training.progress import RolloutProgress, replace_default_bar
 from lightning_grpo.training.schedule import NamedSchedule, Schedule, adamw, run_length
 from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.step import Step
@@ -170,6 +171,7 @@ class GRPOModule(L.LightningModule):
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
+        self._steps_trained = 0
         self._step: Step | None = None
         self._in_flight: dict[Serial, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
         self._schedule: Schedule | None = None
@@ -195,6 +197,17 @@ class GRPOModule(L.LightningModule):
         return self._first_sizes if self.policy is None else self.policy.network.sizes
 
     @property
+    def steps_trained(self) -> int:
+        """Also in `validate`, where a new Trainer's count is 0 whatever the checkpoint."""
+        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        return self.global_step if fitting else self._steps_trained
+
+    @property
+    def validated_all(self) -> bool:
+        """Whether the latest validation covered the held-out rows, which a short sanity check does not."""
+        return not self.trainer.sanity_checking or self.trainer.num_sanity_val_steps == math.inf
+
+    @property
     def model(self) -> Any:
         """The transformers or peft model."""
         return self.loaded_policy().model
@@ -208,6 +221,7 @@ class GRPOModule(L.LightningModule):
     # Set-up
 
     def configure_callbacks(self) -> list[L.Callback]:
+        replace_default_bar(self.trainer)
         given = self.trainer.callbacks  # type: ignore[attr-defined]
         return [kind() for kind in (FailureWatch, Sizing) if not any(isinstance(callback, kind) for callback in given)]
 
@@ -236,6 +250,7 @@ class GRPOModule(L.LightningModule):
         self._progress = RolloutProgress(trainer)
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # Lightning's own use of torch
         # On one device, Lightning takes the process group that vLLM starts for its own.
         warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('val/")
 
@@ -292,6 +307,7 @@ class GRPOModule(L.LightningModule):
         step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
         rate = float(optimizer.param_groups[0]["lr"])
         values = self.prepare().update(step, self.global_step)
+        self._steps_trained = self.global_step
         self._log("train", values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate})
 
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
@@ -335,6 +351,9 @@ class GRPOModule(L.LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._log("val", self.prepare().end_validation())
+        if self.trainer.sanity_checking and self.validated_all and self.logged:  # Lightning logs no sanity check
+            for logger in self.loggers:
+                logger.log_metrics({f"val/{name}": value for name, value in self.logged.items()}, self.global_step)
 
     def teardown(self, stage: str) -> None:
         self.release()
@@ -386,7 +405,7 @@ class GRPOModule(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_checkpoint(checkpoint)
-        saved = checkpoints.header(checkpoint)
+        saved, self._steps_trained = checkpoints.header(checkpoint), checkpoint.get("global_step", 0)
         self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
         if self._trainer and self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
             self._in_flight = saved.get("in_flight", {})

@@ -1,4 +1,7 @@
+import json
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +13,9 @@ import yaml
 from pictures import noise
 from tiny_vlms import tiny_vlm
 
-from lightning_grpo import EngineError, cli
+from lightning_grpo import EngineError, RewardError, cli
+from lightning_grpo.errors import SettingError
+from lightning_grpo.training import recent
 
 ROOT = Path(__file__).parents[1]
 SMALLER = {
@@ -25,7 +30,9 @@ def run_example(name, *more):
     return command.trainer.global_step, float(command.trainer.callback_metrics["val/reward"])
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in (ROOT / "examples").glob("*.yaml")} - {"two_tasks.yaml"})
+)
 def test_every_example_yaml_runs_with_a_tiny_model(name, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     words = harness.shrink(tiny_folder)
@@ -103,14 +110,106 @@ def test_the_printed_config_runs(config, capsys):
     assert cli.run(["fit", config]).model.loss.epsilon_high == 0.28
 
 
-@pytest.mark.parametrize("setting", ["model.loss.epsilon_hi", "model.sampling.top_q", "data.batchsize"])
-def test_an_unknown_setting_is_named(config, setting, capsys):
-    with pytest.raises(SystemExit):
-        cli.run(["fit", config, f"--{setting}_x=1"])
-    assert setting.rpartition(".")[2] in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        ("model: {beta: 0.1}", "model.beta is not a setting. Did you mean model.loss.beta?"),
+        ("max_completion_length: 9", "Did you mean model.sampling.max_new_tokens?"),
+        ("model: {sampling: {max_completion_length: 9}}", "Did you mean model.sampling.max_new_tokens?"),
+        ("model: {loss: {epsilon_hi: 0.3}}", "Did you mean model.loss.epsilon_high?"),
+        ("trainer: {learning_rate: 0.1}", "Did you mean model.learning_rate?"),
+        ("trainer: {callbacks: [{class_path: lightning_grpo.callbacks.ExportModle}]}", "callbacks.ExportModel?"),
+        ("trainer: {callbacks: [{class_path: lightning_grpo.callbacks.ExportModel, init_args: {merg: 1}}]}", "merge?"),
+        ("trainer: {callbacks: [{class_path: lightning_grpo.callbacks.ExportModel, merge: true}]}", "under init_args"),
+        ("--data.batchsize=1", "Did you mean data.batch_size?"),
+        ("model: {sampling: {temperature: hot}}", "Expected a float. Got value: hot"),
+        ("model: {sampling: {temperature: -1}}", "temperature=-1.0 must be 0 or more"),
+        ("model: {rewards: [my_rewards.corect]}", "corect"),
+        ("model: {lora: {rank: 4}}", "rank"),
+        ("model: {loss: [1", "line 1"),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_the_nearest_name(config, mistake, hint, capsys):
+    Path("more.yaml").write_text(mistake)
+    with pytest.raises((SystemExit, SettingError)) as stop:
+        cli.run(["fit", config, mistake if mistake.startswith("--") else "--config=more.yaml"])
+    shown = capsys.readouterr().err if stop.type is SystemExit else str(stop.value)
+    assert hint in shown and len(shown.splitlines()) <= 9
 
 
-def test_a_data_error_is_one_line_without_a_traceback(config):
+def test_a_data_error_is_one_line_without_a_traceback(config, monkeypatch):
+    monkeypatch.setattr(cli, "silence", lambda: None)
     sys.argv += ["fit", config, "--data.prompt_column=question"]
     with pytest.raises(SystemExit, match=r"Error: rows.csv has no column 'question'"):
         cli.main()
+
+
+def test_a_run_that_fails_is_saved_and_last_finds_it_for_fit_and_validate(config, monkeypatch, capsys):
+    def run(verb, *more):
+        return cli.run([verb, config, "--trainer.max_steps=4", "--ckpt_path=last", *more])
+
+    monkeypatch.setattr(recent, "WORK_FOR_A_SAVE", 10**6)
+    whole = harness.weights_of(run("fit", "--trainer.default_root_dir=whole").model.model)
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("step", "held out"))]
+    assert [line.split(" | ")[0] for line in lines[:3]] == ["held out at step 0", "step 1/4", "held out at step 1"]
+    Path("flaky.py").write_text(
+        "def correct(completion, trainer_state):\n    return len(completion) + 0 / (trainer_state.global_step - 3)\n"
+    )
+    with pytest.raises(RewardError):
+        run("fit", "--model.rewards=[flaky.correct]", "--trainer.limit_val_batches=0")
+    validated = run("validate")
+    written = json.loads(Path(validated.trainer.log_dir, "validation-step-3.json").read_text())
+    assert written["metrics"]["val/reward"] == sum(len(entry["completion"]) for entry in written["completions"]) / 8
+    resumed = harness.weights_of(run("fit").model.model)
+    assert all(weight.equal(resumed[name]) for name, weight in whole.items())
+    assert re.findall(r"^step (\d)", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3", "4"]
+
+
+def test_a_finished_run_can_be_extended_from_last(config):
+    def weights(*more):
+        words = ["--data.batch_size=1", "--trainer.limit_val_batches=0", "--ckpt_path=last", *more]
+        return harness.weights_of(cli.run(["fit", config, *words]).model.model)
+
+    whole = weights("--trainer.max_steps=6", "--trainer.default_root_dir=whole")
+    extended = [weights(f"--trainer.max_steps={steps}") for steps in (1, 4, 4, 6)][-1]
+    assert all(weight.equal(extended[name]) for name, weight in whole.items())
+
+
+PEAKS_AT_STEP_2 = """
+import os, signal
+
+def correct(completion_ids, completion, trainer_state):
+    if trainer_state.global_step == 5 and os.path.exists("kill"):
+        os.remove("kill")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sum(completion_ids) % 7 / 7 + 9 * (trainer_state.global_step == 2)
+"""
+
+
+@pytest.mark.slow
+def test_one_yaml_mixes_sources_warms_up_survives_a_kill_and_exports_its_best_step(tiny_folder):
+    shutil.copytree(ROOT / "examples" / "two_tasks", "examples/two_tasks")
+    Path("peaks.py").write_text(PEAKS_AT_STEP_2)
+    settings = yaml.safe_load((ROOT / "examples" / "two_tasks.yaml").read_text())
+    settings["model"]["model"], settings["model"]["rewards"][0] = tiny_folder, "peaks.correct"
+    settings["trainer"] |= {"max_steps": 8, "val_check_interval": 2, "accelerator": "cpu"}
+    settings["trainer"]["callbacks"][1]["init_args"]["every_n_steps"] = 2
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+
+    def command(*more):
+        words = [sys.executable, "-m", "lightning_grpo", "fit", "--config=run.yaml", *more]
+        return subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+    whole = command("--trainer.default_root_dir=whole")
+    Path("kill").touch()
+    killed, again = command(), command()
+    assert (whole.returncode, killed.returncode, again.returncode) == (0, -9, 0), again.stdout
+    assert "Going on from" in again.stdout and "step 1/8" not in again.stdout
+    assert re.search(r"held out at step 0 \| reward .* \| products .* \| sums ", killed.stdout)
+    assert not re.search("\x1b|\r|Epoch|TPU|Tip|Loading weights|LeafSpec|Seed set", whole.stdout + again.stdout)
+    folder = Path(re.search(r"The best model, of step 2 with val/reward .* is in (.*)\.", again.stdout)[1])
+    for ours, expected in ((folder, "step-2"), (folder / "step-8", "step-8")):
+        expected = Path("whole/lightning_logs/version_0/export", expected, "adapter_model.safetensors")
+        assert (ours / "adapter_model.safetensors").read_bytes() == expected.read_bytes()
+    page = Path("runs/two_tasks/lightning_logs/version_1/report.html").read_text()
+    assert all(text in page for text in ("before training", "Reward on sums", "Score of length_penalty", "Seconds by"))

@@ -1,6 +1,7 @@
 """Shows what the model writes."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightning_grpo import files
 from lightning_grpo.errors import require_counts
 from lightning_grpo.log import log
 from lightning_grpo.reporting import report, tables
-from lightning_grpo.reporting.entries import entries_of, thumbnails
+from lightning_grpo.reporting.charts import is_charted
+from lightning_grpo.reporting.entries import Entry, entries_of, json_safe, thumbnails
 
 GROUPS_IN_REPORT = 3
 COMPLETIONS_IN_REPORT = 8
@@ -19,8 +21,10 @@ COMPLETIONS_IN_REPORT = 8
 class CompletionLogger(L.Callback):
     """Appends every completion to `completions.jsonl`, shows a group now and then, and writes `report.html` at the end.
 
+    A validation before training, or by itself, also gets a file of its own, such as `validation-step-0.json`.
+
     Args:
-        dirpath: For both files; by default the Trainer's log folder.
+        dirpath: For the files; by default the Trainer's log folder.
         every_n_steps: How often a group is printed, and the batch sent to TensorBoard or W&B. Validation always is.
         terminal: Whether to print.
         max_characters: A longer text loses its middle in the terminal.
@@ -40,11 +44,14 @@ class CompletionLogger(L.Callback):
         self.early: dict[str, list[Any]] = {}
         self.late: dict[str, list[Any]] = {}
         self.folder: Path | None = None
+        self._held_out: list[Entry] = []
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
         self.folder = Path(self.dirpath or trainer.log_dir or "")
         if trainer.is_global_zero:
             self.folder.mkdir(parents=True, exist_ok=True)
+        if trainer.num_sanity_val_steps:  # in full, the sanity check is the score before training
+            trainer.num_sanity_val_steps = math.inf
 
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         self._step = trainer.global_step + 1
@@ -56,28 +63,41 @@ class CompletionLogger(L.Callback):
         if stepped:
             self._record(pl_module, "train", self._step)
 
+    def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        self._held_out = []
+
     def on_validation_batch_end(  # type: ignore[override]
         self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
-        if not trainer.sanity_checking:
-            self._take(trainer, pl_module, "val", trainer.global_step, show=batch_idx == 0, keep=batch_idx == 0)
+        first = batch_idx == 0
+        self._take(trainer, pl_module, "val", pl_module.steps_trained, show=first, keep=first)
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if not trainer.sanity_checking:
-            self._record(pl_module, "val", trainer.global_step)
+        self._record(pl_module, "val", step := pl_module.steps_trained)
+        if self._held_out and self.folder:
+            figures = {f"val/{name}": value for name, value in pl_module.logged.items()}
+            whole = {"step": step, "checkpoint": trainer.ckpt_path, "metrics": figures, "completions": self._held_out}
+            with files.replacing(path := self.folder / f"validation-step-{step}.json") as draft:
+                draft.write_text(json.dumps(json_safe(whole), indent=1))
+            log.info("The held-out figures and completions are in %s.", path)
+        self._held_out = []
 
     def _record(self, module: Any, stage: str, step: int) -> None:
-        values = {name: module.logged[name] for name in report.CURVES if name in module.logged}
+        values = {name: value for name, value in module.logged.items() if is_charted(name)}
         self.history.append({"stage": stage, "step": step, **values})
 
     def _take(self, trainer: L.Trainer, module: Any, stage: str, step: int, show: bool, keep: bool) -> None:
         """All ranks must call it."""
-        own = [entries_of(group, stage, step) for group in module.groups]
+        columns = dict.fromkeys(name for function in module.scorer.functions for name in function.columns)
+        own = [entries_of(group, stage, step, columns) for group in module.groups]
         groups = [group for some in module.ranks.gather(own) for group in some]
         if not (trainer.is_global_zero and groups and self.folder):
             return
         entries = [entry for group in groups for entry in group]
-        files.append(self.folder / "completions.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries))
+        if trainer.sanity_checking or trainer.state.fn == "validate":
+            self._held_out += entries
+        if not trainer.sanity_checking:
+            files.append(self.folder / "completions.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries))
         if keep and own:
             pairs = zip(own[:GROUPS_IN_REPORT], module.groups, strict=False)
             self.late[stage] = [{"entries": e[:COMPLETIONS_IN_REPORT], "images": thumbnails(g)} for e, g in pairs]

@@ -1,5 +1,6 @@
 """Writes the trained model for plain transformers or peft."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -7,17 +8,23 @@ from typing import Any, Literal
 import lightning as L
 import torch
 
+from lightning_grpo import files
 from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.log import log
+
+_RECORD = "best.json"
 
 
 class ExportModel(L.Callback):
-    """Calls `save_pretrained` when training ends.
+    """Calls `save_pretrained` when training ends, or whenever a held-out value is at its best.
 
     Args:
         dirpath: The folder; by default `export` in the Trainer's log folder.
         merge: Fold the adapter into a copy of the base model.
         dtype: Of the weights written. In half precision a small update may round away.
         every_n_steps: Also export this often, into a `step-N` folder inside.
+        monitor: A held-out value, such as "val/reward". The folder then holds the step at which that was best.
+        mode: Whether the best is its "max" or its "min".
     """
 
     def __init__(
@@ -26,9 +33,15 @@ class ExportModel(L.Callback):
         merge: bool = False,
         dtype: Literal["float32", "bfloat16", "float16"] = "float32",
         every_n_steps: int | None = None,
+        monitor: str | None = None,
+        mode: Literal["max", "min"] = "max",
     ) -> None:
         require_counts(every_n_steps=every_n_steps)
         require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+        require_choice("mode", mode, ("max", "min"))
+        require(monitor is None or monitor.startswith("val/"), f"monitor={monitor!r} must begin with val/.")
+        self.monitor, self.mode = monitor, mode
+        self.best: dict[str, Any] | None = None  # the monitored name, its value and the step
         self.dirpath, self.merge, self.dtype, self.every_n_steps = dirpath, merge, dtype, every_n_steps
 
     @property
@@ -43,12 +56,52 @@ class ExportModel(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self._last_step = trainer.global_step
+        if self.monitor is not None:
+            validates = trainer.enable_validation and sum(trainer.num_val_batches) > 0
+            require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
+            # The folder has the last word: a killed run may have exported after its last checkpoint.
+            record = self.folder / _RECORD
+            best = json.loads(record.read_text()) if trainer.global_step and record.exists() else None
+            self.best = pl_module.ranks.gather(best if best and best["monitor"] == self.monitor else None)[0]
+
+    def _export(self, module: Any, folder: Path) -> None:
+        module.save_pretrained(folder, self.merge, getattr(torch, self.dtype))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         step = trainer.global_step
         if self.every_n_steps and step != self._last_step and step % self.every_n_steps == 0:
-            pl_module.save_pretrained(self.folder / f"step-{step}", self.merge, getattr(torch, self.dtype))
+            self._export(pl_module, self.folder / f"step-{step}")
         self._last_step = step
 
+    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+        if self.monitor is None or trainer.state.fn != "fit" or not pl_module.validated_all:
+            return
+        figures = {f"val/{name}": value for name, value in pl_module.logged.items()}
+        require_choice("ExportModel's monitor", self.monitor, figures)
+        value, sign = figures[self.monitor], 1 if self.mode == "max" else -1
+        if not trainer.sanity_checking and (self.best is None or sign * value > sign * self.best["value"]):
+            self._export(pl_module, self.folder)
+            self.best = {"monitor": self.monitor, "value": value, "step": trainer.global_step}
+            if trainer.is_global_zero:
+                with files.replacing(self.folder / _RECORD) as draft:
+                    draft.write_text(json.dumps(self.best))
+
     def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        pl_module.save_pretrained(self.folder, self.merge, getattr(torch, self.dtype))
+        what = f"The model of step {trainer.global_step}"
+        if self.best is None:
+            self._export(pl_module, self.folder)
+            what += ", which no validation came before," if self.monitor else ""
+        else:
+            what = "The best model, of step {step} with {monitor} {value:.4g},".format(**self.best)
+        if trainer.is_global_zero:
+            if self.best is None:
+                files.remove(self.folder / _RECORD)
+            log.info("%s is in %s.", what, self.folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A resumed run logs into a new folder, and must still compare with the best so far."""
+        return {"folder": str(self.folder)} if self.monitor and self.dirpath is None else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.monitor is not None:
+            self.folder = Path(state_dict["folder"])

@@ -3,14 +3,18 @@
 import base64
 import io
 import math
+from collections.abc import Collection
 from typing import Any
 
-from lightning_grpo.records import Completion, Group, Messages
+from lightning_grpo.errors import visible
+from lightning_grpo.records import Completion, Group, Messages, Row
 
 Entry = dict[str, Any]  # one completion
 
 _THUMBNAIL = (256, 256)
 _MAX_THUMBNAILS = 4
+_ANSWERS = ("answer", "solution", "ground_truth", "target", "label")
+_NO_ANSWERS = ("image", "images", "source", "source_name")
 
 
 def number(value: float | None) -> str:
@@ -38,21 +42,30 @@ def _turns(group: Group, completion: Completion) -> list[dict[str, Any]]:
     ]
 
 
-def _plain(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """Only what strict JSON holds."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [json_safe(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def entries_of(group: Group, stage: str, step: int) -> list[Entry]:
+def _expected(row: Row, read_by_rewards: Collection[str]) -> dict[str, str]:
+    """The columns that the rewards name, or else those that usually hold an answer."""
+    known = {name.lower(): value for name, value in row.columns.items() if value is not None}
+    names = [name for name in read_by_rewards if name.lower() in known and name.lower() not in _NO_ANSWERS]
+    names = names or [name for name in _ANSWERS if name in known]
+    return {name: visible(str(known[name.lower()]), 1000) for name in names}
+
+
+def entries_of(group: Group, stage: str, step: int, read_by_rewards: Collection[str]) -> list[Entry]:
     row = group.prompt.row
     shared = {"stage": stage, "step": step, "row": row.where, "prompt": _transcript(row.prompt)}
+    shared |= {"expected": _expected(row, read_by_rewards)} | ({"source": row.source} if row.source else {})  # type: ignore[dict-item]
     entries = [
         {
             **shared,
@@ -68,7 +81,7 @@ def entries_of(group: Group, stage: str, step: int) -> list[Entry]:
         | ({"error": completion.error} if completion.error else {})
         for i, completion in enumerate(group.completions)
     ]
-    return _plain(entries)
+    return json_safe(entries)
 
 
 def thumbnails(group: Group) -> list[str]:

@@ -37,7 +37,8 @@ def print_group(entries: list[Entry], limit: int) -> None:
             text.append("\n" + ", ".join(f"{name} {value}" for name, value in each.items()), style="dim")
         table.add_row(text, *map(Text, totals.values()))
     title = Text(visible(f"\n{first['stage']} step {first['step']} · {first['row']}"), style="bold")
-    get_console().print(title, Text(visible(first["prompt"], limit)), table, sep="\n")
+    expected = [Text(visible(f"{name}: {value}", limit), style="dim") for name, value in first["expected"].items()]
+    get_console().print(title, Text(visible(first["prompt"], limit)), *expected, table, sep="\n")
 
 
 def _inert(text: str) -> str:

@@ -72,6 +72,11 @@ class RewardFunction:
             with Blame(f"On {where}, the reward {self.name}"):
                 self.function.check_row(columns)
 
+    @property
+    def columns(self) -> list[str]:
+        """The names that it asks for, which may be those of columns."""
+        return list(dict.fromkeys([*self.named, *self.required]))
+
     def wants(self, name: str) -> bool:
         return self.takes_all or name in map(str.lower, self.named)
 

@@ -32,8 +32,10 @@ from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.contracts import Arguments, GRPOCallback
 from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
-from lightning_grpo.training.progress import RolloutProgress
+from lightning_grpo.training.progress import RolloutProgress, total_steps
+from lightning_grpo.training.recent import keeps_recent
 from lightning_grpo.training.recovery import Recovery
+from lightning_grpo.training.sizing import describe_model
 from lightning_grpo.training.stages import Stage, Stages
 from lightning_grpo.training.step import Step
 from lightning_grpo.training.updater import Updater
@@ -91,9 +93,7 @@ def _stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
 def _state(trainer: L.Trainer) -> TrainerState:
     batches = trainer.num_training_batches
     share = trainer.fit_loop.epoch_loop.batch_progress.current.completed / batches if batches else 0.0
-    steps = trainer.max_steps
-    if steps < 0 and trainer.state.fn == "fit" and batches != float("inf") and (trainer.max_epochs or 0) > 0:
-        steps = -(-int(batches) // trainer.accumulate_grad_batches) * (trainer.max_epochs or 0)
+    steps = total_steps(trainer) if trainer.state.fn == "fit" and trainer.max_steps < 0 else trainer.max_steps
     zero = trainer.is_global_zero, trainer.local_rank == 0
     return TrainerState(trainer.global_step, steps, trainer.current_epoch + share, trainer.max_epochs or 0, *zero)
 
@@ -143,10 +143,11 @@ def build_step(
         RolloutContext(policy, processor, stop_ids, banned, ranks, model_kwargs, longest, shown, overlapped)
     )
     if trainer.is_global_zero:
+        log.info("GRPO model: %s.", describe_model(policy, trainer))
         paths = *policy.chosen.values(), args.rollout.describe()
         slower = any("(not " in path or "(captured only" in path for path in paths)
         (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
-    saves = bool(exception_savers(trainer))
+    saves = bool(exception_savers(trainer)) or keeps_recent(trainer)
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
     encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder

@@ -1,7 +1,6 @@
 """One rule: a checkpoint is always of a whole step, whenever and for whatever reason it is written."""
 
 import copy
-from itertools import count
 from typing import Any
 
 import lightning as L
@@ -10,13 +9,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.log import log
+from lightning_grpo.training.recent import checkpointers, keeps_recent, save_last
 from lightning_grpo.training.signals import Signals
-
-
-def checkpointers(trainer: L.Trainer) -> list[ModelCheckpoint]:
-    """Those that follow the run come before those that keep its best step."""
-    found = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-    return sorted(found, key=lambda callback: callback.monitor is not None)
 
 
 def exception_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
@@ -34,6 +28,7 @@ class StepBoundary(L.Callback):
         self.signals, self._data = Signals(trainer), trainer.datamodule
         self._inside = False  # a step has begun
         self.moving = False  # it has begun to move the weights
+        self._has_stepped = False
         self._muted: list[ModelCheckpoint] = []
         for earlier in (one for one in trainer.callbacks if isinstance(one, StepBoundary)):
             for callback in earlier._muted:
@@ -63,6 +58,7 @@ class StepBoundary(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if self.moving:
             self._mark(trainer)
+            self._has_stepped = True
             self._inside = self.moving = self.signals.updating = False
 
     def rewind(self, trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
@@ -91,18 +87,24 @@ class StepBoundary(L.Callback):
                 if isinstance(self._data, PromptDataModule) and self._position:
                     self._data.load_state_dict(self._position)  # for a later fit in this process
                 if isinstance(exception, SIGTERMException):
-                    self._save_last(trainer)
+                    self._save_last(trainer, "Stopped by SIGTERM.")
+                elif self._can_save_after(trainer, exception):
+                    self._save_last(trainer, "The run stops early.")
                 if exception_savers(trainer):
                     pl_module.settle()  # they save after the threads have ended
         finally:
             pl_module.release()
 
-    def _save_last(self, trainer: L.Trainer) -> None:
-        for callback in checkpointers(trainer)[:1]:
-            names = (callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, n or None) for n in count())
-            callback.last_model_path = callback.last_model_path or next(
-                name for name in names if not callback.file_exists(name, trainer)
-            )
-            trainer.save_checkpoint(callback.last_model_path)
-            if trainer.is_global_zero:
-                log.warning("Stopped by SIGTERM. Step %d is in %s.", trainer.global_step, callback.last_model_path)
+    def _can_save_after(self, trainer: L.Trainer, exception: BaseException) -> bool:
+        """Saving is a collective, so a rank that fails alone cannot."""
+        together = trainer.world_size == 1 or vars(exception).get("on_all_ranks", False)
+        return keeps_recent(trainer) and self._has_stepped and together
+
+    def _save_last(self, trainer: L.Trainer, why: str) -> None:
+        try:
+            path = save_last(trainer)
+        except OSError as error:  # which must not hide the first one
+            log.error("%s No checkpoint could be written: %s. %s", why, error, self._earlier(trainer))
+            return
+        if path and trainer.is_global_zero:
+            log.warning("%s Step %d is in %s.", why, trainer.global_step, path)

@@ -1,14 +1,156 @@
-"""Keeps Lightning's progress bar moving during a rollout."""
+"""Progress in the terminal: one bar for the whole run, or one plain line a step where output goes to a file."""
 
+import math
 import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+from rich import get_console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from lightning_grpo.errors import visible
 
 _INTERVAL = 0.5  # seconds
+_RECENT_STEPS = 50  # from which the time left is estimated
+
+
+def total_steps(trainer: L.Trainer) -> int:
+    """Of this fit, or -1 where that is not known."""
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs or 0
+    by_epochs = math.ceil(batches / trainer.accumulate_grad_batches) * epochs if batches != math.inf else -1
+    return min((steps for steps in (trainer.max_steps, by_epochs) if steps > 0), default=-1)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class RunProgress(ProgressBar):
+    """Stands in for Lightning's default bar, which counts epochs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_enabled = True
+        self._bar: Progress | None = None
+        self._ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # of steps: the time and the number
+        self._status = self._held_out = ""
+
+    def enable(self) -> None:
+        self.is_enabled = True
+
+    def disable(self) -> None:
+        self.is_enabled = False
+
+    def print(self, *values: Any, **options: Any) -> None:
+        if self.is_enabled:
+            options.setdefault("flush", True)
+            print(*values, **options)  # rich puts this above its bar
+
+    def _start(self) -> None:
+        if self.is_enabled and self._bar is None and get_console().is_terminal:
+            line = TextColumn("{task.fields[line]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+            columns = TextColumn("{task.description}"), BarColumn(12), line
+            self._bar = Progress(*columns, expand=True, refresh_per_second=1 / _INTERVAL)
+            self._task = self._bar.add_task("", total=None, line="")
+            self._bar.start()
+
+    def show(self, activity: str = "") -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, line=" · ".join(filter(None, (self._status, self._held_out, activity))))
+
+    def _count(self, trainer: L.Trainer) -> str:
+        total = total_steps(trainer)
+        text = f"step {trainer.global_step}" + (f"/{total}" if total > 0 else "")
+        if self._bar is not None:
+            self._bar.update(
+                self._task, description=text, completed=trainer.global_step, total=total if total > 0 else None
+            )
+        return text
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._ends.clear()
+        self._ends.append((time.monotonic(), trainer.global_step))
+        self._start()
+        self._count(trainer)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        now, step, values = time.monotonic(), trainer.global_step, pl_module.logged
+        (first_time, first_step), (last_time, last_step) = self._ends[0], self._ends[-1]
+        if step == last_step:
+            return
+        self._ends.append((now, step))
+        left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
+        reward = [f"reward {values['reward']:.3f}"] if "reward" in values else []
+        reward += [f"teacher KL {values['teacher_kl']:.3f}"] if "teacher_kl" in values else []
+        ending, count = [f"{_clock(left)} left"] if left > 0 else [], self._count(trainer)
+        self._status = " · ".join([*reward, *ending])
+        self.show()
+        if self._bar is None:
+            shares = {"no signal": "frac_reward_zero_std", "cut off": "truncated"}
+            details = [f"{label} {values[name]:.0%}" for label, name in shares.items() if name in values]
+            details += [f"{values.get('completion_length', 0):.0f} tokens", f"{now - last_time:.1f} s"]
+            self.print(" | ".join([count, *reward, *details, *ending]))
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._start()
+
+    def on_validation_batch_start(
+        self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any
+    ) -> None:  # type: ignore[override]
+        self.show(f"validating batch {batch_idx + 1}")
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+        rewards = {name: value for name, value in pl_module.logged.items() if name.rpartition("/")[2] == "reward"}
+        if "reward" in rewards and pl_module.validated_all:
+            self._held_out = f"held out {rewards['reward']:.3f}"
+            each = [
+                f"{name[:-7]} {value:.3f}"
+                for name, value in rewards.items()
+                if name.count("/") == 1 and name != "time/reward"
+            ]
+            self.print(
+                visible(
+                    " | ".join(
+                        [f"held out at step {pl_module.steps_trained}", f"reward {rewards['reward']:.3f}", *each]
+                    )
+                )
+            )
+        self.show()
+        if trainer.state.fn != "fit":
+            self._stop(erase=True)
+
+    def _stop(self, erase: bool = False) -> None:
+        if self._bar is not None:
+            self.show()
+            self._bar.live.transient = erase
+            self._bar.stop()
+        self._bar = None
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._stop()
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._stop()
+        self._status = self._held_out = ""
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+
+def replace_default_bar(trainer: Any) -> None:
+    """A bar of another class, or with a theme, is the user's choice."""
+    for index, callback in enumerate(trainer.callbacks):
+        if type(callback) is RichProgressBar and callback.theme == RichProgressBar().theme:
+            trainer.callbacks[index] = RunProgress()
 
 
 class RolloutProgress:
+    """Keeps the bar moving during a rollout."""
+
     def __init__(self, trainer: L.Trainer) -> None:
         self.trainer = trainer
         self.restart()
@@ -22,6 +164,8 @@ class RolloutProgress:
         if time.monotonic() - self.shown < _INTERVAL or not trainer.is_global_zero:
             return
         self.shown = time.monotonic()
+        if isinstance(bar, RunProgress):
+            bar.show(f"{'sampled' if trainer.training else 'validating,'} {self.tokens} tokens")
         if not isinstance(bar, TQDMProgressBar | RichProgressBar) or not bar.is_enabled:
             return
         shown = bar.get_metrics(trainer, trainer.lightning_module) | {"sampled": f"{self.tokens} tokens"}

@@ -10,10 +10,13 @@ import torch
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.distributed.sharding import local
+from lightning_grpo.errors import visible
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.memory.tuning import TunedUpdate
+from lightning_grpo.model.dtypes import is_quantised
+from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
 from lightning_grpo.training.contracts import GRPOCallback
@@ -25,6 +28,19 @@ UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
 def in_words(count: float) -> str:
     unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
     return f"{count / unit:.1f} {name}"
+
+
+def describe_model(policy: Policy, trainer: L.Trainer) -> str:
+    """For the start-up line. The memory is this rank's."""
+    base, device, weights = policy.network.base, policy.network.device, list(policy.model.parameters())
+    count = sum(weight.numel() * (2 * weight.element_size() if is_quantised(weight) else 1) for weight in weights)
+    trained, size = sum(w.numel() for w in weights if w.requires_grad), sum(local(w).nbytes for w in weights)
+    where = f"{trainer.world_size} × {device.type}" if trainer.world_size > 1 else device.type
+    return (
+        f"{visible(str(base.name_or_path or type(base).__name__))}, {count / 1e6:,.1f}M weights of which "
+        f"{trained / 1e6:,.1f}M are trainable, in {trainer.precision} on {where}. They take {in_words(size)}, and "
+        f"{in_words(free_bytes(device, trainer.num_devices))} are free"
+    )
 
 
 def workload(trainer: L.Trainer, module: Any, training: bool) -> plan.Workload:

@@ -1,0 +1,1 @@
+"""What the command prints: a mistake in its settings, and no noise from other libraries."""
