@@ -5,6 +5,7 @@ from lightning_grpo.errors import DataError, EngineError, NonFiniteError, Reward
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective import GRPOLoss, Tokens
 from lightning_grpo.ops.tiles import TokenScores, token_logprobs
+from lightning_grpo.records import Group
 from lightning_grpo.rollout import Environment, Episodes, Sampling
 from lightning_grpo.settings import Memory, Paths
 
@@ -15,6 +16,7 @@ __all__ = [
     "Episodes",
     "GRPOLoss",
     "GRPOModule",
+    "Group",
     "Memory",
     "NonFiniteError",
     "Paths",

@@ -29,6 +29,7 @@ from lightning_grpo.model.loading import ModelSource, load_processor, lora_confi
 from lightning_grpo.objective import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
+from lightning_grpo.policy.teacher import Teacher, check_same_ids
 from lightning_grpo.records import Group, Serial
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
@@ -91,6 +92,8 @@ class GRPOModule(L.LightningModule):
         reward_calls_per_second: A limit for each of your rewards, or for those that it names, over all ranks.
         reward_on_failure: After the retries, "raise" stops the run on an exception and counts a time-out as None.
             "drop" leaves the completion out of its group.
+        teacher: A hub name, a folder or a loaded model with the same token ids, towards which each token is pulled.
+        teacher_kwargs: For the teacher's `from_pretrained`.
     """
 
     def __init__(
@@ -130,6 +133,8 @@ class GRPOModule(L.LightningModule):
         reward_threads: int = 1,
         reward_calls_per_second: float | dict[str, float] | None = None,
         reward_on_failure: Literal["raise", "drop"] = "raise",
+        teacher: Any = None,
+        teacher_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
@@ -153,6 +158,11 @@ class GRPOModule(L.LightningModule):
             rewards, reward_weights, val_metrics, Caller(reward_concurrency, *patience), pass_at_k_reward
         )
         self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
+        self.teacher_source = ModelSource(teacher, teacher_kwargs or {}, None, None, frozen=True)
+        self.has_teacher = teacher is not None
+        require(
+            bool(self.teacher_source.name) or not teacher_kwargs, "teacher_kwargs need a teacher's name. Drop them."
+        )
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
         self.make_optimizer = optimizer or partial(adamw, lr=1e-6 if learning_rate is None else learning_rate)
         if lr_scheduler_type != "constant" or warmup_steps or lr_scheduler_kwargs:
@@ -167,6 +177,7 @@ class GRPOModule(L.LightningModule):
 
         self.policy: Policy | None = None
         self.reference: Reference | None = None
+        self.teacher: Teacher | None = None
         self.ranks = Ranks()
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
@@ -230,7 +241,8 @@ class GRPOModule(L.LightningModule):
         trainer = self.trainer
         check_strategy(trainer)
         Precision.named(trainer.precision)
-        require(bool(self.scorer.weights), "There is no reward. Pass at least one function in rewards=[...].")
+        has_signal = bool(self.scorer.weights) or self.has_teacher
+        require(has_signal, "There is no reward. Pass at least one function in rewards=[...], or a teacher.")
         Arguments.of(self).check(training=stage == "fit")
         preview = assembly.preview(trainer)
         require(bool(preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
@@ -242,6 +254,9 @@ class GRPOModule(L.LightningModule):
                     self.episodes.check_columns(row)
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
+        if self.teacher is None and self.teacher_source.name is not None:
+            model = self.source.model if self.source.name is None else meta_model(self.source)
+            check_same_ids(self.teacher_source, load_processor(self.processor, model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.scorer.caller.ranks = trainer.world_size
         self._seed = self.ranks.seed(self.seed)
@@ -260,6 +275,8 @@ class GRPOModule(L.LightningModule):
         self.processor = load_processor(self.processor, self.policy.model, self.source)
         if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
             self.reference = Reference(self.policy)
+        if self.has_teacher and self._trainer is not None:
+            self.teacher = assembly.build_teacher(self.teacher_source, self.teacher, self.policy, self.trainer)
         self._resized = was_resized(self.policy.model, self.source.options)
         self._identity = checkpoints.identity(self.policy, self._resized)
 
@@ -284,7 +301,7 @@ class GRPOModule(L.LightningModule):
     def prepare(self) -> Step:
         """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
         if self._step is None:
-            parts = self.loaded_policy(), self.reference, self.source.options, self._progress
+            parts = self.loaded_policy(), self.reference, self.teacher, self.source.options, self._progress
             self._step = assembly.build_step(Arguments.of(self), self.trainer, *parts)
         return self._step
 
@@ -357,6 +374,8 @@ class GRPOModule(L.LightningModule):
 
     def teardown(self, stage: str) -> None:
         self.release()
+        if self.teacher is not None and not self.teacher.frozen.sharded:
+            self.teacher.frozen.to(self.device)  # as Lightning has just done with the policy
 
     def settle(self) -> None:
         """Waits for the rollouts in flight that a checkpoint would hold."""

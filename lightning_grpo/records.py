@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Literal
 
 from numpy import ndarray
@@ -33,6 +34,7 @@ class Row:
     serial: Serial = (0, 0)
     tools: Sequence[dict[str, Any]] = ()  # schemas, for the chat template
     source: str | None = None  # its name, where the data has named sources
+    index: int | None = None  # among the rows of its feed, by which a curriculum knows it again
 
     @property
     def image_columns(self) -> dict[str, Callable[[], Any]]:
@@ -115,6 +117,15 @@ class Completion:
     def __post_init__(self) -> None:
         self.loss_mask = self.loss_mask or [True] * len(self.ids)
 
+    @property
+    def turn_spans(self) -> list[range]:
+        """Where each of the model's messages lies in `ids`."""
+        ends = set(accumulate(branch.length for branch in self.branches))
+        sampled = [index for index, own in enumerate(self.loss_mask) if own]
+        starts = [index for index in sampled if index == 0 or index in ends or not self.loss_mask[index - 1]]
+        stops = [index + 1 for index in sampled if index + 1 in ends or not any(self.loss_mask[index + 1 : index + 2])]
+        return list(map(range, starts, stops))
+
 
 @dataclass(slots=True)
 class Group:
@@ -159,6 +170,7 @@ class Sample:
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     selected: Tensor | None = None  # bool: among the highest-entropy tokens
+    teacher_logprobs: Tensor | None = None
     episode_targets: int = 0  # of all its trajectory's branches
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import harness
 import pytest
+import torch
 import yaml
+from talking import Says, characters
 
-from lightning_grpo import GRPOModule, PromptDataModule, cli
+from lightning_grpo import GRPOModule, PromptDataModule, Sampling, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,23 +38,47 @@ def test_python(page, tiny_folder):
     names = {"GRPOModule": GRPOModule}
     exec(Path("my_rewards.py").read_text(), names)
     for code in blocks(page, "python"):
-        for old, new in (SMALLER | {"Qwen/Qwen3-0.6B": tiny_folder}).items():
+        for old, new in (SMALLER | {"Qwen/Qwen3-0.6B": tiny_folder, "Qwen/Qwen3-8B": tiny_folder}).items():
             code = code.replace(old, new)
         exec(code, names)
         if (module := names.pop("module", None)) is not None:
             module.sampling = replace(module.sampling, max_new_tokens=6)
             (trainer := harness.trainer_for()).fit(module, PromptDataModule("train.jsonl"))
-            assert trainer.callback_metrics["train/reward"].isfinite()
+            assert trainer.callback_metrics["train/loss"].isfinite()
     if "AdaptiveEntropy" in names:
         assert harness.fit(tiny_folder, callbacks=[names["AdaptiveEntropy"]()]).trainer.global_step == 1
 
 
 def test_the_new_objective_is_short_and_has_its_own_gradient():
-    (code,) = blocks(ROOT / "docs" / "objectives.md", "python")
+    code = blocks(ROOT / "docs" / "objectives.md", "python")[-1]
     exec(code, names := {"GRPOModule": GRPOModule, "correct": harness.varied})
     run = harness.fit(harness.tiny_model("llama"), loss=names["TrustRegionLoss"](), num_iterations=2)
     assert len(code.splitlines()) < 30
     assert harness.error_of(run, 0) < 1e-4 < harness.error_of(run, 1, old=0)  # the penalty acts only off policy
+
+
+def test_per_turn_credit_gives_each_turn_its_own_advantage():
+    exec(blocks(ROOT / "docs" / "objectives.md", "python")[-2], names := {"GRPOModule": GRPOModule})
+    options = dict(
+        rollout=Says("It is {#}", "No, {#}{#}"), processor=characters(), sampling=Sampling(12, 80), rewards=[]
+    )
+    data = PromptDataModule([{"prompt": "Go", "answer": digit} for digit in "137"], chat=True)
+    run = harness.fit(
+        harness.tiny_model("llama"), data, episodes=names["module"].episodes, loss=names["PerTurnCredit"](), **options
+    )
+    lines = []
+    for group in run.groups[0]:
+        points = torch.tensor(
+            [
+                [float(group.prompt.row.columns["answer"] in m["content"]) for m in c.turns[::2]]
+                for c in group.completions
+            ]
+        )
+        for c, own in zip(group.completions, points - points.mean(0), strict=True):
+            lines.append(
+                harness.dense.Line(group.prompt.ids, c.ids, own.repeat_interleave(torch.tensor([8, 7])), c.loss_mask)
+            )
+    assert harness.error_of(run, lines=lines) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, KeysView, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_grpo.data.chooser import Chooser, row_order
 from lightning_grpo.data.rows import Record, RowMaker
 from lightning_grpo.data.sources import Stream, Table
 from lightning_grpo.distributed.ranks import Ranks
@@ -20,6 +22,7 @@ from lightning_grpo.records import Row, Serial
 _SHUFFLE_BUFFER = 1000
 
 Entries = dict[Serial, Callable[[], Row]]  # of all ranks; each makes only its own rows
+Outcome = tuple[Serial, str | None, int | None, bool]  # of a group: its row's serial, source and index, and its signal
 
 
 class Feed(ABC):
@@ -51,6 +54,34 @@ class Feed(ABC):
     @abstractmethod
     def preview(self) -> list[Row]:
         """Some rows, the longest among them where that is known. It moves nothing."""
+
+    @property
+    def tables(self) -> dict[str, "TableFeed"]:
+        """The feeds inside it whose rows can be known again: by their source's name, or by "" for all sources."""
+        return {}
+
+    @property
+    def first_repeat(self) -> float:
+        """How many rows are drawn before one comes again."""
+        return self.size or math.inf
+
+    def learn(self, outcomes: list[Outcome]) -> dict[str, float]:
+        """Tells a curriculum of a whole step's groups, and returns what there is to log."""
+        choosers = {name: feed.chooser for name, feed in self.tables.items() if feed.chooser is not None}
+        for _, source, index, has_signal in sorted(outcomes):
+            if (chooser := choosers.get("") or choosers.get(source or "")) is not None and index is not None:
+                chooser.observe(index, has_signal)
+        (epoch, offset), skipped = self.next_serial, 0
+        for chooser in choosers.values():
+            chooser.forget_all_but((self.epoch - epoch) * (self.size or 0) + self.offset - offset)
+            skipped, chooser.skipped = skipped + chooser.skipped, 0
+        resting = sum(np.count_nonzero(chooser.flat_runs) for chooser in choosers.values())
+        known = sum(len(chooser.flat_runs) for chooser in choosers.values())
+        return {"curriculum/skipped": skipped, "curriculum/resting": resting / known}
+
+    @property
+    def has_curriculum(self) -> bool:
+        return any(feed.chooser is not None for feed in self.tables.values())
 
     @property
     def next_serial(self) -> Serial:
@@ -90,7 +121,12 @@ class TableFeed(Feed):
         self.table = table
         self.indices: Any = range(table.count) if indices is None else indices
         self.size = len(self.indices)
+        self.chooser: Chooser | None = None
         self._order: Any = None
+
+    @property
+    def tables(self) -> dict[str, "TableFeed"]:
+        return {"": self}
 
     def _go_to(self, epoch: int, offset: int) -> None:
         super()._go_to(epoch, offset)
@@ -105,11 +141,10 @@ class TableFeed(Feed):
         return self.maker(record, where, folder, table.columns, serial, table.source(index))
 
     def _take(self, serial: Serial) -> Callable[[], Row]:
-        if self._order is None:
-            # RandomState, unlike Generator, promises the same stream in every release of NumPy.
-            shuffled = np.random.RandomState([self.seed % 2**32, self.epoch]).permutation
-            self._order = shuffled(len(self.indices)) if self.shuffle else range(len(self.indices))
-        return partial(self._row, int(self.indices[self._order[serial[1]]]), serial)
+        if self._order is None and self.chooser is None:
+            self._order = row_order(self.seed, self.epoch, len(self.indices), self.shuffle)
+        place = int(self._order[serial[1]]) if self.chooser is None else self.chooser.choose(serial, self.seed)
+        return lambda: replace(self._row(int(self.indices[place]), serial), index=place)
 
     def preview(self) -> list[Row]:
         return [self._row(index) for _, index in self.table.longest]

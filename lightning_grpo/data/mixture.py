@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from lightning_grpo.data.feed import Feed
+from lightning_grpo.data.feed import Feed, TableFeed
 from lightning_grpo.records import Row, Serial
 
 
@@ -26,6 +26,14 @@ class MixedFeed(Feed):
         self.size = None if None in sizes else sum(filter(None, sizes))  # with a stream, the one pass has no end
         self._taken: dict[str, int] = {}
         self._seed_of_sources: int | None = None
+
+    @property
+    def tables(self) -> dict[str, TableFeed]:
+        return {name: feed for name, feed in self.feeds.items() if isinstance(feed, TableFeed)}
+
+    @property
+    def first_repeat(self) -> float:
+        return min(feed.first_repeat / float(self._shares[name]) for name, feed in self.feeds.items())
 
     def _next_source(self, taken: dict[str, int]) -> str:
         name = min(taken, key=lambda name: (taken[name] + Fraction(1, 2)) / self._shares[name])

@@ -9,6 +9,7 @@ import lightning as L
 import numpy as np
 
 import lightning_grpo.data.named as named
+from lightning_grpo.data.chooser import Chooser
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
 from lightning_grpo.data.messages import text_of
 from lightning_grpo.data.mixture import MixedFeed
@@ -101,6 +102,7 @@ class PromptDataModule(L.LightningDataModule):
         self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form, reply_column)
         self.feeds: dict[str, Feed] = {}
         self._sources: dict[str, Table | Stream | named.Sources] = {}  # by role
+        self._choosers: dict[str, Chooser] = {}
         self._reader: object = None  # of the module that the position belongs to
 
     @property
@@ -125,6 +127,9 @@ class PromptDataModule(L.LightningDataModule):
             reader = self.trainer and vars(self.trainer.lightning_module).get("instance_id")
             if reader is None or reader != self._reader:  # the same module goes on where it stopped
                 self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
+                self._choosers = {}
+            for feed in self.feeds["train"].tables.values():
+                feed.chooser = None  # until this run's Curriculum asks
             self._reader = reader
             _warn_of_replies(self.feeds["train"].preview())
 
@@ -189,6 +194,14 @@ class PromptDataModule(L.LightningDataModule):
             self.feeds["val"] = TableFeed(source, self.maker, False, np.sort(order[:held]))  # type: ignore[arg-type]
             self.feeds["train"] = TableFeed(source, self.maker, self.shuffle, np.sort(order[held:]))  # type: ignore[arg-type]
 
+    def start_curriculum(self) -> list[str]:
+        """Returns the names of the sources that it cannot serve."""
+        feed = self.feeds["train"]
+        for name, table in feed.tables.items():
+            table.chooser = self._choosers.setdefault(name, Chooser(len(table.indices), table.shuffle))
+        parts = feed.feeds.values() if isinstance(feed, MixedFeed) else [feed]
+        return [part.stream.name for part in parts if isinstance(part, StreamFeed)]
+
     def _loader(self, role: str, batch_size: int) -> Loader:
         feed = self.feeds[role]
         return (Loader if feed.size is None else SizedLoader)(feed, batch_size, self._ranks, role == "val")
@@ -208,6 +221,8 @@ class PromptDataModule(L.LightningDataModule):
         step = self.batch_size * self._ranks.size
         state = {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": feed.size, "rows_a_step": step}
         state |= {"weights": dict(self.train_weights)} if self.train_weights else {}  # type: ignore[dict-item]
+        if curriculum := {name: table.chooser.state_dict() for name, table in feed.tables.items() if table.chooser}:
+            state["curriculum"] = curriculum  # type: ignore[assignment]
         return state | ({"held": list(feed.held)} if feed.held else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -217,10 +232,17 @@ class PromptDataModule(L.LightningDataModule):
             warnings.warn("train_weights have changed, so a source may skip or repeat some rows.", stacklevel=1)
         if state_dict["rows"] == (rows := self.state_dict()["rows"]):
             position = state_dict["seed"], state_dict["epoch"], state_dict["offset"]
+            self._load_curriculum(state_dict)  # first, since it knows which rows were held
             self.feeds["train"].seek(*position, state_dict.get("held", ()))
         else:
             warnings.warn(f"The data had {state_dict['rows']} rows, now {rows}, so a new pass begins.", stacklevel=1)
             self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"] + 1, 0)
+
+    def _load_curriculum(self, state_dict: dict[str, Any]) -> None:
+        for name, feed in self.feeds["train"].tables.items():
+            saved = state_dict.get("curriculum", {}).get(name)
+            if feed.chooser is not None and saved and len(saved["flat_runs"]) == feed.size:
+                feed.chooser.load_state_dict(saved)
 
     def realign_epoch(self, checkpoint: dict[str, Any]) -> None:
         """Lightning counts an epoch in batches. With other ranks or batch sizes, recount it from the rows left."""

@@ -147,6 +147,20 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
     return GenerationCost(cache, max(0, held - n * cache), max(1, (peak_twice - held_twice) / (2 * n)), peak - held)
 
 
+def measure_inference(policy: Policy) -> float:
+    """Bytes for one token in a pass without gradients. Under FSDP2 all ranks must call it."""
+    network, layout, n = _for_probes(policy.network), policy.layout, _probe_length(policy.network, policy.layout)
+    batches = [[probe_run(network, 2, *[n // 2] * count)] for count in (2, 4)]
+
+    def peak(batch: MicroBatch) -> int:
+        with torch.no_grad(), network.running(layout.attention), Meter(network.device) as meter:
+            layout.run(network, batch)
+        return meter.peak
+
+    short, long = policy.shard_ranks.gather([policy.probe(partial(peak, batch)) for batch in batches])[0]
+    return max(1, (long - short) / (layout.tokens(batches[1]) - layout.tokens(batches[0])))
+
+
 def measure_pixel(policy: Policy, prompt: Prompt) -> float:
     """Bytes for one pixel in the tower, with what a trainable one saves for its backward pass."""
     assert prompt.images is not None

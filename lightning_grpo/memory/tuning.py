@@ -7,6 +7,7 @@ from lightning_grpo.errors import is_out_of_memory
 from lightning_grpo.memory import costs, plan
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.sharded import ShardedPolicy
+from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Prompt
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local.shared import SharedDecoder
@@ -48,6 +49,27 @@ def tune_generation(
     weights += copies * sizes.copy_weights
     sizes = sizes.suggested(generation_batch=plan.largest(lambda batch: weights + peak(batch) <= room, 1, most))
     return sizes, weights + peak(sizes.generation_batch)
+
+
+def tune_teacher(teacher: Teacher, sizes: Sizes, work: plan.Workload, room: float) -> float:
+    """Halves its passes until they fit, and returns the predicted peak. Its weights are on the device already."""
+    network, per_token = teacher.frozen.network, costs.measure_inference(teacher.frozen)
+
+    def peak() -> float:
+        tokens = max(work.sequence, min(sizes.micro_batch_tokens // teacher.shrink, work.completions * work.sequence))
+        return gathered_at_once(teacher.frozen) + tokens * per_token + plan.tile_bytes(network, sizes.head_tile, tokens)
+
+    teacher.shrink = 1
+    while peak() > room and sizes.micro_batch_tokens // teacher.shrink > work.sequence:
+        teacher.shrink *= 2
+    return peak()
+
+
+def gathered_at_once(policy: Policy) -> int:
+    """Under FSDP2, the root and two layers, with their gradients."""
+    units = [[p.nbytes * (1 + p.requires_grad) for p in u.parameters()] for u in (policy, *policy.network.layers)]
+    everything, *layers = map(sum, units)
+    return everything - sum(layers) + 2 * max(layers, default=0) if policy.sharded else 0
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,7 @@ class ModelSource:
     train_vision: bool | None
     vocabulary: int | None = None  # to resize the model to, as a checkpoint records it
     from_checkpoint: bool = False  # which must open, though its adapter may name a module that is not there
+    frozen: bool = False  # a teacher
 
     @property
     def name(self) -> str | None:
@@ -192,7 +193,7 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
     """With `on_meta`, a named model gets no storage: its weights will come from another rank."""
     lora, train_vision = source.lora, source.train_vision
     if source.name is not None:
-        frozen = lora is not None or is_adapter(source.name, source.options)
+        frozen = source.frozen or lora is not None or is_adapter(source.name, source.options)
         dtype = "auto" if precision.autocast and frozen else torch.float32
         model = _from_name(source.name, source.options, dtype, device, on_meta)
     else:
@@ -205,6 +206,8 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
     _forbid_repacking(base)
     if not _runs_on(base.config.get_text_config(decoder=True)._attn_implementation, device):
         fall_back_to_sdpa(base)
+    if source.frozen:
+        return model.requires_grad_(False)
     if lora is not None:
         if not source.from_checkpoint:
             _check_targets(model, lora)

@@ -1,13 +1,17 @@
 """From rewards to advantages. A completion with no reward is in no statistic, and its advantage is 0."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.errors import require
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Group, Trajectory
+from lightning_grpo.records import Completion, Group, Prompt, Sample, Trajectory
 
 Values = NDArray[np.float64]
 
@@ -33,7 +37,7 @@ def weighted_sum(scores: Mapping[str, Sequence[float] | Values], weights: Mappin
 
 
 def _relative(group: Group, loss: GRPOLoss, weights: Mapping[str, float]) -> Values:
-    if loss.multi_objective_aggregation == "sum_then_normalize":
+    if loss.multi_objective_aggregation == "sum_then_normalize" or not weights:
         return _centred(np.array(group.rewards), loss.leave_one_out)
     each = {name: np.array(group.scores[name]) for name in weights}
     return weighted_sum({k: _centred(v, loss.leave_one_out) / (_spread(v) + EPSILON) for k, v in each.items()}, weights)
@@ -61,11 +65,54 @@ def attach_advantages(groups: list[Group], loss: GRPOLoss, weights: Mapping[str,
         group.advantages = np.nan_to_num(values / scale).tolist()
 
 
-def trajectories_of(group: Group, loss: GRPOLoss) -> Iterator[Trajectory]:
+def _by_token(given: Any, completion: Completion, whose: str) -> Values:
+    values, mask = (
+        np.asarray(given.tolist() if isinstance(given, Tensor) else given, float),
+        np.array(completion.loss_mask, bool),
+    )
+    counts = f"{len(mask)} for its ids, or {mask.sum()} for those that the model sampled"
+    require(
+        values.shape in ((), mask.shape, (mask.sum(),)),
+        f"{whose} gave a completion {values.size} advantages. Give 1, {counts}.",
+    )
+    require(
+        bool(np.isfinite(values).all()),
+        f"{whose} gave an advantage that is not finite. A missing reward is NaN: give it 0.",
+    )
+    full = np.zeros(len(mask))
+    full[mask] = values[mask] if values.shape == mask.shape else values
+    return full
+
+
+def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
+    """With the loss's own advantages, whose means then replace the group's."""
     row, places = group.prompt.row, {prompt: place for place, prompt in enumerate(group.prompts)}
-    for c, advantage in zip(group.completions, group.advantages, strict=True):
+    given, whose, trajectories = (
+        list(loss.group_advantages(group)),
+        f"On {row.where}, {type(loss).__name__}.group_advantages",
+        [],
+    )
+    require(len(given) == len(group.completions), f"{whose} gave {len(given)} entries. Give one for each completion.")
+    for index, c in enumerate(group.completions):
         if c.error is None:
+            advantages = _by_token(given[index], c, whose)
+            group.advantages[index] = float(
+                given[index] if np.ndim(given[index]) == 0 else advantages.sum() / max(1, sum(c.loss_mask))
+            )
             mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
             branches = [(places[branch.prompt], branch.length) for branch in c.branches] or [(0, len(c.ids))]
-            advantages = [advantage] * len(c.ids)
-            yield Trajectory(row.serial, c.ids, mask, c.logprobs, advantages, group.policy_version, branches)
+            by_token = mask, c.logprobs, advantages.tolist()
+            trajectories.append(Trajectory(row.serial, c.ids, *by_token, group.policy_version, branches))
+    return trajectories
+
+
+def samples_of(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
+    """One for each branch. `prompts` are its group's."""
+    by_token = torch.tensor([trajectory.advantages, trajectory.sampler_logprobs], dtype=torch.float32)
+    samples, start = [], 0
+    for place, length in trajectory.branches:
+        own, start = slice(start, start + length), start + length
+        targets = [index for index, has_loss in enumerate(trajectory.loss_mask[own]) if has_loss]
+        samples.append(Sample(prompts[place], trajectory.ids[own], targets, *by_token[:, own][:, targets]))
+        samples[-1].episode_targets = sum(trajectory.loss_mask)
+    return samples

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.objective.surrogates import OBJECTIVES, moved_too_far
 from lightning_grpo.objective.tokens import Tokens, Totals, bounded_exp
+from lightning_grpo.records import Group
 
 
 class GRPOLoss:
-    """Settings have TRL's names. For a new objective, subclass this and override `token_loss`.
+    """Settings have TRL's names. For a new objective, subclass this and override `token_loss` or `group_advantages`.
 
     Args:
         loss_type: grpo, bnpo, dapo, dr_grpo, cispo, sapo, luspo, vespo or dppo.
@@ -44,6 +46,7 @@ class GRPOLoss:
         vllm_importance_sampling_mode: token_truncate, token_mask, sequence_truncate or sequence_mask.
         vllm_importance_sampling_clip_max: Weights above it are cut to it, or masked.
         vllm_importance_sampling_clip_min: Likewise below.
+        teacher_coef: With a teacher, a token's advantage gains this times the teacher's log-prob less the policy's.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class GRPOLoss:
         vllm_importance_sampling_mode: str = "token_truncate",
         vllm_importance_sampling_clip_max: float | None = 2.0,
         vllm_importance_sampling_clip_min: float | None = None,
+        teacher_coef: float = 1.0,
     ) -> None:
         self.loss_type = loss_type
         self.beta, self.use_bias_correction_kl = beta, use_bias_correction_kl
@@ -97,6 +101,7 @@ class GRPOLoss:
         self.vllm_importance_sampling_mode = vllm_importance_sampling_mode
         self.vllm_importance_sampling_clip_max = vllm_importance_sampling_clip_max
         self.vllm_importance_sampling_clip_min = vllm_importance_sampling_clip_min
+        self.teacher_coef = teacher_coef
         self._check()
 
     def _check(self) -> None:
@@ -110,7 +115,14 @@ class GRPOLoss:
         settings = vars(self)
         for name, known in choices.items():
             require_choice(name, settings[name], known)
-        for name in ("beta", "epsilon", "epsilon_high", "router_aux_loss_coef", "vllm_importance_sampling_clip_min"):
+        for name in (
+            "beta",
+            "epsilon",
+            "epsilon_high",
+            "router_aux_loss_coef",
+            "teacher_coef",
+            "vllm_importance_sampling_clip_min",
+        ):
             require(0 <= (settings[name] or 0) < math.inf, f"{name}={settings[name]} must be 0 or more.")
         for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg", "vllm_importance_sampling_clip_max"):
             require(settings[name] is None or settings[name] > 0, f"{name}={settings[name]} must be above 0.")
@@ -139,6 +151,10 @@ class GRPOLoss:
         by_sequence = "sequence" in self.importance_sampling_level + self.vllm_importance_sampling_mode
         masks = self.off_policy_mask_threshold is not None
         return by_sequence or masks or self.loss_type == "vespo" or type(self) is not GRPOLoss
+
+    def group_advantages(self, group: Group) -> Sequence[Any]:
+        """For each completion, a number or one for each of its tokens. `group.advantages` holds the usual ones."""
+        return group.advantages
 
     def ratio(self, tokens: Tokens) -> Tensor:
         """[tokens]: the policy's probability over the old policy's, at `importance_sampling_level`."""
@@ -200,6 +216,8 @@ class GRPOLoss:
         yield "entropy", tokens.entropy
         if tokens.ref_logprobs is not None:
             yield "kl", self.kl(tokens)
+        if tokens.teacher_logprobs is not None:
+            yield "teacher_kl", tokens.old_logprobs - tokens.teacher_logprobs
         ratio, gaining = self.ratio(tokens), tokens.advantages > 0
         if self.loss_type == "cispo":
             yield "clip_ratio", gaining & (ratio > self.upper_epsilon)

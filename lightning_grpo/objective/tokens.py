@@ -25,6 +25,7 @@ class Tokens:
     ref_logprobs: Tensor | None = None  # [tokens], when beta > 0
     sampler_logprobs: Tensor | None = None  # [tokens], when older weights or an engine's own sampled
     selected: Tensor | None = None  # [tokens], bool, when only the highest-entropy tokens are trained
+    teacher_logprobs: Tensor | None = None  # [tokens], with a teacher, whose term is in `advantages` already
 
     @property
     def log_ratio(self) -> Tensor:

@@ -23,6 +23,7 @@ from lightning_grpo.model.loading import ModelSource, load_model
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.sharded import ShardedPolicy
+from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext
@@ -82,6 +83,14 @@ def build_policy(
     return policy
 
 
+def build_teacher(source: ModelSource, teacher: Teacher | None, policy: Policy, trainer: L.Trainer) -> Teacher:
+    if teacher is None and source.name is None:
+        shared = set(source.model.parameters()) & set(policy.model.parameters())
+        require(not shared, "The teacher shares weights with the policy. Load it by itself, or pass a copy.deepcopy.")
+    paths = Paths(compile_head=policy.paths.compile_head)  # a layout that is forced on the policy may not suit it
+    return Teacher(build_policy(source, teacher and teacher.frozen, trainer, policy.network.sizes, paths, False))  # type: ignore[arg-type]
+
+
 def _stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     if own is None:
@@ -103,6 +112,7 @@ def build_step(
     trainer: L.Trainer,
     policy: Policy,
     reference: Reference | None,
+    teacher: Teacher | None,
     model_kwargs: dict[str, Any],
     progress: RolloutProgress,
 ) -> Step:
@@ -124,6 +134,8 @@ def build_step(
                 prompt := encoder(episodes.as_chat(row) if episodes else row, 1 if has_agent else new_tokens)
             ) is not None:
                 prompts.append(prompt)
+                if teacher is not None:
+                    teacher.check_reads(prompt, [], len(prompt.ids) + (0 if has_agent else new_tokens))
                 longest = 0 if has_agent else max(longest, len(prompt.ids) + new_tokens)
 
     callbacks = [callback for callback in trainer.callbacks if isinstance(callback, GRPOCallback)]  # type: ignore[attr-defined]
@@ -132,9 +144,14 @@ def build_step(
     recovery = Recovery(callbacks, policy.network.autocast == torch.float16, policy.sharded)
     with torch.inference_mode(False):
         recovery.attempt("start-up", partial(policy.choose_paths, ranks, any(c.float32_head for c in callbacks)))
+        if teacher is not None:
+            teacher.frozen.to(policy.network.device)
+            recovery.attempt("start-up", partial(teacher.frozen.choose_paths, ranks, False))
 
     image_ids = encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False) if encoder.sees else ()
-    banned = frozenset(anatomy.media_token_ids(base.config).union(image_ids) - stop_ids)
+    banned = frozenset(
+        anatomy.media_token_ids(base.config).union(image_ids, teacher.unknown_ids(policy) if teacher else ()) - stop_ids
+    )
     lags = args.max_staleness > 0 and trainer.state.fn == "fit"
     overlapped = lags and args.rollout.concurrent
     # Neither a tokenizer nor a progress bar can be shared with another thread.
@@ -147,10 +164,16 @@ def build_step(
         paths = *policy.chosen.values(), args.rollout.describe()
         slower = any("(not " in path or "(captured only" in path for path in paths)
         (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
+        if teacher is not None:
+            log.info(
+                "GRPO teacher: %s. Head %s; layout %s.",
+                describe_model(teacher.frozen, trainer),
+                *teacher.frozen.chosen.values(),
+            )
     saves = bool(exception_savers(trainer)) or keeps_recent(trainer)
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
     encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder
     collector = Collector(args, policy, ranks, *encoders, recovery, partial(_state, trainer), stages, runner)
-    updater = Updater(args, policy, reference, ranks, recovery, Metrics())
+    updater = Updater(args, policy, reference, teacher, ranks, recovery, Metrics())
     return Step(collector, Lookahead(collector, trainer) if lags else None, updater, prompts)

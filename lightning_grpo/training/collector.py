@@ -1,6 +1,7 @@
 """Rows in, scored groups out."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.feed import Outcome, PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Engine, Runner, Start
 from lightning_grpo.errors import EngineError, require
@@ -66,6 +67,7 @@ class Collector:
     state: Callable[[], TrainerState]
     stages: Stages
     runner: Runner | None  # of episodes
+    outcomes: list[Outcome] = field(default_factory=list)  # of this step's groups, those replaced too
     _failures: Failures = field(default_factory=Failures)
     _synced: int | None = None  # the version of the weights that the engine has
     _resting: bool = True
@@ -176,10 +178,16 @@ class Collector:
         if job.skipped:
             metrics.add("skipped_prompts", job.skipped, "sum")
         for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
-            group.rewards = weighted_sum(group.scores, self.args.scorer.weights).tolist()
+            weights = self.args.scorer.weights
+            group.rewards = (
+                weighted_sum(group.scores, weights).tolist() if weights else [math.nan] * len(group.completions)
+            )
         self._failures.observe(groups, job.failures, self.ranks)
         for group in groups:
             measure_group(group, self.args, job.stage, metrics)
+            if job.stage == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:
+                row = group.prompt.row
+                self.outcomes.append((row.serial, row.source, row.index, self.has_signal(group)))
         return groups
 
     def rest(self) -> None:

@@ -34,6 +34,7 @@ class Arguments:
     steps_per_generation: int
     dynamic_sampling_rounds: int
     max_staleness: int
+    has_teacher: bool
 
     @classmethod
     def of(cls, module: Any) -> Self:
@@ -48,7 +49,14 @@ class Arguments:
         require_counts(num_iterations=self.num_iterations, steps_per_generation=self.steps_per_generation)
         if training:
             pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
-            require(self.sampling.num_generations > 1, pair)
+            require(self.sampling.num_generations > 1 or self.has_teacher, pair)
+            compares = bool(self.scorer.weights) and self.sampling.num_generations > 1
+            alone = "Dynamic sampling compares a group's rewards. Give a reward, and num_generations of at least 2."
+            require(compares or not self.dynamic_sampling_rounds, alone)
+            if self.scorer.weights and not compares:
+                warnings.warn(
+                    "With one generation a prompt, the rewards are only logged. Raise num_generations.", stacklevel=1
+                )
             require(self.sampling.temperature > 0, "sampling.temperature must be above 0. Greedy is for val_sampling.")
         if training and self.max_staleness:
             own = "TransformersRollout samples from the weights in training, so it cannot be concurrent. Unset that."

@@ -11,7 +11,7 @@ from lightning_grpo.records import Group
 
 WINDOW = 3  # steps in a row before a warning
 _NOTICEABLE = 0.05  # seconds
-_OF_A_STEP = ("wait_rollout", "wait_reward", "sync", "reference", "update")
+_OF_A_STEP = ("wait_rollout", "wait_reward", "sync", "reference", "teacher", "update")
 
 
 class Diagnostics:
@@ -38,7 +38,7 @@ class Diagnostics:
             return all(name in step and holds(step[name]) for step in self._recent)
 
         collapsed = always("entropy", lambda entropy: entropy < max(0.01, 0.1 * self._peak_entropy))
-        flat = always("frac_reward_zero_std", lambda share: share > 0.75)
+        flat = always("frac_reward_zero_std", lambda share: share > 0.75) and "teacher_kl" not in values
         findings = {
             f"The reward {name} never varies within a group, so it teaches nothing. Read some completions with "
             "CompletionLogger, and check that it can score them differently.": name not in self._varied

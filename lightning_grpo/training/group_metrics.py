@@ -36,6 +36,8 @@ def measure_group(group: Group, args: Arguments, stage: str, metrics: Metrics) -
         "completion_length": [float(sum(completion.loss_mask)) for completion in kept],
         "truncated": [float(completion.truncated) for completion in kept],
     }
+    if not weights:  # only a teacher
+        del means["reward_std"], means["frac_reward_zero_std"]
     for name, values in group.scores.items():
         means[f"{'rewards' if name in weights else 'metrics'}/{name}"] = _known(values)
         metrics.add("missing_rewards", len(values) - len(_known(values)), "sum")

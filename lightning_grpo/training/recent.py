@@ -28,7 +28,7 @@ def save_last(trainer: L.Trainer) -> str | None:
         callback.last_model_path = callback.last_model_path or next(
             name for name in names if not callback.file_exists(name, trainer)
         )
-        trainer.save_checkpoint(callback.last_model_path)
+        trainer.save_checkpoint(callback.last_model_path, weights_only=False)
         return callback.last_model_path
     return None
 

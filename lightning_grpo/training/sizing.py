@@ -69,10 +69,7 @@ def standing_bytes(trainer: L.Trainer, module: Any, training: bool) -> Iterator[
     for optimizer in trainer.optimizers if training else ():
         trainable = sum(local(weight).nbytes for weight in policy.trainable().values())
         yield _optimizer_copies(optimizer, module.device) * trainable
-    if policy.sharded:  # the root and two layers are gathered at a time, with their gradients
-        units = [[p.nbytes * (1 + p.requires_grad) for p in u.parameters()] for u in (policy, *policy.network.layers)]
-        everything, *layers = map(sum, units)
-        yield everything - sum(layers) + 2 * max(layers, default=0)
+    yield tuning.gathered_at_once(policy)
 
 
 class Sizing(GRPOCallback):
@@ -135,6 +132,10 @@ class Sizing(GRPOCallback):
             peak = rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")
         update = attempt(partial(self.tune_update, module, sizes, work, room)) if training else TunedUpdate(sizes)
         self.predicted_bytes = {"generation": kept + peak} | ({"update": kept + update.peak} if training else {})
+        if module.teacher is not None:
+            self.predicted_bytes["teacher"] = kept + attempt(
+                partial(tuning.tune_teacher, module.teacher, update.sizes, work, room)
+            )
         needed = max(ranks.gather(max(self.predicted_bytes.values())))
         return plan.Forecast(update.sizes, work, free, kept, needed, update.per_token)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.feed import Feed, PromptBatch
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
 from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
 from lightning_grpo.rollout import Sampling
@@ -29,6 +29,7 @@ class Step:
     _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
     _prompts: dict[Serial, list[Prompt]] = field(default_factory=dict)
     _mini_batch: MiniBatch | None = None
+    _feed: Feed | None = None
     _diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _val_metrics: Metrics = field(default_factory=Metrics)
 
@@ -41,6 +42,7 @@ class Step:
         """Rolls out, scores, and finds the advantages."""
         collector, args, metrics = self.collector, self.collector.args, self.updater.metrics
         self.updater.check_loss()
+        self._feed = batch.feed if isinstance(batch, PromptBatch) else None
         if self.lookahead is not None:
             groups = self.lookahead.take(batch, seed, metrics)
         else:
@@ -71,6 +73,9 @@ class Step:
         if updater.reference and args.loss.sync_ref_model and (steps_taken + 1) % args.loss.ref_model_sync_steps == 0:
             updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
         values = updater.metrics.drain(updater.ranks)
+        outcomes, self.collector.outcomes = self.collector.outcomes, []
+        if self._feed is not None and self._feed.has_curriculum:
+            values |= self._feed.learn([outcome for some in updater.ranks.gather(outcomes) for outcome in some])
         if updater.ranks.rank == 0:
             optional = ["agent", "environment"] if args.episodes else []  # these may leave the scoring to the others
             rewards = [
@@ -78,7 +83,7 @@ class Step:
                 for name in args.scorer.weights
                 if name not in optional or "reward" not in values or f"rewards/{name}" in values
             ]
-            self._diagnostics.observe(values, rewards)
+            self._diagnostics.observe(values, [] if args.has_teacher and args.sampling.num_generations < 2 else rewards)
             self._diagnostics.advise(args.max_staleness, args.rollout.concurrent)
         return values
 
@@ -89,7 +94,11 @@ class Step:
         return self.updater.backward(self._mini_batch, scale) + self.updater.policy.anchor()
 
     def validate(self, rows: list[Row], sampling: Sampling, seed: int) -> list[Group]:
-        return self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
+        groups = self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
+        if self.updater.teacher is not None:
+            self.collector.rest()
+            self.updater.measure_teacher_kl(groups, sampling.temperature, self._val_metrics)
+        return groups
 
     def end_validation(self) -> dict[str, float]:
         self.collector.rest()

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any
@@ -16,11 +16,14 @@ from torch import Tensor
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import NonFiniteError, require
+from lightning_grpo.objective.advantages import samples_of, trajectories_of
+from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.objective.tokens import Tokens, Totals
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.records import MicroBatch, Prompt, Sample, Serial, Trajectory
+from lightning_grpo.policy.teacher import Teacher
+from lightning_grpo.records import Group, MicroBatch, Prompt, Sample, Serial, Trajectory
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.recovery import Recovery
@@ -36,18 +39,6 @@ def _joined(parts: Sequence[Tensor | None], device: torch.device) -> Tensor | No
     """A blocking copy to a GPU would wait for all the work before it."""
     found = [part for part in parts if part is not None]
     return torch.cat(found).to(device, non_blocking=device.type != "cpu") if found else None
-
-
-def _samples(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
-    """One for each branch."""
-    by_token = torch.tensor([trajectory.advantages, trajectory.sampler_logprobs], dtype=torch.float32)
-    samples, start = [], 0
-    for place, length in trajectory.branches:
-        own, start = slice(start, start + length), start + length
-        targets = [index for index, has_loss in enumerate(trajectory.loss_mask[own]) if has_loss]
-        samples.append(Sample(prompts[place], trajectory.ids[own], targets, *by_token[:, own][:, targets]))
-        samples[-1].episode_targets = sum(trajectory.loss_mask)
-    return samples
 
 
 def _flat(trajectories: MiniBatch) -> list[Sample]:
@@ -78,6 +69,7 @@ class Updater:
     args: Arguments
     policy: Policy
     reference: Reference | None
+    teacher: Teacher | None
     ranks: Ranks
     recovery: Recovery
     metrics: Metrics
@@ -94,7 +86,7 @@ class Updater:
 
     def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, list[Prompt]], step: int) -> list[MiniBatch]:
         """Cuts a rollout into mini-batches, one an optimizer step, and takes the log-probs that must precede them."""
-        rollout, count = [_samples(t, prompts[t.prompt_key]) for t in trajectories], self.args.steps_per_generation
+        rollout, count = [samples_of(t, prompts[t.prompt_key]) for t in trajectories], self.args.steps_per_generation
         cuts = [-(-len(rollout) * index // count) for index in range(count + 1)]
         active = _flat(self._active(rollout))
         if self.args.max_staleness:
@@ -104,19 +96,47 @@ class Updater:
             with self.metrics.timing("reference"), self.reference.in_place_of(self.policy):
                 for sample, scores in self._evaluate(active).items():
                     sample.ref_logprobs = scores.logprobs
+        if self.teacher is not None:
+            with self.metrics.timing("teacher"):
+                self._ask_teacher(active, self.args.sampling.temperature)
         if count > 1:  # the first mini-batch's come free with its update
             for sample, scores in self._evaluate(_flat(self._active(rollout[cuts[1] :]))).items():
                 sample.old_logprobs = scores.logprobs
         return [rollout[start:end] for start, end in pairwise(cuts)]
 
+    def _ask_teacher(self, samples: list[Sample], temperature: float) -> None:
+        teacher = self.teacher
+        assert teacher is not None
+        teacher.use_sizes(self.policy.network.sizes)
+        self.recovery.attempt("log-probs", partial(teacher.frozen.check_packs, samples))
+
+        def work() -> dict[Sample, Tensor]:
+            return teacher.logprobs(samples, temperature, self.policy.network.sizes)  # which a retry may have shrunk
+
+        for sample, logprobs in teacher.frozen.inference(partial(self.recovery.attempt, "log-probs", work)).items():
+            sample.teacher_logprobs = logprobs
+
+    def measure_teacher_kl(self, groups: list[Group], temperature: float, metrics: Metrics) -> None:
+        """On held-out groups. Greedy ones are scored at the temperature of training."""
+        temperature, samples = temperature or self.args.sampling.temperature, []
+        for group in groups:
+            plain = trajectories_of(replace(group, advantages=[0.0] * len(group.completions)), GRPOLoss())
+            samples += [s for trajectory in plain for s in samples_of(trajectory, group.prompts) if s.targets]
+        self.recovery.attempt("log-probs", partial(self.policy.check_packs, samples))
+        self._ask_teacher(samples, temperature)
+        for sample, scores in self._evaluate(samples, temperature=temperature).items():
+            metrics.add("teacher_kl", scores.logprobs - sample.teacher_logprobs)  # type: ignore[operator]
+
     def _active(self, trajectories: MiniBatch) -> MiniBatch:
         """Those that can add a gradient."""
-        everything = self.args.loss.needs_zero_advantages
+        everything = self.args.loss.needs_zero_advantages or self.teacher is not None
         with_loss = ([sample for sample in branches if sample.targets] for branches in trajectories)
         return [some for some in with_loss if any(everything or s.advantages.any() for s in some)]  # type: ignore[union-attr]
 
-    def _evaluate(self, samples: list[Sample], entropy: bool = False) -> dict[Sample, TokenScores]:
-        work = partial(self.policy.evaluate, samples, self.args.sampling.temperature, entropy)
+    def _evaluate(
+        self, samples: list[Sample], entropy: bool = False, temperature: float | None = None
+    ) -> dict[Sample, TokenScores]:
+        work = partial(self.policy.evaluate, samples, temperature or self.args.sampling.temperature, entropy)
         return self.policy.inference(partial(self.recovery.attempt, "log-probs", work))
 
     def _select_by_entropy(self, samples: list[Sample]) -> int:
@@ -232,6 +252,9 @@ class Updater:
 
         by_token = {name: joined(name) for name in ("old_logprobs", "advantages", "ref_logprobs", "selected")}
         by_token["sampler_logprobs"] = joined("sampler_logprobs") if self.args.reads_sampler else None
+        if self.teacher is not None:
+            by_token["teacher_logprobs"] = taught = joined("teacher_logprobs")
+            by_token["advantages"] += self.args.loss.teacher_coef * (taught - by_token["old_logprobs"])
         assert scores.entropy is not None
         return Tokens(scores.logprobs, entropy=scores.entropy, sequence=sequence, lengths=lengths, **by_token)
 

@@ -169,3 +169,33 @@ def test_each_reward_can_be_normalised_alone():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         GRPOLoss(**settings)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (lambda group: [reward**2 for reward in group.rewards], None),
+        (
+            lambda group: [
+                torch.full((len(c.ids),), r**2) for c, r in zip(group.completions, group.rewards, strict=True)
+            ],
+            None,
+        ),
+        (lambda group: [1.0], "gave 1 entries"),
+        (lambda group: [[1.0] * 99] * 4, "gave a completion 99 advantages"),
+        (lambda group: [float("nan")] * 4, "not finite"),
+    ],
+)
+def test_a_subclass_gives_its_own_advantages_or_is_told_what_is_wrong(given, message):
+    class Own(GRPOLoss):
+        group_advantages = staticmethod(given)
+
+    if message:
+        with pytest.raises(ValueError, match=f"On train, row 0, Own.group_advantages.*{message}"):
+            fit(tiny_model("llama"), loss=Own(), rollout=harness.Scripted())
+        return
+    run = fit(tiny_model("llama"), loss=Own(), rollout=harness.Scripted())
+    lines = harness.lines_of(run.groups[0])
+    for line in lines:
+        line.advantage = harness.varied("", line.ids) ** 2
+    assert error_of(run, lines=lines) < 1e-4 and run.groups[0][0].advantages == [one.advantage for one in lines[:4]]

@@ -14,7 +14,7 @@ class Line:
 
     prompt: list
     ids: list
-    advantage: float
+    advantage: float  # or a tensor, with one for each token with loss
     mask: list | None = None
     sampler: list | None = None
     inputs: dict = field(default_factory=dict)  # the processor's output for the prompt, besides its ids
@@ -94,7 +94,7 @@ def gradient(model, lines, old=None, reference=None, temperature=1.0, max_new_to
         with torch.no_grad():
             before = new.detach() if old is None else scores(old, line, temperature)[0]
         loss = _policy_term(kind, new, before, line.advantage, settings) * (entropy >= threshold)
-        if line.advantage < 0 and (before - new).mean() > settings.get("off_policy_mask_threshold", math.inf):
+        if (before - new).mean() > settings.get("off_policy_mask_threshold", math.inf) and line.advantage < 0:
             loss = loss * 0
         if kind == "dppo":
             loss = _dppo(new, before if line.sampler is None else torch.tensor(line.sampler), line.advantage, settings)

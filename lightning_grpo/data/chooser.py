@@ -1,0 +1,55 @@
+"""Which rows a curriculum draws. It costs one byte a row, and depends on nothing but the seed and past groups."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_grpo.records import Serial
+
+PERIODS = (1, 3, 6, 12)  # a row is drawn once in so many sweeps, by how many of its latest groups were flat
+
+
+def row_order(seed: int, sweep: int, count: int, shuffle: bool) -> Any:
+    # RandomState, unlike Generator, promises the same stream in every release of NumPy.
+    return np.random.RandomState([seed % 2**32, sweep]).permutation(count) if shuffle else range(count)
+
+
+class Chooser:
+    """Sweeps through the rows as a feed would, and passes over those that are not due."""
+
+    def __init__(self, count: int, shuffle: bool) -> None:
+        self.shuffle = shuffle
+        self.flat_runs = np.zeros(count, np.uint8)  # for each row, its latest groups that had no signal
+        self.skipped = 0  # since it was last asked
+        self._cursor: Serial | None = None  # the sweep, and the place in it
+        self._chosen: dict[Serial, int] = {}  # for the latest serials, which a resume may read again
+        self._order: tuple[Any, Any] = None, None  # the seed and the sweep, and their order
+
+    def choose(self, serial: Serial, seed: int) -> int:
+        (sweep, place), count = self._cursor or serial, len(self.flat_runs)
+        while serial not in self._chosen:
+            if self._order[0] != (seed, sweep):
+                self._order = (seed, sweep), row_order(seed, sweep, count, self.shuffle)
+            index = int(self._order[1][place])
+            phase = zlib.crc32(f"{seed} {index}".encode())  # so that the rows do not all come back in one sweep
+            if (sweep + phase) % PERIODS[self.flat_runs[index]] == 0:
+                self._chosen[serial] = index
+            else:
+                self.skipped += 1
+            sweep, place = self._cursor = (sweep, place + 1) if place + 1 < count else (sweep + 1, 0)
+        return self._chosen[serial]
+
+    def observe(self, index: int, has_signal: bool) -> None:
+        self.flat_runs[index] = 0 if has_signal else min(self.flat_runs[index] + 1, len(PERIODS) - 1)
+
+    def forget_all_but(self, latest: int) -> None:
+        self._chosen = dict(list(self._chosen.items())[max(0, len(self._chosen) - latest) :])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"flat_runs": torch.tensor(self.flat_runs), "cursor": self._cursor, "chosen": dict(self._chosen)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.flat_runs, self.skipped = state["flat_runs"].cpu().numpy().copy(), 0
+        self._cursor, self._chosen = state["cursor"], dict(state["chosen"])
