@@ -18,7 +18,7 @@ _NO_ANSWERS = ("image", "images", "source", "source_name")
 
 
 def number(value: float | None) -> str:
-    return "–" if value is None else f"{value:.3g}"
+    return "–" if value is None else f"{value + 0:.3g}"  # without the sign of a zero
 
 
 def _content(message: dict[str, Any]) -> str:

@@ -1,6 +1,8 @@
 """Progress in the terminal: one bar for the whole run, or one plain line a step where output goes to a file."""
 
+import logging
 import math
+import sys
 import time
 from collections import deque
 from datetime import timedelta
@@ -37,6 +39,7 @@ class RunProgress(ProgressBar):
         self.is_enabled = True
         self._bar: Progress | None = None
         self._ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # of steps: the time and the number
+        self._moved: dict[logging.StreamHandler[Any], Any] = {}
         self._status = self._held_out = ""
 
     def enable(self) -> None:
@@ -56,7 +59,13 @@ class RunProgress(ProgressBar):
             columns = TextColumn("{task.description}"), BarColumn(12), line
             self._bar = Progress(*columns, expand=True, refresh_per_second=1 / _INTERVAL)
             self._task = self._bar.add_task("", total=None, line="")
+            before = sys.stderr
             self._bar.start()
+            # A handler keeps the stream that it was made with, and would write through the bar.
+            handlers = (h for name in ("lightning", "lightning.pytorch", "") for h in logging.getLogger(name).handlers)
+            self._moved = {h: before for h in handlers if isinstance(h, logging.StreamHandler) and h.stream is before}
+            for handler in self._moved:
+                handler.setStream(sys.stderr)
 
     def show(self, activity: str = "") -> None:
         if self._bar is not None:
@@ -127,8 +136,10 @@ class RunProgress(ProgressBar):
         if self._bar is not None:
             self.show()
             self._bar.live.transient = erase
+            for handler, stream in self._moved.items():
+                handler.setStream(stream)
             self._bar.stop()
-        self._bar = None
+        self._bar, self._moved = None, {}
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop()

@@ -36,9 +36,10 @@ def describe_model(policy: Policy, trainer: L.Trainer) -> str:
     count = sum(weight.numel() * (2 * weight.element_size() if is_quantised(weight) else 1) for weight in weights)
     trained, size = sum(w.numel() for w in weights if w.requires_grad), sum(local(w).nbytes for w in weights)
     where = f"{trainer.world_size} × {device.type}" if trainer.world_size > 1 else device.type
+    trainable = f" of which {trained / 1e6:,.1f}M are trainable" if trained else ""
     return (
-        f"{visible(str(base.name_or_path or type(base).__name__))}, {count / 1e6:,.1f}M weights of which "
-        f"{trained / 1e6:,.1f}M are trainable, in {trainer.precision} on {where}. They take {in_words(size)}, and "
+        f"{visible(str(base.name_or_path or type(base).__name__))}, {count / 1e6:,.1f}M weights{trainable}, "
+        f"in {trainer.precision} on {where}. They take {in_words(size)}, and "
         f"{in_words(free_bytes(device, trainer.num_devices))} are free"
     )
 
