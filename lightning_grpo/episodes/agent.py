@@ -19,19 +19,13 @@ from lightning_grpo.episodes.batcher import Batcher
 from lightning_grpo.episodes.environment import named_arguments
 from lightning_grpo.episodes.episode import Episode, Refusal, Turn
 from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.openai_api import ChatRequest, chat_request
 from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import DataError, RewardError
 from lightning_grpo.records import Messages, Prompt, Row
 from lightning_grpo.rewards.loop import call_user
 
-
-@dataclass(frozen=True, slots=True)
-class ChatRequest:
-    messages: Messages  # in normal form
-    tools: Schemas
-    may_call: bool
-    max_tokens: float
-    stop: list[str]
+MAX_REFUSALS = 16  # in a row
 
 
 def _image_urls(message: dict[str, Any]) -> list[Any]:
@@ -76,7 +70,7 @@ class AgentSession:
     _asked: dict[Turn, bytes] = field(default_factory=dict)  # until it is in `_replied`
     _begun: int = 0
     _ended: int = 0
-    _refusal: Refusal | None = None
+    _refusals: list[Refusal] = field(default_factory=list)  # since its last reply
 
     async def play(self, base_url: str, api_key: str) -> None:
         episode, row, agent = self.episode, self.episode.prompt.row, self.settings.agent
@@ -86,38 +80,46 @@ class AgentSession:
         arguments |= {name: load() for name, load in row.image_columns.items() if name in arguments}
         try:
             result = await call_user(title, partial(agent, **arguments), self.settings.call_timeout, self._activity)
-        except TimeoutError:
-            episode.counts["timeouts"] += 1
-            episode.error = f"{title} was silent for call_timeout={self.settings.call_timeout:g} s."
-        except RewardError as error:
-            if not (episode.truncated and episode.turns):  # else it only failed to cope with one of our limits
-                episode.error = str(error)
+        except (TimeoutError, RewardError) as error:
+            episode.counts["timeouts"] += isinstance(error, TimeoutError)
+            silent = f"{title} was silent for call_timeout={self.settings.call_timeout:g} s.{self._last_refusal}"
+            if not (episode.was_refused and episode.turns):  # else it only failed to cope with one of our limits
+                episode.error = str(error) or silent
         else:
             result = result.item() if getattr(result, "ndim", None) == 0 else result
             if result is not None and not isinstance(result, numbers.Real):
                 episode.error = f"{title} returned {result!r:.80}. Return a number or None."
             elif not episode.turns:
-                why = f"Its last request got: {self._refusal}" if self._refusal else "Give its client the base_url."
-                episode.error = f"{title} had no reply from the model. {why}"
+                episode.error = (
+                    f"{title} had no reply from the model.{self._last_refusal or ' Give its client the base_url.'}"
+                )
             elif result is not None and math.isfinite(result):
                 episode.agent_reward = float(result)
 
+    @property
+    def _last_refusal(self) -> str:
+        return "".join(f" Its last request got: {refusal}" for refusal in self._refusals[-1:])
+
     def _activity(self) -> object:
-        """Differs from its last value unless the agent has been silent since."""
+        """Differs from its last value unless the agent has been silent since, or is only repeating what is refused."""
+        if len(self._refusals) > MAX_REFUSALS:
+            return None
         return self._ended if self._begun == self._ended else object()
 
-    async def complete(self, request: ChatRequest) -> Turn:
+    async def complete(self, body: bytes) -> tuple[ChatRequest, Turn]:
         """On the endpoint's thread."""
         self._begun += 1
         try:
+            request = chat_request(body)
             turn = await self.batcher.ask(self.episode, partial(self._make_turn, request))
         except Refusal as refusal:
-            self._refusal = refusal
+            self._refusals = [*self._refusals[-MAX_REFUSALS:], refusal]
             raise
         finally:
             self._ended += 1
+        self._refusals = []
         self.episode.counts["tool_calls"] += len(turn.reply.calls)
-        return turn
+        return request, turn
 
     def _make_turn(self, request: ChatRequest) -> Turn:
         for turn in [turn for turn in self.episode.turns if turn in self._asked]:

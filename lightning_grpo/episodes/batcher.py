@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -22,6 +23,7 @@ _POLL = 0.01  # this and those below are seconds
 _FIRST_LINGER, _LEAST_LINGER = 0.2, 0.02
 _SETTLE = 0.1  # for an agent's other requests, which it may have sent at the same time
 _HELD = 0.5  # an async agent that holds the loop for so long is making a blocking call
+_OVER = "This episode is over.", "episode_limit"
 
 
 @dataclass(eq=False)
@@ -29,6 +31,10 @@ class _Ask:
     episode: Episode
     make_turn: Callable[[], Turn]
     answer: Future[Turn] = field(default_factory=Future)
+
+    @property
+    def is_void(self) -> bool:
+        return self.answer.cancelled() or not self.episode.is_playing
 
     def settle(self, outcome: Turn | Refusal) -> None:
         with contextlib.suppress(InvalidStateError):  # whoever asked has gone
@@ -71,8 +77,13 @@ class Batcher:
 
     def _is_ready(self, quiet: float, held: float) -> bool:
         asking = {ask.episode for ask in self._waiting}
-        everyone = all(episode.over or episode in asking for episode in self.episodes)
+        everyone = all(episode in asking for episode in self.episodes if episode.is_playing)
         if self.agents and held > _HELD:  # no other async agent can ask until this one has its answer
+            if self.in_step and not everyone:
+                warnings.warn(
+                    "An async agent blocks the event loop, so turns may not stay in step. Use a plain def.",
+                    stacklevel=1,
+                )
             return True
         if self.in_step or self._linger is None:
             return everyone and (not self.agents or quiet >= _SETTLE)
@@ -80,8 +91,10 @@ class Batcher:
 
     def _take_turns(self) -> None:
         start, sent = time.monotonic(), []
-        for ask in (ask for ask in self._waiting if not (ask.answer.cancelled() or ask.episode.over)):
+        for ask in self._waiting:
             try:
+                if ask.is_void:
+                    raise Refusal(*_OVER)
                 turn = ask.make_turn()
                 sent.append((ask, turn, int(min(ask.episode.room(turn), turn.most))))
                 self._chats[ask.episode] += turn.parent is None
@@ -93,7 +106,7 @@ class Batcher:
         outcomes: list[Turn | Refusal] = []
         for (ask, turn, _), completion in zip(sent, sampled, strict=True):
             try:
-                if not (ask.answer.cancelled() or ask.episode.over):  # a reply that nobody read has led to nothing
+                if not ask.is_void:  # a reply that nobody read has led to nothing
                     ask.episode.take(turn, completion)
                 outcomes.append(turn)
             except Refusal as refusal:
@@ -118,4 +131,4 @@ class Batcher:
         while not self._arrivals.empty():
             self._waiting.append(self._arrivals.get())
         for ask in self._waiting:
-            ask.settle(Refusal("This episode is over.", "episode_limit"))
+            ask.settle(Refusal(*_OVER))

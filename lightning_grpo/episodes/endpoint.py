@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable
 
+import psutil
 from aiohttp import web
 
 from lightning_grpo.episodes import openai_api
@@ -13,6 +14,7 @@ from lightning_grpo.episodes.episode import Refusal
 from lightning_grpo.rewards.loop import EventLoop
 
 MAX_REQUEST_BYTES = 16 << 20
+_OPEN_FILES = 10_240  # the most that macOS allows
 _ROUTES = "This endpoint serves POST /v1/chat/completions and GET /v1/models."
 
 
@@ -24,6 +26,12 @@ class Endpoint:
     """It has a loop and a thread of its own, since an async agent may make a blocking call to it."""
 
     def __init__(self) -> None:
+        if psutil.POSIX:  # each agent takes two sockets, and the usual limit is 256 or 1,024 files
+            import resource
+
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            if 0 <= soft < _OPEN_FILES:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
         self._sessions: dict[str, AgentSession] = {}
         self._loop, listener = EventLoop(), socket.create_server(("127.0.0.1", 0))
         self._base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -74,14 +82,10 @@ class Endpoint:
         return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.Response:
-        try:
-            body = json.loads(await request.read())
-            asked = openai_api.chat_request(body)
-        except (ValueError, RecursionError) as error:
-            raise Refusal(str(error)) from error
-        whole = openai_api.completion(await self._session(request).complete(asked))
-        if not body.get("stream"):
+        body = await request.read()
+        asked, turn = await self._session(request).complete(body)
+        whole = openai_api.completion(turn)
+        if not asked.stream:
             return web.json_response(whole)
-        with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
-        events = [*map(json.dumps, openai_api.chunks(whole, with_usage)), "[DONE]"]
+        events = [*map(json.dumps, openai_api.chunks(whole, asked.with_usage)), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")

@@ -61,7 +61,8 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)  # in the order in which they were taken
     counts: Counter[str] = field(default_factory=Counter)
     truncated: bool = False
-    over: bool = False
+    was_refused: bool = False  # a turn, for a limit
+    is_playing: bool = True
     agent_reward: float | None = None
     error: str | None = None
     _spent: int = 0
@@ -72,16 +73,16 @@ class Episode:
         return len(self.turns) >= self.limits.turns or (bool(self.turns) and time.monotonic() > self.limits.deadline)
 
     def at_limit(self, why: str, code: str = "episode_limit") -> Refusal:
-        self.truncated = True
+        self.truncated = self.was_refused = True
         return Refusal(why, code)
 
     def _out_of_tokens(self) -> Refusal:
         why = f"This episode has no room for that within sampling.max_new_tokens={self.limits.tokens}."
         return self.at_limit(why, "context_length_exceeded")
 
-    def room(self, turn: Turn) -> int:
+    def room(self, turn: Turn, has_begun: bool = False) -> int:
         """The tokens that the trainer's limits leave for this turn."""
-        if self.is_at_its_end:
+        if len(self.turns) >= self.limits.turns if has_begun else self.is_at_its_end:
             raise self.at_limit(f"This episode has reached max_turns={self.limits.turns}, or its timeout.")
         if (length := len(turn.prompt.ids) + len(turn.prefix)) >= self.limits.context:
             why = f"These messages have {length} tokens, and the maximum context length is {self.limits.context}."
@@ -105,7 +106,7 @@ class Episode:
 
     def take(self, turn: Turn, sampled: Completion) -> None:
         """Another turn may have used some of the room since this one was sent, so the limits are applied again."""
-        room, decode = self.room(turn), self.chat.decode
+        room, decode = self.room(turn, has_begun=True), self.chat.decode
         count, text = min(room, len(sampled.ids)), None
         if any(stop in decode(sampled.ids[:count]) for stop in turn.stop):
             count = next(n for n in range(1, count + 1) if any(s in decode(sampled.ids[:n]) for s in turn.stop))
@@ -114,7 +115,9 @@ class Episode:
         cut_off = text is None and (sampled.truncated or count < len(sampled.ids))
         turn.sampled = Completion(sampled.ids[:count], sampled.logprobs[:count], cut_off, sampled.loss_mask[:count])
         context = (turn.prompt.ids[-_LOOK_BACK:] + turn.prefix)[-_LOOK_BACK:]
-        turn.reply = self.chat.read(context, turn.sampled.ids, () if cut_off else turn.tools, text)
+        turn.reply = self.chat.read(context, turn.sampled.ids, () if cut_off else turn.tools)
+        if text is not None and not turn.reply.calls:  # a stop string may close a call, and is then part of it
+            turn.reply = self.chat.read(context, turn.sampled.ids, turn.tools, text)
         self.turns.append(turn)
         self._spent += len(turn.told_ids) + count
         self.truncated |= cut_off and (count < turn.most or count == room)

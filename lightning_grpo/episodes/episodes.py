@@ -26,6 +26,7 @@ class Episodes:
         parse_calls: Finds the calls in a message, for a model with another format; raises ValueError if malformed.
         agent: A function, plain or async, that plays an episode through OpenAI's chat completions. It gets what it
             names of `base_url`, `api_key`, `prompt` and the row's columns, and returns a reward or None.
+        max_agents: Episodes of the agent that run at once on each rank; by default the whole batch.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class Episodes:
         concurrency: int = 16,
         parse_calls: Callable[[str], list[ToolCall]] = parse_tool_calls,
         agent: Callable[..., Any] | None = None,
+        max_agents: int | None = None,
     ) -> None:
         built_in = bool(tools) or environment is not None
         require(built_in or agent is not None, "Episodes needs tools, an environment or both, or else an agent.")
         require(not built_in or agent is None, "An agent runs its own tools. Drop tools and environment, or the agent.")
         require(environment is None or callable(environment), "environment must make an Environment. Pass its class.")
-        require_counts(max_turns=max_turns, concurrency=concurrency)
+        require_counts(max_turns=max_turns, concurrency=concurrency, max_agents=max_agents)
+        require(agent is not None or max_agents is None, "max_agents needs an agent. For tools, set concurrency.")
         require(call_timeout > 0 and (timeout is None or timeout > 0), "call_timeout and timeout must be above 0.")
         self.tools = {tool.__name__: tool for tool in tools}
         require(len(self.tools) == len(tools), "Two tools have the same name. Rename one.")
@@ -52,7 +55,7 @@ class Episodes:
         self.call_timeout, self.timeout, self.parse_calls = call_timeout, timeout, parse_calls
         if agent is not None and find_spec("aiohttp") is None:
             raise ImportError("Training an agent needs a server. Run: pip install 'lightning-grpo[agents]'")
-        self.agent = None if agent is None else resolve(agent)
+        self.agent, self.max_agents = None if agent is None else resolve(agent), max_agents
 
     @property
     def own_rewards(self) -> list[Callable[..., Any]]:

@@ -4,12 +4,12 @@ import json
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_grpo.data.messages import normal_form
-from lightning_grpo.episodes.agent import ChatRequest
-from lightning_grpo.episodes.episode import Turn
-from lightning_grpo.episodes.tools import too_deep
+from lightning_grpo.episodes.episode import Refusal, Turn
+from lightning_grpo.episodes.tools import Schemas, too_deep
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.records import Messages
 
@@ -17,6 +17,17 @@ MODEL = "policy"
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _FIELDS = ("content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _UNTRAINABLE = "is not supported: training needs replies that the model samples freely, one a request."
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    messages: Messages  # in normal form
+    tools: Schemas
+    may_call: bool
+    max_tokens: float
+    stop: list[str]
+    stream: bool
+    with_usage: bool  # in a stream
 
 
 def _is_function(item: Any) -> bool:
@@ -44,8 +55,15 @@ def _messages(given: Any) -> Messages:
     return messages
 
 
-def chat_request(body: Any) -> ChatRequest:
-    """Raises ValueError. Sampling settings in the body are ignored: the trainer's hold."""
+def chat_request(body: bytes) -> ChatRequest:
+    """Sampling settings in the body are ignored: the trainer's hold."""
+    try:
+        return _checked(json.loads(body))
+    except (ValueError, RecursionError) as error:
+        raise Refusal(str(error)) from error
+
+
+def _checked(body: Any) -> ChatRequest:
     require(isinstance(body, dict) and not too_deep(body), "The body must be a JSON object, and not nested so deeply.")
     require(body.get("n") in (None, 1), f"n above 1 {_UNTRAINABLE}")
     require(body.get("tool_choice") in (None, "auto", "none"), f"A forced tool_choice {_UNTRAINABLE}")
@@ -64,7 +82,10 @@ def chat_request(body: Any) -> ChatRequest:
     most = min(filter(None, limits.values()), default=math.inf)
     messages = _messages(body.get("messages"))
     require(not too_deep(messages), "A call's arguments are nested too deeply.")
-    return ChatRequest(messages, tools, body.get("tool_choice") != "none", most, stop)
+    with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
+    return ChatRequest(
+        messages, tools, body.get("tool_choice") != "none", most, stop, bool(body.get("stream")), with_usage
+    )
 
 
 def completion(turn: Turn) -> dict[str, Any]:

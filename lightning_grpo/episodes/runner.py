@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -117,21 +118,25 @@ class Runner:
         return results
 
     async def _play_all(self, groups: list[list[Episode]], batcher: Batcher) -> None:
-        async def until_over(episode: Episode, playing: Coroutine[Any, Any, None]) -> None:
-            try:
-                await playing
-            finally:
-                episode.over = True
+        async def until_over(episode: Episode, play: Callable[[], Coroutine[Any, Any, None]]) -> None:
+            episode.is_playing = not places.locked()
+            async with places:
+                episode.is_playing = True
+                try:
+                    await play()
+                finally:
+                    episode.is_playing = False
 
+        places = asyncio.Semaphore(self.settings.max_agents or sum(map(len, groups)))
         slots, work = asyncio.Semaphore(self.settings.concurrency), []
         for group in groups:
             prompts: dict[bytes, Prompt] = {}
             for episode in group:
                 if self._endpoint is None:
-                    work.append(until_over(episode, ToolLoop(self.settings, batcher, slots, episode).play()))
+                    work.append(until_over(episode, ToolLoop(self.settings, batcher, slots, episode).play))
                 else:
                     session = AgentSession(self.settings, batcher, episode, prompts)
-                    work.append(until_over(episode, self._endpoint.play(session)))
+                    work.append(until_over(episode, partial(self._endpoint.play, session)))
         await together(work)
 
     def close(self) -> None:

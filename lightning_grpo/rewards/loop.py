@@ -13,8 +13,15 @@ from typing import Any, TypeVar
 from lightning_grpo.errors import Blame, RewardError
 
 T = TypeVar("T")
-_POLL = 0.05  # seconds
+_POLL, _CLEAN_UP = 0.05, 3.0  # seconds
 _TICKS = 10
+
+
+async def _let_cancelled_tasks_end() -> None:
+    """Their `finally` blocks may have sandboxes to close."""
+    await asyncio.sleep(0.01)  # for a cancellation to reach the innermost task
+    if ending := [task for task in asyncio.all_tasks() if task.cancelling()]:
+        await asyncio.wait(ending, timeout=_CLEAN_UP)
 
 
 class EventLoop:
@@ -60,6 +67,7 @@ class EventLoop:
     def pause(self) -> None:
         """Ends the thread, and keeps the loop for later. One that is blocked is left behind."""
         if self._thread.is_alive():
+            wait([self.submit(_let_cancelled_tasks_end())], _CLEAN_UP + 0.1)
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(1.0)
             if self._thread.is_alive():
@@ -82,7 +90,7 @@ class BlockWatch:
     def complaint(self, seconds: float) -> str:
         return (
             f"{self._task and self._task.get_name()} has blocked the event loop for over {seconds:g} s. In an async "
-            "function, await slow calls, or pass them to asyncio.to_thread."
+            "function, await slow calls, or pass them to asyncio.to_thread. Or make it a plain def."
         )
 
 

@@ -103,7 +103,13 @@ class Scorer:
             for index, completion in enumerate(group.completions):
                 if completion.error is not None:
                     continue
-                own: dict[str, Any] = {"prompt": row.prompt, "completion_ids": completion.ids}
+                # An environment of TRL's kind may begin each episode in its own way.
+                begun = (
+                    completion.branches[0].prompt.row
+                    if completion.environment is not None and completion.branches
+                    else row
+                )
+                own: dict[str, Any] = {"prompt": begun.prompt, "completion_ids": completion.ids}
                 own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
                 if completion.environment is not None:
                     own["environment"] = completion.environment

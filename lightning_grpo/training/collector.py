@@ -182,7 +182,7 @@ class Collector:
             group.rewards = (
                 weighted_sum(group.scores, weights).tolist() if weights else [math.nan] * len(group.completions)
             )
-        self._failures.observe(groups, job.failures, self.ranks)
+        self._failures.observe(groups, job.failures, self.ranks, job.state.global_step)
         for group in groups:
             measure_group(group, self.args, job.stage, metrics)
             if job.stage == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:

@@ -14,11 +14,10 @@ _AGENT = ""  # no reward has this name
 
 @dataclass
 class Failures:
-    # An agent that fails throughout its first batch has never worked.
-    _runs: Counter[str] = field(default_factory=lambda: Counter({_AGENT: MAX_FAILED_BATCHES - 1}))
+    _runs: Counter[str] = field(default_factory=Counter)
     _warned: bool = False
 
-    def observe(self, groups: list[Group], rewards: dict[str, str | None], ranks: Ranks) -> None:
+    def observe(self, groups: list[Group], rewards: dict[str, str | None], ranks: Ranks, step: int) -> None:
         """`rewards` has each one's failure, or None if it gave a number. All ranks must call it."""
         episodes = [
             None if completion.ids else completion.error for group in groups for completion in group.completions
@@ -27,9 +26,10 @@ class Failures:
             pair for some in ranks.gather([*rewards.items(), *((_AGENT, e) for e in set(episodes))]) for pair in some
         ]
         for name in dict(outcomes):
-            errors = [error for whose, error in outcomes if whose == name]
+            errors, is_first = [error for whose, error in outcomes if whose == name], name not in self._runs
             self._runs[name] = 0 if None in errors else self._runs[name] + 1
-            if self._runs[name] >= MAX_FAILED_BATCHES:
+            never_worked = name == _AGENT and step == 0 and self._runs[name] and is_first
+            if self._runs[name] >= MAX_FAILED_BATCHES or never_worked:
                 what = (
                     f"The reward {name} has only failed for {MAX_FAILED_BATCHES} batches."
                     if name

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import io
 import json
 import threading
@@ -312,3 +313,67 @@ def test_an_agent_can_show_the_model_an_image():
     ids, _ = inputs.pop("input_ids")[0].tolist(), inputs.pop("attention_mask")
     lines = [dense.Line(ids, one.ids, one.advantage, inputs=inputs) for one in harness.lines_of(run.groups[0])]
     assert harness.error_of(run, lines=lines) < 1e-4
+
+
+def test_an_agent_that_retries_for_ever_at_a_limit_is_cut_short():
+    def agent(prompt, base_url, api_key):
+        with contextlib.suppress(openai.AuthenticationError, openai.APIConnectionError):
+            while True:
+                with contextlib.suppress(openai.BadRequestError):
+                    chat(client_for(base_url, api_key), prompt)
+
+    run = train(agent, count=2, limits={"max_turns": 2, "call_timeout": 1}, rewards=[harness.varied])
+    assert [run.logged[0][f"train/{name}"] for name in ("truncated", "episode/turns", "episode/failed")] == [1, 2, 0]
+
+
+@pytest.mark.parametrize(("options", "cause"), [({}, "KeyError"), ({"n": 2}, "Its last request got: n above 1")])
+def test_the_cause_is_shown_after_a_cut_off_reply_and_after_a_refusal_that_the_agent_hid(options, cause):
+    def agent(prompt, base_url, api_key):
+        with contextlib.suppress(openai.BadRequestError):
+            return {}[chat(client_for(base_url, api_key), prompt, **options).content]
+
+    with pytest.raises(RewardError, match=cause):
+        train(agent, count=2, tokens=3)
+
+
+def test_a_stop_string_that_closes_a_call_leaves_the_call():
+    def agent(prompt, base_url, api_key):
+        return len(chat(client_for(base_url, api_key), prompt, tools=[ADD], stop="</tool_call>").tool_calls)
+
+    assert train(agent, Says(call("add", a=1) + " and more"), count=2).logged[0]["train/reward"] == 1
+
+
+def test_max_agents_bounds_those_that_run_also_in_step(deterministic):
+    def agent(prompt, base_url, api_key):
+        return len(chat(client_for(base_url, api_key), prompt).content)
+
+    train(agent, engine := Says("Hi"), count=5, limits={"max_agents": 2}, trainer=deterministic)
+    assert engine.batches == [2, 2, 1]
+
+
+def test_a_resume_goes_on_past_a_batch_in_which_every_episode_fails():
+    def agent(prompt, base_url, api_key):
+        return len(chat(client_for(base_url, api_key), prompt).content) / works
+
+    works, saver = 1, ModelCheckpoint("saved")
+    train(agent, count=2, callbacks=[saver], trainer={"enable_checkpointing": True})
+    works = 0
+    assert train(agent, count=2, ckpt_path=saver.best_model_path, trainer={"max_steps": 2}).trainer.global_step == 2
+
+
+def test_an_async_agent_may_clean_up_when_the_run_fails():
+    class Fails(Says):
+        def generate(self, requests, sampling):
+            raise OSError("gone")
+
+    async def agent(prompt, base_url, api_key):
+        try:
+            await asyncio.to_thread(chat, client_for(base_url, api_key), prompt)
+        finally:
+            await asyncio.sleep(0.2)
+            closed.append(api_key)
+
+    closed = []
+    with pytest.raises(OSError, match="gone"):
+        train(agent, Fails(), count=2)
+    assert len(closed) == 2

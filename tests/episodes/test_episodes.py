@@ -231,6 +231,17 @@ def with_world(world, engine=None, rows=({"prompt": "Go"},), rewards=(), trainer
     return fit(small(), data, sampling=Sampling(4, 200), processor=characters(), trainer=trainer, **options)
 
 
+def test_a_turn_that_began_before_the_timeout_is_kept():
+    class Slow(Says):
+        def generate(self, requests, sampling):
+            threading.Event().wait(1.1 if requests[0].prefix else 0)
+            return super().generate(requests, sampling)
+
+    options = dict(rollout=Slow(call("divide", a=6, b=3), "Final"), processor=characters(), sampling=Sampling(2, 200))
+    run = fit(small(), [{"prompt": "Go"}], episodes=Episodes([divide], timeout=1), **options)
+    assert [(c.text, c.truncated) for c in run.groups[0][0].completions][:1] == [("Final", False)]
+
+
 def test_a_slow_step_delays_only_its_own_episode():
     others_are_done, made = threading.Semaphore(0), []
 
@@ -324,11 +335,15 @@ def test_an_environment_of_trls_kind_runs_even_where_its_first_observations_diff
             return self.reward
 
     engine = Says(call("step", amount=10), "Done")
-    run = with_world((lambda: Tally()) if from_factory else Tally, engine)
-    assert run.groups[0][0].rewards == [10, 11, 12, 13]
+    run = with_world(
+        (lambda: Tally()) if from_factory else Tally,
+        engine,
+        rewards=[lambda completion, prompt: int(prompt[0]["content"][-2])],
+    )
+    assert run.groups[0][0].scores == {"environment": [10, 11, 12, 13], "lambda": [0, 1, 2, 3]}
     chats = [[turn for turn in engine.seen if f"It is {n}." in characters().decode(turn[0])] for n in range(4)]
     assert characters().decode(chats[1][1][0]).startswith("[step]<user>Go\n\nIt is 1.</s>")
-    assert error_of(run, lines=list(map(line_of, chats, dense.advantages([10, 11, 12, 13])))) < 1e-4
+    assert error_of(run, lines=list(map(line_of, chats, dense.advantages([10, 12, 14, 16])))) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
