@@ -1,7 +1,8 @@
 """Generated tokens until a held-out score is reached, with and without `Curriculum`, on a task of mixed difficulty.
 
 A quarter of the 48 prompts are the demo's sums. The rest are products of two three-digit numbers, which the model
-does not get right. The held-out prompts are other sums.
+does not get right. The held-out prompts are other sums. The learning rate is a fifth of the demo's, at which the
+score would be reached within the first pass, before a curriculum knows anything.
 """
 
 import random
@@ -44,7 +45,7 @@ def run(seed: int, curriculum: bool) -> tuple:
         lora={"r": 16, "target_modules": "all-linear"},
         sampling=Sampling(num_generations=8, max_new_tokens=15),
         val_sampling={"num_generations": 4},
-        learning_rate=3e-4,
+        learning_rate=6e-5,
     )
     validation = dict(val_check_interval=EVERY, check_val_every_n_epoch=None, num_sanity_val_steps=0)
     callbacks = [tally := Tally(), *[Curriculum()] * curriculum]

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import harness
+import nbclient
+import nbformat
 import pytest
 import torch
 import yaml
@@ -86,7 +88,7 @@ def test_per_turn_credit_gives_each_turn_its_own_advantage():
 )
 def test_yaml(text, job):
     Path("page.yaml").write_text(text)
-    words = ["--model.rewards=[my_rewards.correct]", "--config=page.yaml", *job]
+    words = ["--model.rewards=[my_rewards.correct]", "--config=page.yaml", *job, "--trainer.enable_progress_bar=false"]
     if "VLLM" in text or "strategy" in text:  # built here; tests/vllm_engine and test_cli.py run them
         command = cli.GRPOCommand([word for word in words if "val_check" not in word], run=False)
         assert (
@@ -104,3 +106,25 @@ def test_links(page):
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_tutorial_leads_from_a_file_to_a_model_that_transformers_opens(tiny_folder):
+    page = ROOT / "docs" / "tutorial.md"
+    for name, language in (("questions.csv", "csv"), ("my_rewards.py", "python"), ("run.yaml", "yaml")):
+        Path(name).write_text(blocks(page, language)[0].replace("Qwen/Qwen3-0.6B", tiny_folder).replace(": 256", ": 6"))
+    smaller = ["--trainer.max_steps=2", "--trainer.val_check_interval=1", "--trainer.accelerator=cpu"]
+    for command in blocks(page, "bash"):
+        cli.run([*command.split()[1:], *smaller])
+    exec(blocks(page, "py")[0].replace("=256", "=2"), names := {})
+    assert names["model"].model.name_or_path == "trained" and Path("trained/best.json").exists()
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_in_a_kernel(tiny_folder):
+    """tests/install covers its first cell."""
+    notebook = nbformat.read(ROOT / "examples" / "quickstart.ipynb", as_version=4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source = f"MODEL, STEPS = {tiny_folder!r}, 2"
+    nbclient.NotebookClient(notebook, timeout=300, skip_cells_with_tag="install").execute()
+    shown = "".join(str(output.get("data", "")) for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "before training, and" in shown and "Late · step 2" in shown and Path("trained/model.safetensors").exists()
