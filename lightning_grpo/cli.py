@@ -59,7 +59,7 @@ class GRPOCommand(LightningCLI):
 
     def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
         trainer: Any = self.trainer
-        trainer.callbacks.append(RecentCheckpoint())
+        trainer.callbacks.insert(0, RecentCheckpoint())
         if ckpt_path == "last" and (last := find_last(trainer)) is not None:
             ckpt_path = last
             for callback in checkpointers(trainer):  # they go on where they were, and so remember their best

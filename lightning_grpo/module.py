@@ -22,7 +22,7 @@ from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
-from lightning_grpo.errors import require, require_counts
+from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
 from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model, was_resized
@@ -40,6 +40,7 @@ from lightning_grpo.training.boundary import StepBoundary
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
 from lightning_grpo.training.progress import RolloutProgress, replace_default_bar
+from lightning_grpo.training.recent import recent_of
 from lightning_grpo.training.schedule import NamedSchedule, Schedule, adamw, run_length
 from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.step import Step
@@ -199,8 +200,10 @@ class GRPOModule(L.LightningModule):
 
     @val_sampling.setter
     def val_sampling(self, given: dict[str, Any] | Sampling | None) -> None:
+        for name in given if isinstance(given, dict) else ():
+            require_choice("a name in val_sampling", name, asdict(self.sampling))
         self._val_sampling = dict(given or {}) if given is None or isinstance(given, dict) else given
-        self.val_sampling  # noqa: B018  (which refuses a wrong name or value)
+        self.val_sampling  # noqa: B018  (which refuses a wrong value)
 
     @property
     def sizes(self) -> Sizes:
@@ -309,6 +312,10 @@ class GRPOModule(L.LightningModule):
         self.prepare()
 
     # A step
+
+    def on_train_start(self) -> None:
+        if (recent := recent_of(self.trainer)) is not None:
+            recent.catch_up(self.trainer)
 
     def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
         self._progress.restart()

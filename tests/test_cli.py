@@ -126,6 +126,7 @@ def test_the_printed_config_runs(config, capsys):
         ("model: {sampling: {temperature: -1}}", "temperature=-1.0 must be 0 or more"),
         ("model: {rewards: [my_rewards.corect]}", "corect"),
         ("model: {lora: {rank: 4}}", "rank"),
+        ("model: {val_sampling: {temprature: 0}}", "temperature"),
         ("model: {loss: [1", "line 1"),
     ],
 )
@@ -173,6 +174,67 @@ def test_a_finished_run_can_be_extended_from_last(config):
     whole = weights("--trainer.max_steps=6", "--trainer.default_root_dir=whole")
     extended = [weights(f"--trainer.max_steps={steps}") for steps in (1, 4, 4, 6)][-1]
     assert all(weight.equal(extended[name]) for name, weight in whole.items())
+
+
+FAILS_ONCE = """
+import os
+
+def correct(completion, trainer_state, held_out):
+    if os.path.exists(flag := f"fail-{'val' if held_out else 'train'}-{trainer_state.global_step}"):
+        os.remove(flag)
+        raise OSError
+    return len(completion) + 99 * (trainer_state.global_step == 2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("limit", "failures"),
+    [("max_epochs", ["train-2", "train-3"]), ("max_epochs", ["val-2", "val-4"]), ("max_steps", ["val-2", "val-4"])],
+)
+def test_after_any_failures_the_same_command_ends_as_an_unbroken_run(config, limit, failures, monkeypatch):
+    def run(root):
+        exports = [
+            {"class_path": "ExportModel", "init_args": {"dirpath": f"{root}/{m}", "monitor": m}}
+            for m in ("val/reward", None)
+        ]
+        words = [f"--trainer.callbacks={json.dumps(exports)}", f"--trainer.default_root_dir={root}", "--ckpt_path=last"]
+        length = (
+            ["--trainer.max_steps=4"] if limit == "max_steps" else ["--trainer.max_steps=-1", "--trainer.max_epochs=2"]
+        )
+        data = ["--data.batch_size=1", "--data.train=a.csv", "--data.val=b.csv", "--model.rewards=[once.correct]"]
+        assert cli.run(["fit", config, *words, *length, *data]).trainer.global_step == 4
+        return [Path(root, name, "adapter_model.safetensors").read_bytes() for name in ("val/reward", "None")]
+
+    monkeypatch.delitem(sys.modules, "once", raising=False)
+    Path("once.py").write_text(FAILS_ONCE)
+    Path("a.csv").write_text("prompt,held_out\nw5 w6,\nw7,\n")
+    Path("b.csv").write_text("prompt,held_out\nw8,yes\n")
+    for failure in failures:
+        Path(f"fail-{failure}").touch()
+        with pytest.raises(RewardError):
+            run("broken")
+    assert run("broken") == run("whole") and json.loads(Path("broken/val/reward/best.json").read_text())["step"] == 2
+
+
+def test_a_run_that_stopped_in_mid_epoch_finishes_that_epoch(config):
+    words = [
+        "fit",
+        config,
+        "--data.batch_size=1",
+        "--trainer.limit_val_batches=0",
+        "--trainer.max_epochs=1",
+        "--ckpt_path=last",
+    ]
+    assert [cli.run([*words, f"--trainer.max_steps={most}"]).trainer.global_step for most in (1, -1)] == [1, 2]
+
+
+def test_last_leaves_a_run_of_another_name_alone(config):
+    def first_step(version):
+        logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs", "version": version}}
+        return cli.run(["fit", config, f"--trainer.logger={json.dumps(logger)}", "--ckpt_path=last"]).trainer.ckpt_path
+
+    assert [bool(first_step(version)) for version in ("a", "b", "a")] == [False, False, True]
 
 
 PEAKS_AT_STEP_2 = """

@@ -33,6 +33,9 @@ ATTRIBUTES = {
     "_accelerator_connector": lambda: L.Trainer(logger=False),
     "_ddp_kwargs": DDPStrategy,
     "_metric_component": RichProgressBar,
+    "_every_n_train_steps _train_time_interval": L.pytorch.callbacks.ModelCheckpoint,
+    "_data_fetcher": lambda: L.Trainer(logger=False).fit_loop,
+    "_should_check_val_fx": lambda: L.Trainer(logger=False).fit_loop.epoch_loop,
 }
 OWNERS = {name: make for names, make in ATTRIBUTES.items() for name in names.split()}
 IMPORTS = [

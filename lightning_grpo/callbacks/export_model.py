@@ -9,6 +9,7 @@ import lightning as L
 import torch
 
 from lightning_grpo import files
+from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 
@@ -53,15 +54,21 @@ class ExportModel(L.Callback):
         nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if path.exists())
         writable = nearest.is_dir() and os.access(nearest, os.W_OK)
         require(writable, f"ExportModel cannot write {self.folder}: {nearest} is no writable folder. Change dirpath.")
+        if self.monitor is not None and stage == "fit":
+            data = trainer.datamodule  # type: ignore[attr-defined]
+            validates = trainer.limit_val_batches != 0 and (
+                not isinstance(data, PromptDataModule) or "val" in data.feeds
+            )
+            require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self._last_step = trainer.global_step
         if self.monitor is not None:
-            validates = trainer.enable_validation and sum(trainer.num_val_batches) > 0
-            require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
             # The folder has the last word: a killed run may have exported after its last checkpoint.
             record = self.folder / _RECORD
-            best = json.loads(record.read_text()) if trainer.global_step and record.exists() else None
+            if trainer.global_step == 0 and trainer.is_global_zero:  # it is another run's
+                files.remove(record)
+            best = json.loads(record.read_text()) if trainer.is_global_zero and record.exists() else None
             self.best = pl_module.ranks.gather(best if best and best["monitor"] == self.monitor else None)[0]
 
     def _export(self, module: Any, folder: Path) -> None:
@@ -103,5 +110,6 @@ class ExportModel(L.Callback):
         return {"folder": str(self.folder)} if self.monitor and self.dirpath is None else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.monitor is not None:
-            self.folder = Path(state_dict["folder"])
+        saved = Path(state_dict["folder"])
+        if self.monitor is not None and saved.absolute().parent.parent == self.folder.absolute().parent.parent:
+            self.folder = saved  # under another root, this run is a branch, and leaves the first one's model alone

@@ -30,6 +30,7 @@ _SECTIONS: dict[str, type] = {
     "model.paths": Paths,
     "model.val_sampling": Sampling,
 }
+_UNKNOWN = " is not a setting."
 _TOP = ("model", "data", "trainer", "seed_everything", "ckpt_path", "weights_only", "verbose", "config", "print_config")
 # TRL's names, where ours differ. Those that are the same are found in their sections.
 _FROM_TRL = {
@@ -39,6 +40,9 @@ _FROM_TRL = {
     "peft_config": "model.lora",
     "use_peft": "model.lora",
     "lora_r": "model.lora.r",
+    "lora_dropout": "model.lora",
+    "eval_strategy": "trainer.val_check_interval",
+    "save_strategy": "trainer.callbacks",
     "lora_alpha": "model.lora.lora_alpha",
     "processing_class": "model.processor",
     "model_name_or_path": "model.model",
@@ -84,7 +88,7 @@ def _unknown(path: str, name: str, siblings: list[str]) -> str:
     places = elsewhere | _FROM_TRL | own
     near = [name] if name in places else get_close_matches(name, own, 1, 0.75) or get_close_matches(name, places, 1)
     hint = f" Did you mean {places[near[0]]}?" if near else ""
-    return f"{f'{path}.{name}'.lstrip('.')} is not a setting.{hint}"
+    return f"{f'{path}.{name}'.lstrip('.')}{_UNKNOWN}{hint}"
 
 
 def _in_class(path: str, given: dict[str, Any]) -> Iterator[str]:
@@ -153,7 +157,12 @@ class BriefParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        lines = unknown_settings(self.words) or shortened(message)
+        # A subclass may have settings that are unknown here, so the parser must have stumbled over the same name.
+        found = unknown_settings(self.words)
+        lines = [
+            line for line in found if _UNKNOWN not in line or line.split(_UNKNOWN)[0].rpartition(".")[2] in message
+        ]
+        lines = found if lines else shortened(message)
         self.exit(
             2, "Error: " + "\n  ".join(map(visible, [*lines, "For all settings: lightning-grpo fit --help"])) + "\n"
         )

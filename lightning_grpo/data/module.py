@@ -140,11 +140,7 @@ class PromptDataModule(L.LightningDataModule):
         return named.open_named(given, role, self.maker, open_one) if named.is_named(given) else open_one(given, role)
 
     def _make_feeds(self) -> None:
-        opened = self._sources.values()
-        if any(isinstance(some, dict) for some in opened):
-            named.share_columns(
-                [one for some in opened for one in (some.values() if isinstance(some, dict) else [some])]
-            )
+        named.share_columns(self._sources.values())
         if (val := self._sources.get("val")) is not None:
             self.feeds["val"] = self._feed(
                 named.as_one_table("val", val, self.maker) if isinstance(val, dict) else val, False

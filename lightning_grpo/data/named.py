@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from lightning_grpo.data.rows import Record, RowMaker, fold
-from lightning_grpo.data.sources import Stream, Table, joined
+from lightning_grpo.data.sources import Stream, Table, joined, names_data
 from lightning_grpo.errors import DataError, require
 
 Sources = dict[str, Table | Stream]
@@ -30,8 +30,13 @@ def check_weights(train: Any, weights: Mapping[str, float]) -> None:
     require(usable, f"train_weights={dict(weights)} must be 0 or more, and not all 0.")
 
 
+def _is_row_or_file(item: Any) -> bool:
+    return isinstance(item, Mapping) or names_data(item)
+
+
 def open_named(given: Mapping[Any, Any], role: str, maker: RowMaker, open_one: Callable[[Any, str], Any]) -> Sources:
-    if not given or any(fold(str(name)) in map(fold, maker.needed_columns) for name in given):
+    columns = [cells for name, cells in given.items() if fold(str(name)) in map(fold, maker.needed_columns)]
+    if not given or any(isinstance(cells, list) and not all(map(_is_row_or_file, cells)) for cells in columns):
         raise DataError(
             f"{role} is a dict of columns, or empty. Give a list of dicts, a Dataset, or a source for each name."
         )
@@ -54,10 +59,15 @@ def _labelled(source: Table | Stream, name: str) -> Table | Stream:
     return source
 
 
-def share_columns(sources: list[Table | Stream]) -> None:
-    columns = dict.fromkeys(column for source in sources for column in source.columns)
-    for source in sources:
+def share_columns(opened: Collection[Table | Stream | Sources]) -> None:
+    """Beside named sources, one without a name has None for that too."""
+    named = [source for some in opened if isinstance(some, dict) for source in some.values()]
+    plain = [some for some in opened if not isinstance(some, dict)]
+    columns = dict.fromkeys(column for source in (*named, *plain) for column in source.columns)
+    for source in named:
         source.columns.update(columns)
+    for source in plain if named else ():
+        source.columns.update(columns | {"source": None, "source_name": None})
 
 
 def as_one_table(role: str, sources: Sources, maker: RowMaker) -> Table:

@@ -121,6 +121,6 @@ class RowMaker:
         for name in names:
             columns.setdefault(fold(name), None)
         columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
-        if source is not None:  # the data's own columns come first
-            columns = {"source": source, "source_name": source} | columns
+        if source is not None:  # a value of the data's own comes first
+            columns |= {name: source for name in ("source", "source_name") if columns.get(name) is None}
         return Row(where, prompt, columns, images, self.format, serial, tool_schemas(columns.get("tools")), source)

@@ -175,7 +175,7 @@ def _from_name(
     return _from_dataset(dataset, source, path if path.is_dir() else Path(), maker, splits)
 
 
-def _names_data(item: Any) -> bool:
+def names_data(item: Any) -> bool:
     if not isinstance(item, str):
         return isinstance(item, PathLike)
     return os.path.exists(os.path.expanduser(item)) or item.lower().endswith(_SUFFIXES)
@@ -187,7 +187,7 @@ def open_source(
     """`role` is "train" or "val": the name of a source that has none."""
     if isinstance(source, str | PathLike):
         return _from_name(str(source), maker, encoding, splits, options)
-    if isinstance(source, list | tuple) and source and all(map(_names_data, source)):
+    if isinstance(source, list | tuple) and source and all(map(names_data, source)):
         tables = [_from_name(str(item), maker, encoding, splits, options) for item in source]
         if any(isinstance(table, Stream) for table in tables):
             raise DataError(f"{role} lists several streams. Join them with datasets.concatenate_datasets.")

@@ -34,7 +34,7 @@ from lightning_grpo.training.contracts import Arguments, GRPOCallback
 from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.progress import RolloutProgress, total_steps
-from lightning_grpo.training.recent import keeps_recent
+from lightning_grpo.training.recent import recent_of
 from lightning_grpo.training.recovery import Recovery
 from lightning_grpo.training.sizing import describe_model
 from lightning_grpo.training.stages import Stage, Stages
@@ -170,7 +170,7 @@ def build_step(
                 describe_model(teacher.frozen, trainer),
                 *teacher.frozen.chosen.values(),
             )
-    saves = bool(exception_savers(trainer)) or keeps_recent(trainer)
+    saves = bool(exception_savers(trainer) or recent_of(trainer))
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)
     encoders = encoder, PromptEncoder(processor, base, stop_ids, schemas) if overlapped else encoder

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.log import log
-from lightning_grpo.training.recent import checkpointers, keeps_recent, save_last
+from lightning_grpo.training.recent import checkpointers, recent_of, save_last
 from lightning_grpo.training.signals import Signals
 
 
@@ -52,8 +52,11 @@ class StepBoundary(L.Callback):
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.signals.listen()
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         self._inside = True
+        # Resumed from an epoch's last batch, Lightning does not count the next as begun, and may later repeat it.
+        for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+            epochs.ready = epochs.started = epochs.processed + 1  # type: ignore[attr-defined]
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if self.moving:
@@ -64,7 +67,8 @@ class StepBoundary(L.Callback):
     def rewind(self, trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
         if self.moving:
             raise RuntimeError(f"No checkpoint can be saved while a step moves the weights. {self._earlier(trainer)}")
-        if (self._inside or self.signals.acting) and trainer.state.fn == "fit":
+        recent = recent_of(trainer)  # after a stop in mid-epoch, Lightning's own place counts that epoch as done
+        if (self._inside or self.signals.acting or (recent and recent.is_saving)) and trainer.state.fn == "fit":
             checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = self._place["epoch"], self._place["fit_loop"]
             if self._position:
                 checkpoint[type(self._data).__qualname__] = self._position
@@ -98,7 +102,7 @@ class StepBoundary(L.Callback):
     def _can_save_after(self, trainer: L.Trainer, exception: BaseException) -> bool:
         """Saving is a collective, so a rank that fails alone cannot."""
         together = trainer.world_size == 1 or vars(exception).get("on_all_ranks", False)
-        return keeps_recent(trainer) and self._has_stepped and together
+        return recent_of(trainer) is not None and self._has_stepped and together
 
     def _save_last(self, trainer: L.Trainer, why: str) -> None:
         try:

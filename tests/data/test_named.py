@@ -64,6 +64,14 @@ def test_rewards_get_the_source_and_none_for_a_missing_column_and_each_source_is
     assert harness.trainer_for().validate(run.module, again, verbose=False)[0]["val/hard/pass@1"] == 1
 
 
+def test_beside_named_sources_a_plain_one_has_no_name_and_a_name_may_be_a_columns():
+    data = PromptDataModule({"code": [{"code": "w1"}]}, [{"code": "w2"}], prompt_template="{code}")
+    assert [row.columns["source"] for row in (*drawn(data, 1), *next(iter(data.val_dataloader())).rows)] == [
+        "code",
+        None,
+    ]
+
+
 def test_a_column_named_source_keeps_its_values():
     (row,) = drawn(PromptDataModule({"sums": rows(1, 10, source="olympiad")}), 1)
     assert (row.columns["source"], row.columns["source_name"]) == ("olympiad", "sums")
