@@ -33,6 +33,7 @@ def run_example(name, *more):
 @pytest.mark.parametrize(
     "name", sorted({path.name for path in (ROOT / "examples").glob("*.yaml")} - {"two_tasks.yaml"})
 )
+@pytest.mark.slow
 def test_every_example_yaml_runs_with_a_tiny_model(name, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     words = harness.shrink(tiny_folder)
@@ -166,6 +167,7 @@ def test_a_run_that_fails_is_saved_and_last_finds_it_for_fit_and_validate(config
     assert re.findall(r"^step (\d)", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3", "4"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended_from_last(config):
     def weights(*more):
         words = ["--data.batch_size=1", "--trainer.limit_val_batches=0", "--ckpt_path=last", *more]
@@ -229,6 +231,7 @@ def test_a_run_that_stopped_in_mid_epoch_finishes_that_epoch(config):
     assert [cli.run([*words, f"--trainer.max_steps={most}"]).trainer.global_step for most in (1, -1)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_last_leaves_a_run_of_another_name_alone(config):
     def first_step(version):
         logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs", "version": version}}

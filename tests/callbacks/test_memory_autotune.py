@@ -42,6 +42,7 @@ def test_every_memory_setting_leaves_the_samples_and_the_gradient_alone(family, 
     assert harness.lines_of(run.groups[0]) == harness.lines_of(fit(tiny_model(family)).groups[0])
 
 
+@pytest.mark.slow
 def test_every_subset_and_order_of_the_callbacks_gives_one_gradient():
     model, processor, placeholder = tiny_vlm("llava")
     rows, expected = picture_rows(placeholder), None
@@ -94,6 +95,7 @@ def test_a_sequence_that_cannot_fit_is_refused_at_the_start():
         tuned(0.5, rewards=[lambda completion: 1 / 0])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_sizes_unless_they_no_longer_fit(caplog):
     first = tuned(8)
     first.trainer.save_checkpoint("one.ckpt")

@@ -50,7 +50,7 @@ def stream():
     ],
     ids=["lora", "full", "streamed", "dynamic sampling", "accumulation"],
 )
-@pytest.mark.parametrize("saved_by", ["hand", "callback"])
+@pytest.mark.parametrize("saved_by", [pytest.param("hand", marks=pytest.mark.slow), "callback"])
 def test_a_resumed_run_is_the_run_left_alone(variant, stop, saved_by):
     (options := variant()).setdefault("trainer", {})["enable_checkpointing"] = True
     whole = job(steps=7, callbacks=[ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=1)], **options)

@@ -91,6 +91,7 @@ def test_a_compiled_tile_agrees_and_other_lengths_do_not_recompile():
     assert tiles._COMPILED_FOLD.fused is not tiles._COMPILED_FOLD.plain
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_runs_plain(monkeypatch, caplog):
     monkeypatch.setattr(tiles, "_COMPILED_FOLD", tiles._Compiled(tiles._fold))
     hidden, weight, targets = inputs(6, 20)

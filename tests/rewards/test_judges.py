@@ -60,6 +60,7 @@ def server(monkeypatch):
         mock.shutdown()
 
 
+@pytest.mark.slow
 def test_a_slow_and_faulty_judge_gives_the_weights_of_a_faultless_one(server):
     options = judge.PATIENCE | dict(steps=20, rollout=None, reward_retries=9, reward_calls_per_second=500)
     faultless = train(judge.Judge(), **options)

@@ -124,6 +124,7 @@ def stopped(variant, place, how, folder):
 
 @settings(max_examples=int(os.environ.get("EXAMPLES", "30")), suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(list(VARIANTS)), st.sampled_from(["exception", "SIGTERM", "SIGINT"]), st.data())
+@pytest.mark.slow
 def test_a_run_stopped_at_any_place_resumes_exactly(tmp_path_factory, variant, how, data):
     places = left_alone(variant)[1]
     name = data.draw(st.sampled_from(sorted({name for name, _ in places})))

@@ -220,6 +220,7 @@ def variant(name, callbacks=(), **more):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_with_random_delays_a_run_repeats_and_so_does_one_that_is_resumed(name, caplog):
     whole = variant(name, [saver()])
     assert_equal(whole.end, variant(name).end)
@@ -272,9 +273,10 @@ def test_a_rollout_whose_generation_failed_is_drawn_again_with_a_message(caplog)
             return super().generate(requests, sampling)
 
     class Tell(L.Callback):
-        def on_train_batch_end(self, trainer, *_):
+        def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step == 3:
                 third_step_done.set()
+                module.prepare().collector.stages.generation.failed.exception(60)
 
     third_step_done = threading.Event()
     with pytest.raises(OSError, match="the engine is gone"):
@@ -289,6 +291,7 @@ def in_order(serials):
     return sorted(serials) == [(n // len(ROWS), n % len(ROWS)) for n in range(len(serials))]
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_lag_or_batch_size_skips_and_repeats_no_prompt():
     first = train(steps=5, callbacks=[saver()])
     for k, batch_size in ((0, 2), (1, 2), (3, 2), (2, 3), (2, 1)):

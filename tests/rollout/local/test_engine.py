@@ -47,6 +47,7 @@ def test_finished_rows_leave_the_batch_and_waiting_ones_take_their_place():
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.3}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.5}])
+@pytest.mark.slow
 def test_samples_follow_the_distribution_of_transformers_own_filters(options):
     model = tiny_model("llama")
     (group,) = sample(model, harness.rows(6), num_generations=4000, max_new_tokens=1, **options)
