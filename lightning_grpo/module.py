@@ -178,7 +178,7 @@ class GRPOModule(L.LightningModule):
 
         self.policy: Policy | None = None
         self.reference: Reference | None = None
-        self.teacher: Teacher | None = None
+        self._teacher: Teacher | None = None
         self.ranks = Ranks()
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
@@ -257,7 +257,7 @@ class GRPOModule(L.LightningModule):
                     self.episodes.check_columns(row)
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
-        if self.teacher is None and self.teacher_source.name is not None:
+        if self._teacher is None and self.teacher_source.name is not None:
             model = self.source.model if self.source.name is None else meta_model(self.source)
             check_same_ids(self.teacher_source, load_processor(self.processor, model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
@@ -279,7 +279,7 @@ class GRPOModule(L.LightningModule):
         if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
             self.reference = Reference(self.policy)
         if self.has_teacher and self._trainer is not None:
-            self.teacher = assembly.build_teacher(self.teacher_source, self.teacher, self.policy, self.trainer)
+            self._teacher = assembly.build_teacher(self.teacher_source, self._teacher, self.policy, self.trainer)
         self._resized = was_resized(self.policy.model, self.source.options)
         self._identity = checkpoints.identity(self.policy, self._resized)
 
@@ -304,7 +304,7 @@ class GRPOModule(L.LightningModule):
     def prepare(self) -> Step:
         """Runs the start-up checks and starts the engine, once for each call of the Trainer."""
         if self._step is None:
-            parts = self.loaded_policy(), self.reference, self.teacher, self.source.options, self._progress
+            parts = self.loaded_policy(), self.reference, self._teacher, self.source.options, self._progress
             self._step = assembly.build_step(Arguments.of(self), self.trainer, *parts)
         return self._step
 
@@ -381,8 +381,8 @@ class GRPOModule(L.LightningModule):
 
     def teardown(self, stage: str) -> None:
         self.release()
-        if self.teacher is not None and not self.teacher.frozen.sharded:
-            self.teacher.frozen.to(self.device)  # as Lightning has just done with the policy
+        if self._teacher is not None and not self._teacher.frozen.sharded:
+            self._teacher.frozen.to(self.device)  # as Lightning has just done with the policy
 
     def settle(self) -> None:
         """Waits for the rollouts in flight that a checkpoint would hold."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 import time
 from collections import deque
@@ -17,6 +18,7 @@ from rich.table import Column
 from lightning_grpo.errors import visible
 
 _INTERVAL = 0.5  # seconds
+_MAIN = {"reward": "reward", "teacher_kl": "teacher KL"}
 _RECENT_STEPS = 50  # from which the time left is estimated
 
 
@@ -93,8 +95,7 @@ class RunProgress(ProgressBar):
             return
         self._ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
-        reward = [f"reward {values['reward']:.3f}"] if "reward" in values else []
-        reward += [f"teacher KL {values['teacher_kl']:.3f}"] if "teacher_kl" in values else []
+        reward = [f"{label} {values[name]:.3f}" for name, label in _MAIN.items() if name in values]
         ending, count = [f"{_clock(left)} left"] if left > 0 else [], self._count(trainer)
         self._status = " · ".join([*reward, *ending])
         self.show()
@@ -113,21 +114,11 @@ class RunProgress(ProgressBar):
         self.show(f"validating batch {batch_idx + 1}")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        rewards = {name: value for name, value in pl_module.logged.items() if name.rpartition("/")[2] == "reward"}
-        if "reward" in rewards and pl_module.validated_all:
-            self._held_out = f"held out {rewards['reward']:.3f}"
-            each = [
-                f"{name[:-7]} {value:.3f}"
-                for name, value in rewards.items()
-                if name.count("/") == 1 and name != "time/reward"
-            ]
-            self.print(
-                visible(
-                    " | ".join(
-                        [f"held out at step {pl_module.steps_trained}", f"reward {rewards['reward']:.3f}", *each]
-                    )
-                )
-            )
+        values = pl_module.logged if pl_module.validated_all else {}
+        sources = {name: name[:-7] for name in values if re.fullmatch(r"(?!time/|rewards/)[^/]+/reward", name)}
+        if figures := [f"{label} {values[name]:.3f}" for name, label in (_MAIN | sources).items() if name in values]:
+            self._held_out = f"held-out {figures[0]}"
+            self.print(visible(" | ".join([f"held out at step {pl_module.steps_trained}", *figures])))
         self.show()
         if trainer.state.fn != "fit":
             self._stop(erase=True)

@@ -133,9 +133,9 @@ class Sizing(GRPOCallback):
             peak = rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")
         update = attempt(partial(self.tune_update, module, sizes, work, room)) if training else TunedUpdate(sizes)
         self.predicted_bytes = {"generation": kept + peak} | ({"update": kept + update.peak} if training else {})
-        if module.teacher is not None:
+        if (teacher := module.prepare().updater.teacher) is not None:
             self.predicted_bytes["teacher"] = kept + attempt(
-                partial(tuning.tune_teacher, module.teacher, update.sizes, work, room)
+                partial(tuning.tune_teacher, teacher, update.sizes, work, room)
             )
         needed = max(ranks.gather(max(self.predicted_bytes.values())))
         return plan.Forecast(update.sizes, work, free, kept, needed, update.per_token)

@@ -12,10 +12,17 @@ from lightning_grpo.objective.advantages import attach_advantages, trajectories_
 from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
 from lightning_grpo.rollout import Sampling
 from lightning_grpo.training.collector import Collector
+from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.diagnostics import Diagnostics
 from lightning_grpo.training.lookahead import Lookahead
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.updater import MiniBatch, Updater
+
+
+def _rewards_that_teach(args: Arguments, values: dict[str, float]) -> list[str]:
+    """An agent or an environment may leave the scoring to the others, and a group of one compares nothing."""
+    silent = {name for name in ("agent", "environment") if "reward" in values and f"rewards/{name}" not in values}
+    return [name for name in args.scorer.weights if name not in silent and args.sampling.num_generations > 1]
 
 
 @dataclass
@@ -77,13 +84,7 @@ class Step:
         if self._feed is not None and self._feed.has_curriculum:
             values |= self._feed.learn([outcome for some in updater.ranks.gather(outcomes) for outcome in some])
         if updater.ranks.rank == 0:
-            optional = ["agent", "environment"] if args.episodes else []  # these may leave the scoring to the others
-            rewards = [
-                name
-                for name in args.scorer.weights
-                if name not in optional or "reward" not in values or f"rewards/{name}" in values
-            ]
-            self._diagnostics.observe(values, [] if args.has_teacher and args.sampling.num_generations < 2 else rewards)
+            self._diagnostics.observe(values, _rewards_that_teach(args, values))
             self._diagnostics.advise(args.max_staleness, args.rollout.concurrent)
         return values
 
