@@ -1,5 +1,6 @@
 """Matmuls by other kernels than torch's default. A fixed rule chooses them, not timing, so that a run repeats."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ from lightning_grpo.log import log
 # Below these, the 50 µs that a call into oneDNN costs are not won back.
 MIN_ROWS, MIN_WEIGHTS = 4, 1 << 16
 _PACKED_FOR_ROWS = 16
+# Once it has found no memory for a kernel's code, it builds no other, and a further try may crash the process.
+_onednn_failed = threading.Event()
 # Where `bmm` can return float32 from half-precision factors.
 WIDE_BMM_DEVICES = ("cuda",)
 
@@ -32,9 +35,18 @@ def _holds(kernel: str, matmul: Callable[[Tensor, Tensor], Tensor], like: Tensor
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
-    if plus is not None:
-        return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    if not _onednn_failed.is_set():
+        try:
+            if plus is not None:
+                return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
+            return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        except RuntimeError as error:
+            if "could not create a primitive" not in str(error):
+                raise
+        _onednn_failed.set()
+        log.warning("oneDNN found no memory for a kernel, so from now on matmuls use torch's slower default.")
+    product = linear(x, weight.to_dense(), bias)
+    return product if plus is None else product + plus
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -55,7 +67,7 @@ def _has_onednn() -> bool:
 
 def suits_onednn(weight: Tensor) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
-    return plain and weight.numel() >= MIN_WEIGHTS and _has_onednn()
+    return plain and weight.numel() >= MIN_WEIGHTS and _has_onednn() and not _onednn_failed.is_set()
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:

@@ -51,6 +51,25 @@ def test_layers_wide_enough_for_onednn_have_the_dense_gradient(family, adapter, 
     assert error_of(run) < 1e-4
 
 
+@pytest.mark.skipif(not matmul.suits_onednn(torch.empty(256, 256)), reason="needs oneDNN on x86")
+def test_matmuls_go_on_after_onednn_ran_out_of_memory(monkeypatch, caplog):
+    class Exhausted(torch.overrides.TorchFunctionMode):
+        """What oneDNN does from then on. A real limit on memory can also crash it."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if "_linear_pointwise" in str(function):
+                raise RuntimeError("could not create a primitive")
+            return function(*args, **kwargs or {})
+
+    x, weight, plus = torch.randn(9, 256), torch.randn(300, 256), torch.randn(9, 300)
+    monkeypatch.setattr(matmul, "_onednn_failed", matmul.threading.Event())
+    for form in (weight, matmul.pack(weight)):
+        with Exhausted():
+            actual = matmul.frozen_linear(x, form, None, plus)
+        torch.testing.assert_close(actual, x @ weight.T + plus, atol=1e-3, rtol=0)
+    assert "oneDNN found no memory" in caplog.text and not matmul.suits_onednn(weight)
+
+
 def test_a_users_hook_inside_an_adapted_layer_still_acts():
     model = adapted(tiny_model("llama"))
     mlp = model.get_base_model().model.layers[0].mlp
