@@ -7,6 +7,7 @@ import lightning as L
 
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import require
+from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.progress import total_steps
 
 
@@ -22,7 +23,7 @@ class Curriculum(L.Callback):
         require(
             isinstance(trainer.datamodule, PromptDataModule), "Curriculum needs a PromptDataModule. Pass one to fit."
         )
-        compares = bool(pl_module.scorer.weights) and pl_module.sampling.num_generations > 1
+        compares = Arguments.of(pl_module).compares_rewards
         require(compares, "Curriculum compares a group's rewards. Give a reward, and num_generations of at least 2.")
         for name in trainer.datamodule.start_curriculum():
             warnings.warn(

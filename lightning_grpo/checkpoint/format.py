@@ -11,9 +11,9 @@ from transformers import AddedToken
 
 from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import require
-from lightning_grpo.model.anatomy import transformer_of
+from lightning_grpo.model.anatomy import tokenizer_of, transformer_of, vocabulary_of
 from lightning_grpo.model.dtypes import is_quantised
-from lightning_grpo.model.loading import ModelSource, is_adapter, vocabulary_of
+from lightning_grpo.model.loading import ModelSource, is_adapter
 from lightning_grpo.policy.policy import Policy
 
 KEY = "lightning_grpo"
@@ -129,20 +129,20 @@ def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
     if base is not None and getattr(base.config, "quantization_config", None):
         options["quantization_config"] = base.config.quantization_config
     model = source.name if base is None else str(base.name_or_path)
-    name = processor if isinstance(processor, str) else getattr(processor, "tokenizer", processor).name_or_path
+    name = processor if isinstance(processor, str) else tokenizer_of(processor).name_or_path
     name = None if name == model else name or None
     return plain({"model": model, "processor": name, "model_kwargs": options, "train_vision": source.train_vision})
 
 
 def tokenizer_changes(processor: Any) -> dict[str, Any]:
     """What users change in a loaded tokenizer, and the files that it is named after would not bring back."""
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     added = [token.__getstate__() for _, token in sorted(tokenizer.added_tokens_decoder.items())]
     return plain({"added": added, "special": tokenizer.special_tokens_map, "template": processor.chat_template})
 
 
 def restore_tokenizer(processor: Any, saved: dict[str, Any]) -> None:
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(**token) for token in saved["added"] if token["content"] not in known])
     for role, token in saved["special"].items():

@@ -1,4 +1,4 @@
-"""Only the command silences other libraries. A program that imports this package keeps its own settings."""
+"""What the command silences in other libraries. A program that imports this package gets none of it."""
 
 import logging
 import re

@@ -29,14 +29,14 @@ def _prefill(row: Row, text: str) -> str:
 class PromptEncoder:
     def __init__(self, processor: Any, model: Any, stop_ids: frozenset[int], tools: Sequence[Any] = ()) -> None:
         self.processor, self.stop_ids, config = processor, stop_ids, model.config
-        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer = anatomy.tokenizer_of(processor)
         self.sees, self.context = bool(anatomy.tower_of(model)), anatomy.context_length(config)
         self.image_token = str(getattr(processor, "image_token", "")) if processor is not self.tokenizer else ""
         self.template = ChatTemplate(processor, self.image_token, tools)
         frame = [getattr(config, f"vision_{side}_token_id", None) for side in ("start", "end")]
         opening, closing = (self.tokenizer.decode([i]) if i is not None and self.sees else "" for i in frame)
         self.placeholder = opening + self.image_token + closing
-        self._embedded, self._media = len(model.get_input_embeddings().weight), anatomy.media_token_ids(config)
+        self._embedded, self._media = anatomy.vocabulary_of(model), anatomy.media_token_ids(config)
 
     def __call__(self, row: Row, max_new_tokens: int) -> Prompt | None:
         """None for a prompt that is too long and may be skipped."""

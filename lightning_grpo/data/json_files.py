@@ -5,20 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from lightning_grpo.data.messages import too_deep
 from lightning_grpo.data.text import MAX_ROW_CHARACTERS, too_large
 from lightning_grpo.errors import DataError
 
 MAX_NESTING = 32
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 _BLOCK = 1 << 20
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return bool(level)
 
 
 def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -57,7 +50,7 @@ def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise DataError(f'{name}, line {line} is a {kind}. Write rows as objects: {{"prompt": ...}}.')
         if end - at > MAX_ROW_CHARACTERS:
             raise too_large(f"{name}, line {line}")
-        if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _too_deep(value):
+        if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and too_deep(value, MAX_NESTING):
             raise _nested(name, line)
         yield line, value
         line += text.count("\n", at, end)

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_grpo.errors import DataError
 from lightning_grpo.records import Messages
 
+MAX_DEPTH = 64  # far below what templates, copies and logs can recurse through
 _SHAREGPT = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAPE = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
 
@@ -16,6 +17,15 @@ def json_or_text(text: Any) -> Any:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):
         return text
+
+
+def too_deep(value: Any, levels: int = MAX_DEPTH) -> bool:
+    """Whether more than so many lists and objects stand inside each other. It does not recurse."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def without_nulls(value: Any) -> Any:

@@ -9,6 +9,7 @@ import jinja2
 
 from lightning_grpo.data.messages import is_image, text_of
 from lightning_grpo.errors import DataError
+from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.records import Messages, Row
 
 
@@ -23,7 +24,7 @@ def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
 
 class ChatTemplate:
     def __init__(self, processor: Any, image_token: str, tools: Sequence[Any]) -> None:
-        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer = tokenizer_of(processor)
         self.owner = processor if processor.chat_template else self.tokenizer
         self.image_token, self.tools = image_token, list(tools)
         self._markup: dict[Any, list[str]] = {}  # by the shape of a chat

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_grpo.data.messages import normal_form
+from lightning_grpo.data.messages import normal_form, too_deep
 from lightning_grpo.episodes.episode import Refusal, Turn
-from lightning_grpo.episodes.tools import Schemas, too_deep
+from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.records import Messages
 

@@ -6,12 +6,11 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from lightning_grpo.data.messages import json_or_text
+from lightning_grpo.data.messages import json_or_text, too_deep
 
 ToolCall = dict[str, Any]  # {"name": ..., "arguments": {...}}
 Schemas = Sequence[dict[str, Any]]
 
-MAX_DEPTH = 64  # far below what templates, copies and logs can recurse through
 _GEMMA_CALL = {
     "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)",
     "close": "<tool_call|>",
@@ -20,14 +19,6 @@ _GEMMA_CALL = {
     "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
     "transform": {"name": "{name}", "arguments": "{content}"},
 }
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [inner for items in nested for inner in items]
-    return bool(level)
 
 
 def checked(call: Any) -> ToolCall:

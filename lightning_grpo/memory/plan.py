@@ -68,12 +68,8 @@ def offloaded_bytes(network: Network, tokens: int) -> int:
     return len(network.layers) << (tokens * embeddings.shape[1] * embeddings.element_size() - 1).bit_length()
 
 
-def vocabulary_of(network: Network) -> int:
-    return len(network.base.get_input_embeddings().weight)
-
-
 def tile_bytes(network: Network, tile: tuple[int, int], tokens: float) -> int:
-    vocabulary = vocabulary_of(network)
+    vocabulary = anatomy.vocabulary_of(network.base)
     if isinstance(network.head, FusedHead):
         return int(min(tokens, tile[0]) * min(vocabulary, tile[1]) * 4 * 2)
     return int(min(tokens, tile[0] // 8) * vocabulary * 4 * _LOGIT_COPIES)
@@ -130,7 +126,7 @@ def generation_peak(
     """`shared` says that a group keeps one copy of its prompt's keys."""
     prompts = min(work.prompts, -(-batch // work.generations) + 1) + (0 if shared else batch)
     cache = cost.cache_per_token * (prompts * work.prompt + batch * work.completion) + batch * cost.state_per_sequence
-    logits = batch * vocabulary_of(network) * 4 * _LOGIT_COPIES
+    logits = batch * anatomy.vocabulary_of(network.base) * 4 * _LOGIT_COPIES
     heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
     scores = batch * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
     reading = min(prefill, work.prompt * (prompts if shared else 1)) * cost.prefill_per_token

@@ -18,6 +18,15 @@ def transformer_of(model: Any) -> Any:
     return uncompiled(model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
+def vocabulary_of(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """A text model's processor is its tokenizer."""
+    return getattr(processor, "tokenizer", processor)
+
+
 def tower_of(model: Any) -> dict[str, nn.Module]:
     """By name, the vision tower and its projector: all that stands beside the language model and the head."""
     if getattr(model.config, "vision_config", None) is None or model.get_decoder() is model:

@@ -62,10 +62,6 @@ def _has_tokenizer(name: str, model_kwargs: dict[str, Any]) -> bool:
     return bool(get_tokenizer_config(name, **_where(model_kwargs)))
 
 
-def vocabulary_of(model: Any) -> int:
-    return len(model.get_input_embeddings().weight)
-
-
 def was_resized(model: Any, model_kwargs: dict[str, Any]) -> bool:
     """Whether the files that the model came from have another vocabulary."""
     base = anatomy.transformer_of(model)
@@ -113,7 +109,7 @@ def _from_adapter(name: str, options: dict[str, Any], dtype: Any, device: torch.
     base = _from_name(_adapter_config(name, options).base_model_name_or_path, _elsewhere(options), dtype, device, False)
     if _has_tokenizer(name, options):
         tokens = len(AutoTokenizer.from_pretrained(name, **hub_options(options)))
-        if tokens > vocabulary_of(base):  # as peft's own loader does; the adapter then holds the embeddings
+        if tokens > anatomy.vocabulary_of(base):  # as peft's own loader does; the adapter then holds the embeddings
             base.resize_token_embeddings(tokens, mean_resizing=False)
     return PeftModel.from_pretrained(base, name, is_trainable=True, **_where(options))
 
@@ -200,7 +196,7 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
         model = anatomy.uncompiled(source.model)
     base = anatomy.transformer_of(model)
     require(not base.config.is_encoder_decoder, f"{type(base).__name__} is an encoder-decoder. Use a causal model.")
-    if source.vocabulary not in (None, vocabulary_of(base)):
+    if source.vocabulary not in (None, anatomy.vocabulary_of(base)):
         base.resize_token_embeddings(source.vocabulary, mean_resizing=False)
     compat.drop_inference_kernels(base)
     _forbid_repacking(base)

@@ -66,19 +66,12 @@ def attach_advantages(groups: list[Group], loss: GRPOLoss, weights: Mapping[str,
 
 
 def _by_token(given: Any, completion: Completion, whose: str) -> Values:
-    values, mask = (
-        np.asarray(given.tolist() if isinstance(given, Tensor) else given, float),
-        np.array(completion.loss_mask, bool),
-    )
-    counts = f"{len(mask)} for its ids, or {mask.sum()} for those that the model sampled"
-    require(
-        values.shape in ((), mask.shape, (mask.sum(),)),
-        f"{whose} gave a completion {values.size} advantages. Give 1, {counts}.",
-    )
-    require(
-        bool(np.isfinite(values).all()),
-        f"{whose} gave an advantage that is not finite. A missing reward is NaN: give it 0.",
-    )
+    values = np.asarray(given.tolist() if isinstance(given, Tensor) else given, float)
+    mask = np.array(completion.loss_mask, bool)
+    counts = f"Give 1, {len(mask)} for its ids, or {mask.sum()} for those that the model sampled."
+    fits, finite = values.shape in ((), mask.shape, (mask.sum(),)), bool(np.isfinite(values).all())
+    require(fits, f"{whose} gave a completion {values.size} advantages. {counts}")
+    require(finite, f"{whose} gave an advantage that is not finite. A missing reward is NaN: give it 0.")
     full = np.zeros(len(mask))
     full[mask] = values[mask] if values.shape == mask.shape else values
     return full
@@ -87,18 +80,14 @@ def _by_token(given: Any, completion: Completion, whose: str) -> Values:
 def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
     """With the loss's own advantages, whose means then replace the group's."""
     row, places = group.prompt.row, {prompt: place for place, prompt in enumerate(group.prompts)}
-    given, whose, trajectories = (
-        list(loss.group_advantages(group)),
-        f"On {row.where}, {type(loss).__name__}.group_advantages",
-        [],
-    )
+    given, trajectories = list(loss.group_advantages(group)), []
+    whose = f"On {row.where}, {type(loss).__name__}.group_advantages"
     require(len(given) == len(group.completions), f"{whose} gave {len(given)} entries. Give one for each completion.")
     for index, c in enumerate(group.completions):
         if c.error is None:
             advantages = _by_token(given[index], c, whose)
-            group.advantages[index] = float(
-                given[index] if np.ndim(given[index]) == 0 else advantages.sum() / max(1, sum(c.loss_mask))
-            )
+            mean = given[index] if np.ndim(given[index]) == 0 else advantages.sum() / max(1, sum(c.loss_mask))
+            group.advantages[index] = float(mean)
             mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
             branches = [(places[branch.prompt], branch.length) for branch in c.branches] or [(0, len(c.ids))]
             by_token = mask, c.logprobs, advantages.tolist()

@@ -96,7 +96,7 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor |
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` with no gradient. On the few rows of a decoding step it is about twice as fast as MKL on any CPU."""
+    """`linear` with no gradient. On the few rows of a decoding step, oneDNN was about twice as fast as MKL."""
     rows = x.numel() // x.shape[-1]
     if not rows:
         return x.new_empty(*x.shape[:-1], weight.shape[0])

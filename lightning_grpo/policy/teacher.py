@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.model import anatomy
-from lightning_grpo.model.loading import ModelSource, hub_options, vocabulary_of
+from lightning_grpo.model.loading import ModelSource, hub_options
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Prompt, Sample
 from lightning_grpo.settings import Sizes
@@ -17,7 +17,7 @@ from lightning_grpo.settings import Sizes
 
 def check_same_ids(teacher: ModelSource, processor: Any) -> None:
     """The teacher may know more tokens. A padding token that the user has added is never read."""
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = anatomy.tokenizer_of(processor)
     theirs: Mapping[str, int] = AutoTokenizer.from_pretrained(teacher.name, **hub_options(teacher.options)).get_vocab()
     for token, number in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
         require(
@@ -36,13 +36,13 @@ class Teacher:
 
     def unknown_ids(self, policy: Policy) -> range:
         """Where the policy's vocabulary is padded further than the teacher's. These are never sampled."""
-        return range(vocabulary_of(self.frozen.network.base), vocabulary_of(policy.network.base))
+        return range(anatomy.vocabulary_of(self.frozen.network.base), anatomy.vocabulary_of(policy.network.base))
 
     def check_reads(self, prompt: Prompt, after: list[int], length: int) -> None:
         base, where = self.frozen.network.base, prompt.row.where
         if prompt.images is not None and not anatomy.tower_of(base):
             raise DataError(f"{where} has images, and the teacher takes only text. Choose one of the policy's family.")
-        if (largest := max(prompt.ids + after)) >= vocabulary_of(base):
+        if (largest := max(prompt.ids + after)) >= anatomy.vocabulary_of(base):
             raise DataError(
                 f"On {where} the policy has the token {largest}, which the teacher lacks. Resize its embeddings."
             )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,11 @@ _STAGES = {
     "time/sync": "weight sync",
 }
 _COLOURS = ("#0969da", "#bc4c00", "#1a7f37", "#8250df", "#bf3989", "#59636e")
+
+
+def source_rewards(names: Iterable[str]) -> dict[str, str]:
+    """Those logged names that are a named source's reward, each with that source."""
+    return {name: found[1] for name in names if (found := re.fullmatch(r"(?!time/|rewards/)([^/]+)/reward", name))}
 
 
 def is_charted(name: str) -> bool:
@@ -88,9 +94,7 @@ def charts(history: History) -> list[Chart]:
     rewards = [name for name in names if name.startswith("rewards/")]
     rewards = rewards if len(rewards) > 1 else []  # a lone one is the reward
     titles = {"reward": "Reward"}
-    titles |= {
-        name: f"Reward on {name[:-7]}" for name in names if re.fullmatch(r"(?!time/|rewards/)[^/]+/reward", name)
-    }
+    titles |= {name: f"Reward on {source}" for name, source in source_rewards(names).items()}
     titles |= {name: f"Score of {name[8:]}" for name in names if name.startswith("metrics/") or name in rewards}
     found = [
         _chart(title, {"training": values_of(history, "train", name), "held out": values_of(history, "val", name)})

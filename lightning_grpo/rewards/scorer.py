@@ -104,11 +104,8 @@ class Scorer:
                 if completion.error is not None:
                     continue
                 # An environment of TRL's kind may begin each episode in its own way.
-                begun = (
-                    completion.branches[0].prompt.row
-                    if completion.environment is not None and completion.branches
-                    else row
-                )
+                has_own_start = completion.environment is not None and completion.branches
+                begun = completion.branches[0].prompt.row if has_own_start else row
                 own: dict[str, Any] = {"prompt": begun.prompt, "completion_ids": completion.ids}
                 own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
                 if completion.environment is not None:

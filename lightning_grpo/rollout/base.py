@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import EngineError
+from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.sampling import Sampling
@@ -30,7 +31,7 @@ class RolloutContext:
 
     @property
     def tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        return tokenizer_of(self.processor)
 
 
 class Rollout(ABC):

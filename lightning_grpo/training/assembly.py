@@ -24,7 +24,7 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.policy.teacher import Teacher
-from lightning_grpo.records import Row
+from lightning_grpo.records import Prompt, Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext
 from lightning_grpo.settings import Paths, Sizes
@@ -107,6 +107,35 @@ def _state(trainer: L.Trainer) -> TrainerState:
     return TrainerState(trainer.global_step, steps, trainer.current_epoch + share, trainer.max_epochs or 0, *zero)
 
 
+def _checked_prompts(
+    args: Arguments, trainer: L.Trainer, encoder: PromptEncoder, runner: Runner | None, teacher: Teacher | None
+) -> tuple[list[Prompt], int]:
+    """The previewed prompts, and the longest sequence that they can lead to. An agent's cannot be known: that is 0."""
+    prompts, longest, episodes = [], 0, args.episodes
+    for role, rows in preview(trainer).items():
+        new_tokens = 1 if args.has_agent else (args.sampling if role == "train" else args.val_sampling).max_new_tokens
+        if runner is not None:
+            runner.check(rows[0])
+        with_images = [row for row in rows if row.images][:4]  # processing these is slow
+        for row in [*with_images, *(row for row in rows if not row.images)]:
+            if (prompt := encoder(episodes.as_chat(row) if episodes else row, new_tokens)) is not None:
+                prompts.append(prompt)
+                longest = max(longest, len(prompt.ids) + new_tokens)
+                if teacher is not None:
+                    teacher.check_reads(prompt, [], len(prompt.ids) + new_tokens)
+    return prompts, 0 if args.has_agent else longest
+
+
+def _announce(args: Arguments, trainer: L.Trainer, policy: Policy, teacher: Teacher | None) -> None:
+    log.info("GRPO model: %s.", describe_model(policy, trainer))
+    paths = *policy.chosen.values(), args.rollout.describe()
+    slower = any("(not " in path or "(captured only" in path for path in paths)
+    (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
+    if teacher is not None:
+        described = describe_model(teacher.frozen, trainer)
+        log.info("GRPO teacher: %s. Head %s; layout %s.", described, *teacher.frozen.chosen.values())
+
+
 def build_step(
     args: Arguments,
     trainer: L.Trainer,
@@ -118,25 +147,11 @@ def build_step(
 ) -> Step:
     """Checks the prompts, then the model's paths, then starts the engine."""
     base, episodes, ranks = policy.network.base, args.episodes, Ranks(trainer.global_rank, trainer.world_size)
-    stop_ids = _stop_ids(base, getattr(args.processor, "tokenizer", args.processor))
+    stop_ids = _stop_ids(base, anatomy.tokenizer_of(args.processor))
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
     runner = Runner(episodes, args.scorer.caller.loop, encoder) if episodes else None
-    has_agent = episodes is not None and episodes.agent is not None  # whose prompts cannot be known
-    prompts, longest = [], 0
-    for role, rows in preview(trainer).items():
-        new_tokens = (args.sampling if role == "train" else args.val_sampling).max_new_tokens
-        if runner is not None:
-            runner.check(rows[0])
-        with_images = [row for row in rows if row.images][:4]  # processing these is slow
-        for row in [*with_images, *(row for row in rows if not row.images)]:
-            if (
-                prompt := encoder(episodes.as_chat(row) if episodes else row, 1 if has_agent else new_tokens)
-            ) is not None:
-                prompts.append(prompt)
-                if teacher is not None:
-                    teacher.check_reads(prompt, [], len(prompt.ids) + (0 if has_agent else new_tokens))
-                longest = 0 if has_agent else max(longest, len(prompt.ids) + new_tokens)
+    prompts, longest = _checked_prompts(args, trainer, encoder, runner, teacher)
 
     callbacks = [callback for callback in trainer.callbacks if isinstance(callback, GRPOCallback)]  # type: ignore[attr-defined]
     for callback in callbacks:
@@ -149,9 +164,8 @@ def build_step(
             recovery.attempt("start-up", partial(teacher.frozen.choose_paths, ranks, False))
 
     image_ids = encoder.tokenizer.encode(encoder.image_token, add_special_tokens=False) if encoder.sees else ()
-    banned = frozenset(
-        anatomy.media_token_ids(base.config).union(image_ids, teacher.unknown_ids(policy) if teacher else ()) - stop_ids
-    )
+    unknown_ids = teacher.unknown_ids(policy) if teacher else ()
+    banned = frozenset(anatomy.media_token_ids(base.config).union(image_ids, unknown_ids) - stop_ids)
     lags = args.max_staleness > 0 and trainer.state.fn == "fit"
     overlapped = lags and args.rollout.concurrent
     # Neither a tokenizer nor a progress bar can be shared with another thread.
@@ -160,16 +174,7 @@ def build_step(
         RolloutContext(policy, processor, stop_ids, banned, ranks, model_kwargs, longest, shown, overlapped)
     )
     if trainer.is_global_zero:
-        log.info("GRPO model: %s.", describe_model(policy, trainer))
-        paths = *policy.chosen.values(), args.rollout.describe()
-        slower = any("(not " in path or "(captured only" in path for path in paths)
-        (log.warning if slower else log.info)("GRPO paths: head %s; layout %s; generation %s.", *paths)
-        if teacher is not None:
-            log.info(
-                "GRPO teacher: %s. Head %s; layout %s.",
-                describe_model(teacher.frozen, trainer),
-                *teacher.frozen.chosen.values(),
-            )
+        _announce(args, trainer, policy, teacher)
     saves = bool(exception_savers(trainer) or recent_of(trainer))
     device = policy.network.device
     stages = Stages(Stage("generation", device, overlapped), Stage("reward", device, lags), ranks, fail_together=saves)

@@ -41,6 +41,14 @@ class Arguments:
         return cls(**{item.name: getattr(module, item.name) for item in fields(cls)})
 
     @property
+    def has_agent(self) -> bool:
+        return self.episodes is not None and self.episodes.agent is not None
+
+    @property
+    def compares_rewards(self) -> bool:
+        return bool(self.scorer.weights) and self.sampling.num_generations > 1
+
+    @property
     def reads_sampler(self) -> bool:
         """Whether the sampler's log-probs may differ from the trainer's, so that the loss needs them."""
         return self.rollout.separate_weights or self.max_staleness > 0
@@ -50,10 +58,9 @@ class Arguments:
         if training:
             pair = "GRPO compares the completions of a prompt, so sampling.num_generations must be at least 2."
             require(self.sampling.num_generations > 1 or self.has_teacher, pair)
-            compares = bool(self.scorer.weights) and self.sampling.num_generations > 1
             alone = "Dynamic sampling compares a group's rewards. Give a reward, and num_generations of at least 2."
-            require(compares or not self.dynamic_sampling_rounds, alone)
-            if self.scorer.weights and not compares:
+            require(self.compares_rewards or not self.dynamic_sampling_rounds, alone)
+            if self.scorer.weights and not self.compares_rewards:
                 warnings.warn(
                     "With one generation a prompt, the rewards are only logged. Raise num_generations.", stacklevel=1
                 )

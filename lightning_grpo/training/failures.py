@@ -19,22 +19,16 @@ class Failures:
 
     def observe(self, groups: list[Group], rewards: dict[str, str | None], ranks: Ranks, step: int) -> None:
         """`rewards` has each one's failure, or None if it gave a number. All ranks must call it."""
-        episodes = [
-            None if completion.ids else completion.error for group in groups for completion in group.completions
-        ]
-        outcomes = [
-            pair for some in ranks.gather([*rewards.items(), *((_AGENT, e) for e in set(episodes))]) for pair in some
-        ]
+        episodes = [None if one.ids else one.error for group in groups for one in group.completions]
+        own = [*rewards.items(), *((_AGENT, error) for error in set(episodes))]
+        outcomes = [pair for some in ranks.gather(own) for pair in some]
         for name in dict(outcomes):
             errors, is_first = [error for whose, error in outcomes if whose == name], name not in self._runs
             self._runs[name] = 0 if None in errors else self._runs[name] + 1
             never_worked = name == _AGENT and step == 0 and self._runs[name] and is_first
             if self._runs[name] >= MAX_FAILED_BATCHES or never_worked:
-                what = (
-                    f"The reward {name} has only failed for {MAX_FAILED_BATCHES} batches."
-                    if name
-                    else "Every episode fails."
-                )
+                failing = f"The reward {name} has only failed for {MAX_FAILED_BATCHES} batches."
+                what = "Every episode fails." if name == _AGENT else failing
                 raise on_all_ranks(RewardError(f"{what} {min(map(str, errors))}"))
         if not self._warned and (error := next(filter(None, episodes), None)):
             self._warned = True

@@ -146,7 +146,7 @@ class Lookahead:
         args, lengths = self.collector.args, entry["lengths"]
         row = args.episodes.as_chat(row) if args.episodes else row
         row = rollouts.as_begun(row, entry) if self._has_environments else row
-        has_agent, encoder = args.episodes is not None and args.episodes.agent is not None, self.collector.encoder
+        has_agent, encoder = args.has_agent, self.collector.encoder
         room = 1 if has_agent else args.sampling.max_new_tokens
 
         def branch(messages: Any, tools: Any) -> Prompt | None:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import sys
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from lightning_grpo.errors import visible
+from lightning_grpo.reporting.charts import source_rewards
 
 _INTERVAL = 0.5  # seconds
 _MAIN = {"reward": "reward", "teacher_kl": "teacher KL"}
@@ -115,7 +115,7 @@ class RunProgress(ProgressBar):
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
         values = pl_module.logged if pl_module.validated_all else {}
-        sources = {name: name[:-7] for name in values if re.fullmatch(r"(?!time/|rewards/)[^/]+/reward", name)}
+        sources = source_rewards(values)
         if figures := [f"{label} {values[name]:.3f}" for name, label in (_MAIN | sources).items() if name in values]:
             self._held_out = f"held-out {figures[0]}"
             self.print(visible(" | ".join([f"held out at step {pl_module.steps_trained}", *figures])))

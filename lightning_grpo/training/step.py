@@ -22,7 +22,7 @@ from lightning_grpo.training.updater import MiniBatch, Updater
 def _rewards_that_teach(args: Arguments, values: dict[str, float]) -> list[str]:
     """An agent or an environment may leave the scoring to the others, and a group of one compares nothing."""
     silent = {name for name in ("agent", "environment") if "reward" in values and f"rewards/{name}" not in values}
-    return [name for name in args.scorer.weights if name not in silent and args.sampling.num_generations > 1]
+    return [name for name in args.scorer.weights if name not in silent and args.compares_rewards]
 
 
 @dataclass

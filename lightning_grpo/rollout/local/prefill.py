@@ -25,11 +25,8 @@ def position_ids(positions: Tensor) -> Tensor:
 
 
 def _pass_budget(network: Network) -> int:
-    return (
-        min(network.sizes.prefill_tokens, AMPLE_ON_CPU)
-        if network.device.type == "cpu"
-        else network.sizes.prefill_tokens
-    )
+    tokens = network.sizes.prefill_tokens
+    return min(tokens, AMPLE_ON_CPU) if network.device.type == "cpu" else tokens
 
 
 def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: RecurrentState | None) -> None:
