@@ -8,7 +8,6 @@ import argparse
 import random
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
@@ -20,6 +19,7 @@ from measure import QUIET, apart, clock, print_row
 from peft import LoraConfig, get_peft_model
 
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+from lightning_grpo.ops import matmul
 
 sys.path.append(str(Path(__file__).parents[1]))
 from examples.arithmetic import MAX_TOKENS, ROWS, correct
@@ -105,7 +105,8 @@ class Run:
 
 def curve(options: argparse.Namespace, trainer: str, seed: int) -> np.ndarray:
     """[3, points]: the step, the seconds of training so far, and the held-out reward."""
-    torch.set_num_threads(max(1, torch.get_num_threads() // options.jobs))
+    if options.no_onednn:
+        matmul.MIN_WEIGHTS = sys.maxsize
     run = Run(options, seed)
     run.train_trl() if trainer == "TRL" else run.train_ours()
     return np.array([(step, seconds, run.scored(weights)) for step, seconds, weights in run.snapshots]).T
@@ -150,14 +151,13 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=4, help="steps between two held-out scores")
     parser.add_argument("--score", type=float, default=0.7)
     parser.add_argument("--trl-rows", type=int, default=16, choices=[4, 8, 16, 32], help="rows a pass for TRL")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share a CPU's cores")
+    parser.add_argument("--no-onednn", action="store_true", help="give up our faster matmul, which only a CPU has")
     parser.add_argument("--plot", default="time_to_score.svg")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
 
-    runs = [(trainer, seed) for trainer in TRAINERS for seed in options.seeds]
-    with ThreadPoolExecutor(options.jobs) as pool:
-        curves = dict(zip(runs, pool.map(lambda run: apart(curve, options, *run), runs), strict=True))
+    runs = [(trainer, seed) for seed in options.seeds for trainer in TRAINERS]
+    curves = {run: apart(curve, options, *run) for run in runs}
     score, seconds = options.score, {}
     print_row("trainer", "seed", f"steps to {score}", f"seconds to {score}", "seconds a step", "held out", header=True)
     for run, (steps, times, rewards) in curves.items():
@@ -165,7 +165,8 @@ def main() -> None:
         cells = f"{reaching(score, steps, rewards):.1f}", f"{seconds[run]:.0f}", f"{times[-1] / steps[-1]:.1f}"
         print_row(*run, *cells, " ".join(f"{value:.2f}" for value in rewards))
     ours, theirs = (fmean(seconds[trainer, seed] for seed in options.seeds) for trainer in TRAINERS)
-    print(f"\nTRL takes {theirs / ours:.1f} times as long to reach {score}. The plot is in {options.plot}.")
+    verdict = "Not every run reached" if np.isnan(theirs / ours) else f"TRL takes {theirs / ours:.1f}× as long to reach"
+    print(f"\n{verdict} {score}. The plot is in {options.plot}.")
     plot(curves, options.plot)
 
 
