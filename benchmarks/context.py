@@ -1,4 +1,4 @@
-"""Peak memory of one update on long sequences, beside TRL with checkpointing, and a projection for Qwen3-8B.
+"""Peak memory of one update on long sequences, beside TRL with checkpointing, and a calculation for Qwen3-8B.
 
 The model has Qwen3-8B's proportions and whole vocabulary, at a 32nd of its width. A prompt has two completions of up
 to 2,500 tokens. They are given, since generating them would take hours on a CPU.

@@ -39,7 +39,7 @@ def seconds(kind: str, turns: int, wait: float) -> float:
     episodes = Episodes(**{kind: {"agent": agent, "environment": World}[kind]}, max_turns=turns)
     sampling = Sampling(5, 100 * turns, stop_token_ids=list(range(100, 130)))
     model, data = (
-        harness.tiny_model("llama", max_position_embeddings=8192),
+        harness.tiny_model("llama", num_hidden_layers=4, max_position_embeddings=8192),
         PromptDataModule(harness.rows(50), chat=True),
     )
     run = harness.fit(model, data, trainer={"max_steps": 3}, episodes=episodes, sampling=sampling, rewards=[])

@@ -15,7 +15,7 @@ def tiny():
     from tiny_models import tiny_model
     from tiny_vlms import word_tokenizer
 
-    return tiny_model("llama"), word_tokenizer()
+    return tiny_model("llama", num_hidden_layers=4), word_tokenizer()
 
 
 def job(prompts: int, steps: int) -> trainers.Job:

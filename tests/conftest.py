@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["combinations"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", HF_HUB_OFFLINE="1")

@@ -20,10 +20,11 @@ from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunk
 from lightning_grpo.memory.free import cgroup_room, free_bytes
 from lightning_grpo.rollout import TransformersRollout
 
-LAST_LAYER = {"target_modules": r".*\.3\..*_proj"}
+LAST_LAYER = {"target_modules": r".*\.1\..*_proj"}
 LONG = dict(rollout=Scripted([40]), sampling=Sampling(4, 40))
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize(
     "memory",
     [
@@ -114,6 +115,7 @@ def test_validation_alone_is_tuned_too():
     assert 1 < module.sizes.generation_batch < 48
 
 
+@pytest.mark.crossed
 @pytest.mark.skipif(harness.DEVICE != "cpu", reason="counts the host's allocations")
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("gpt_oss", {}), ("lfm2", {}), ("llama", LAST_LAYER)])

@@ -38,6 +38,7 @@ def stream():
     return datasets.Dataset.from_list(harness.rows(*range(3, 12))).to_iterable_dataset()
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("stop", [3, 5], ids=["mid-epoch", "at an epoch's end"])
 @pytest.mark.parametrize(
     "variant",
@@ -50,7 +51,7 @@ def stream():
     ],
     ids=["lora", "full", "streamed", "dynamic sampling", "accumulation"],
 )
-@pytest.mark.parametrize("saved_by", [pytest.param("hand", marks=pytest.mark.slow), "callback"])
+@pytest.mark.parametrize("saved_by", ["callback", "hand"])
 def test_a_resumed_run_is_the_run_left_alone(variant, stop, saved_by):
     (options := variant()).setdefault("trainer", {})["enable_checkpointing"] = True
     whole = job(steps=7, callbacks=[ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=1)], **options)

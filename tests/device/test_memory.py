@@ -75,6 +75,7 @@ def test_memory_is_linear_in_length(family):
     assert peaks[2] - peaks[1] < 1.05 * (peaks[1] - peaks[0])
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize(
     "memory", [{}, SLICED, SLICED | {"offload_activations": True}], ids=["plain", "sliced", "offloaded"]
 )
@@ -88,6 +89,7 @@ def test_the_predicted_peak_is_within_a_fifth_of_the_devices(family, memory):
     assert 0.8 < tuner.predicted_bytes["update"] / card.peak < most
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("layout", ["cached", "padded"])
 def test_the_prediction_counts_dense_masks(layout, checkpointing):

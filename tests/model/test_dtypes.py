@@ -21,6 +21,7 @@ def under(precision, **options):
     return {"precision": precision, **options}
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-mixed"])
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "4-bit"])
 def test_every_base_trains_an_adapter_under_every_precision(tiny_folder, weights, precision, monkeypatch):

@@ -23,6 +23,7 @@ def vision_error(run, processor, rows, step=0, **settings):
     return error_of(run, step, lines=lines, **settings)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("chunked", [False, True], ids=["whole", "chunked"])
 @pytest.mark.parametrize("trainable", [False, True], ids=["frozen", "trainable"])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,6 +43,7 @@ def test_two_one_and_no_images_give_the_gradient_of_each_row_alone(family, train
         assert sampled == pytest.approx(plain.tolist(), abs=1e-4)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("layout", ["cached", "padded"])
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_the_other_layouts_with_a_reference_and_a_second_step(family, layout):
@@ -78,6 +80,7 @@ def test_the_image_token_is_never_sampled():
     assert not any(model.config.image_token_id in c.ids for group in run.groups[0] for c in group.completions)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("family", ["qwen2_vl", "gemma3", "smolvlm"])
 @pytest.mark.parametrize("chat", [False, True])
 def test_placeholders_are_added(family, chat):

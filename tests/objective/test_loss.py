@@ -15,6 +15,7 @@ LOSS_TYPES = ["grpo", "bnpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vesp
 TWICE = dict(num_iterations=2, rollout=Scripted(), optimizer=partial(torch.optim.SGD, lr=0.1))
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("beta", [0.0, 0.3])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_each_objective_on_and_off_policy(loss_type, beta):

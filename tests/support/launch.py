@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 SUPPORT = Path(__file__).parent
+PRELOADED = ["harness", "launch"]
 
 
 def free_port():
@@ -39,7 +40,7 @@ def start(function, folder, *arguments, ranks=2, nodes=1, timeout=240):
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(SUPPORT), str(SUPPORT.parents[1]), *inherited]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness", "launch"])
+    context.set_forkserver_preload(PRELOADED)
     port, local = free_port(), ranks // nodes
     processes = []
     for rank in range(ranks):

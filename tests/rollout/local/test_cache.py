@@ -34,6 +34,7 @@ def read(passes):
     return sum(rows * width for rows, width in passes if width > 1)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("ticks", [1, 3, 16])
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
 def test_what_is_sampled_does_not_depend_on_how_often_the_host_looks(family, ticks, monkeypatch):
@@ -160,5 +161,5 @@ def test_a_hybrid_that_reads_its_place_from_the_cache_takes_another_decoder():
         return (args[0] * 2, *args[1:]) if far else args, kwargs
 
     model = tiny_model("lfm2")
-    model.model.layers[3].register_forward_pre_hook(by_cache_length, with_kwargs=True)
+    model.model.layers[-1].register_forward_pre_hook(by_cache_length, with_kwargs=True)
     assert validated(model).rollout.describe().startswith("cached (not shared: its log-probs differ")

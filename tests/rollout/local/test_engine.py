@@ -24,6 +24,7 @@ def ids_of(groups):
     return [completion.ids for group in groups for completion in group.completions]
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("limit", [1, 5, 64])
 @pytest.mark.parametrize("decoder", ["shared", "cached", "generate", "uncached"])
 def test_every_decoder_and_batch_limit_draws_the_same_samples(decoder, limit):
