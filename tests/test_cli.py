@@ -60,7 +60,7 @@ def config(tiny_folder, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", ["lightning-grpo"])
     monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
-    Path("my_rewards.py").write_text("def correct(completion):\n    return len(completion)\n")
+    Path("my_rewards.py").write_text("def correct(completion):\n    return sum(map(ord, completion))\n")
     Path("rows.csv").write_text("prompt\nw5 w6\nw7\n")
     Path("run.yaml").write_text(f"""
 model:

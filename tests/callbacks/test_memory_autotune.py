@@ -57,7 +57,8 @@ def test_every_subset_and_order_of_the_callbacks_gives_one_gradient():
 
 def tuned(budget_mib, **arguments):
     callback = MemoryAutotune(budget_gib=budget_mib / 1024)
-    return fit(adapted(tiny_model("llama")), harness.rows(180, 100), [callback], **LONG | arguments)
+    model = adapted(tiny_model("llama", num_hidden_layers=4))
+    return fit(model, harness.rows(180, 100), [callback], **LONG | arguments)
 
 
 def test_slower_savings_come_only_when_they_are_needed():

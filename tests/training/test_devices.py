@@ -246,9 +246,9 @@ def gathers(folder):
 @pytest.mark.slow
 def test_fsdp_gathers_once_a_rollout_where_that_fits_and_in_the_compute_dtype(tiny_folder, tmp_path):
     for (roomy, samples), (narrow, _), (tight, same) in launch.results(gathers, tmp_path, tiny_folder):
-        assert roomy == [torch.float32] * 5  # the root and four layers
-        assert narrow == [torch.float32] + [torch.bfloat16] * 4
-        assert len(tight) >= 4 * 6 and same == samples
+        assert roomy == [torch.float32] * 3  # the root and two layers
+        assert narrow == [torch.float32] + [torch.bfloat16] * 2
+        assert len(tight) >= 2 * 6 and same == samples
     assert "each token gathers it" in (tmp_path / "rank-0.log").read_text()
 
 

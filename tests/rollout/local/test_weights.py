@@ -55,9 +55,9 @@ def test_a_half_precision_adapter_is_not_folded_and_nothing_is_cast_again_for_ea
     module = validated(model := adapted(tiny_model("llama")), trainer={"precision": "bf16-mixed"})
     operations, asked, completions = operations_of(module.rollout, 64)
     assert_plain(model, asked, completions, tolerance=0.1)
-    assert len(operations.named("addmm_")) == 3 * 4 * 7
+    assert len(operations.named("addmm_")) == 3 * 2 * 7
     cast = [id(x) for x, *_ in operations.named("_to_copy") if isinstance(x, torch.nn.Parameter)]
-    assert len(cast) == len(set(cast)) == 4 * 7 * 3 + 1
+    assert len(cast) == len(set(cast)) == 2 * 7 * 3 + 1
 
 
 def test_attention_scores_are_not_rounded_to_half_precision():
@@ -90,7 +90,7 @@ def widest(monkeypatch, free, **options):
 
 def test_the_whole_rollout_decodes_at_once_where_memory_allows_and_a_checkpoint_keeps_the_width(monkeypatch):
     assert widest(monkeypatch, 1 << 30)[1] == 96
-    run, rows = widest(monkeypatch, 2 << 20)
+    run, rows = widest(monkeypatch, 1 << 20)
     assert 1 < rows < 96
     run.trainer.save_checkpoint("tight.ckpt")
     assert widest(monkeypatch, 1 << 30, ckpt_path="tight.ckpt", trainer={"max_steps": 2})[1] == rows
