@@ -79,8 +79,8 @@ test-vllm: .venv-vllm/ready
 
 # The model-facing tests again, with the oldest supported torch and transformers in front of the installed ones.
 test-oldest: .venv/oldest/ready
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub -m 'not slow' tests/ops tests/model tests/policy \
-		tests/rollout tests/episodes tests/training/test_devices.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub -m 'not slow' --combinations=others \
+		tests/ops tests/model tests/policy tests/rollout tests/episodes tests/training/test_devices.py
 
 # On an accelerator that is simulated, which shows tensors on the wrong device, and what offloading frees.
 test-device: .venv/simulated_device.so

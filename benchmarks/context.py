@@ -83,14 +83,14 @@ def bytes_a_token(layers: int) -> np.ndarray:
     return 8 * np.array([update, costs.measure_generation(context, SharedDecoder()).cache_per_token])
 
 
-def project() -> None:
+def calculate() -> None:
     two, three = (apart(bytes_a_token, layers) for layers in (2, 3))
     update, cache = two + (36 - 2) * (three - two)
     saved = 35 * (three - two)[0]  # the inputs of all layers but the one that is running
     # 6.95 B weights at 4.5 bits, embeddings and head in bf16, and an adapter of 44 M with gradient and Adam's moments.
     standing = 6.95e9 * 4.5 / 8 + 2 * 151_936 * 4096 * 2 + 43.6e6 * 16
     room = 80e9 * 0.8 - standing  # MemoryAutotune's default headroom
-    print(f"\nProjection for Qwen3-8B with QLoRA: {standing / GIB:.1f} GiB stand, and {room / GIB:.1f} GiB are left.\n")
+    print(f"\nCalculated for Qwen3-8B with QLoRA: {standing / GIB:.1f} GiB stand, and {room / GIB:.1f} GiB are left.\n")
     print_row("limit", "KiB a token", "longest sequence on 80 GB", header=True)
     limits = {"update": update, "update, with offloading": update - saved, "generation cache, one row": cache}
     for name, cost in limits.items():
@@ -112,7 +112,7 @@ def main() -> None:
         job = trainers.Job(loader, rows, new_tokens, generations=2, steps=1, device=options.device)
         a, b = (apart(trainer, job) for trainer in (ours, theirs))
         print_row(f"{length:,}", a.peak // MIB, b.peak // MIB, f"{a.peak / b.peak:.0%}", round(a.step), round(b.step))
-    project()
+    calculate()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from lightning_grpo import PromptDataModule, Sampling
 TEMPERATURE = 0.7
 LORA = dict(r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
 # vLLM's CPU kernels take no head smaller than 32.
-SHAPE = dict(head_dim=32, hidden_size=128, intermediate_size=128, max_position_embeddings=512)
+SHAPE = dict(num_hidden_layers=4, head_dim=32, hidden_size=128, intermediate_size=128, max_position_embeddings=512)
 ENGINE = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=64 << 20, max_model_len=512)
 LONG_PROMPTS = harness.rows(150, 9)  # the prefix cache holds blocks of 128 tokens
 
