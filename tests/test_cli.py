@@ -155,13 +155,15 @@ def test_a_run_that_fails_is_saved_and_last_finds_it_for_fit_and_validate(config
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("step", "held out"))]
     assert [line.split(" | ")[0] for line in lines[:3]] == ["held out at step 0", "step 1/4", "held out at step 1"]
     Path("flaky.py").write_text(
-        "def correct(completion, trainer_state):\n    return len(completion) + 0 / (trainer_state.global_step - 3)\n"
+        "def correct(completion, trainer_state):\n"
+        "    return sum(map(ord, completion)) + 0 / (trainer_state.global_step - 3)\n"
     )
     with pytest.raises(RewardError):
         run("fit", "--model.rewards=[flaky.correct]", "--trainer.limit_val_batches=0")
     validated = run("validate")
     written = json.loads(Path(validated.trainer.log_dir, "validation-step-3.json").read_text())
-    assert written["metrics"]["val/reward"] == sum(len(entry["completion"]) for entry in written["completions"]) / 8
+    text = "".join(entry["completion"] for entry in written["completions"])
+    assert written["metrics"]["val/reward"] == sum(map(ord, text)) / 8
     resumed = harness.weights_of(run("fit").model.model)
     assert all(weight.equal(resumed[name]) for name, weight in whole.items())
     assert re.findall(r"^step (\d)", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3", "4"]

@@ -44,7 +44,7 @@ def test_each_objective_on_and_off_policy(loss_type, beta):
     ids=str,
 )
 def test_each_option_off_policy_with_lora_and_a_softcap(settings):
-    model = adapted(tiny_model("gemma2", num_hidden_layers=2))
+    model = adapted(tiny_model("gemma2"))
     run = fit(model, loss=GRPOLoss(**settings), micro_batch_tokens=30, **TWICE)
     assert error_of(run, 1, old=0, **settings) < 1e-4
     assert error_of(run, 1, old=0) > 1e-3  # the option matters here
