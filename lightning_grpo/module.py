@@ -331,7 +331,7 @@ class GRPOModule(L.LightningModule):
         step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
         rate = float(optimizer.param_groups[0]["lr"])
         values = self.prepare().update(step, self.global_step)
-        self._steps_trained = self.global_step
+        self._steps_trained = self.global_step + 1  # Lightning counts this step once the hook returns
         self._log("train", values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate})
 
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:

@@ -90,3 +90,12 @@ def test_the_report_has_a_score_from_before_training_and_the_expected_answer_and
     assert "Held-out reward: 1 before training, and 2 at step 1." in html and "expected · number</small> 2" in html
     assert all("<circle" in chart for chart in html.split("<svg")[1:]) and "KL" not in html
     assert len(json.loads(Path("log/validation-step-0.json").read_text())["completions"]) == 12
+
+
+@pytest.mark.parametrize(("accumulated", "iterations"), [(1, 1), (2, 2)])
+def test_a_validation_after_fit_is_labelled_with_the_last_step(accumulated, iterations):
+    data = PromptDataModule(harness.rows(), harness.rows(), batch_size=1)
+    options = {"max_steps": 2, "accumulate_grad_batches": accumulated, "limit_val_batches": 1}
+    run = fit(tiny_model("llama"), data, [CompletionLogger("log")], options, num_iterations=iterations)
+    run.trainer.validate(run.module, data, verbose=False)
+    assert [path.name for path in Path("log").glob("validation-*.json")] == ["validation-step-2.json"]
