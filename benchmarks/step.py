@@ -10,8 +10,8 @@ from measure import GIB, apart, clock, fastest_linear, print_row
 from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-# TRL's fastest on one CPU, among 2, 4 and 8; "shared" takes few-shot's. On another device, try them all.
-TRL_ROWS = {"math": [4], "few-shot": [2], "vision": [8], "shared": [2]}
+# TRL's fastest on one CPU, among 2, 4 and 8; the long prompts take 2. On another device, try them all.
+TRL_ROWS = {"math": [8], "few-shot": [2], "vision": [2], "shared": [2]}
 
 
 def problem(n: int) -> str:
