@@ -1,6 +1,7 @@
 """Writes the model for plain transformers or peft, from a copy: the one in training is never changed."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,9 @@ def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> A
     # Clones, since merging works in place and a value may be the model's own tensor, or be tied.
     twin.load_state_dict({name: state.pop(name).clone() for name in twin.state_dict()}, assign=True)
     tied = getattr(config, "tie_word_embeddings", False)  # peft unsets it, since the clones share no memory
-    result = twin.merge_and_unload() if with_adapter else twin.unload()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        result = twin.merge_and_unload() if with_adapter else twin.unload()
     head, embeddings = result.get_output_embeddings(), result.get_input_embeddings()
     if head is not None:
         tied = tied and torch.equal(head.weight, embeddings.weight)

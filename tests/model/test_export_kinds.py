@@ -137,6 +137,7 @@ def test_a_loaded_adapter_with_a_random_change_of_the_base_is_refused(tiny_folde
         train(model)
 
 
+@pytest.mark.filterwarnings("error:.*no longer tied")
 def test_a_merge_keeps_tied_weights_tied(tmp_path):
     run = train(base := harness.save_tiny(tmp_path / "base", tie_word_embeddings=True), lora=LORA)
     run.module.save_pretrained("out", merge=True)
