@@ -10,7 +10,7 @@ from measure import GIB, apart, clock, fastest_linear, print_row
 from PIL import Image
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-# TRL's fastest on one CPU, among 2, 4 and 8; the long prompts take 2. On another device, try them all.
+# TRL's fastest on one CPU, among 2, 4 and 8; "shared" takes few-shot's. On another device, try them all.
 TRL_ROWS = {"math": [8], "few-shot": [2], "vision": [2], "shared": [2]}
 
 
