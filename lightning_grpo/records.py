@@ -72,11 +72,6 @@ class Prompt:
     images: ImageInputs | None = None
     prefill: str = ""  # the start of the model's message, where the prompt already holds it
 
-    @property
-    def pictures(self) -> ImageInputs | None:
-        """The first release's name, which users' engines read."""
-        return self.images
-
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -113,6 +108,7 @@ class Completion:
     branches: list[Branch] = field(default_factory=list)  # of an episode, whose `ids` are theirs, end to end
     agent_reward: float | None = None
     error: str | None = None  # why it is left out of its group: it then gets no reward and no loss
+    overran: bool = False  # its agent met a limit and gave no score
 
     def __post_init__(self) -> None:
         self.loss_mask = self.loss_mask or [True] * len(self.ids)
