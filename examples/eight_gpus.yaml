@@ -5,17 +5,13 @@ model:
   rewards: [lightning_grpo.rewards.MathEquivalence]
   sampling: {num_generations: 8, max_new_tokens: 4096}
   learning_rate: 1e-6
-data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, chat: true, batch_size: 8}
+data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, batch_size: 8}
 trainer:
   devices: 8
   strategy:
     class_path: lightning.pytorch.strategies.ModelParallelStrategy
     init_args: {data_parallel_size: 8, tensor_parallel_size: 1}
-  precision: bf16-mixed
   max_steps: 500
-  gradient_clip_val: 1.0
   callbacks:
-    - class_path: lightning_grpo.callbacks.MemoryAutotune
-    - class_path: lightning_grpo.callbacks.ExportModel
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args: {every_n_train_steps: 25}

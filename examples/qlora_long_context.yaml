@@ -10,17 +10,12 @@ model:
     - class_path: lightning_grpo.rewards.LengthPenalty
       init_args: {soft_limit: 24000, hard_limit: 30000}
   reward_weights: [1.0, 0.2, 0.5]
-  lora: {r: 16, target_modules: all-linear}
+  lora: {r: 16}
   sampling: {num_generations: 8, max_new_tokens: 30000}
   learning_rate: 1e-5
-data: {train: train.jsonl, val: test.jsonl, prompt_column: question, chat: true, batch_size: 2}
+data: {train: train.jsonl, val: test.jsonl, prompt_column: question, batch_size: 2}
 trainer:
   devices: 1
-  precision: bf16-mixed
   max_steps: 200
   val_check_interval: 50
   check_val_every_n_epoch: null
-  gradient_clip_val: 1.0
-  callbacks:
-    - class_path: lightning_grpo.callbacks.MemoryAutotune
-    - class_path: lightning_grpo.callbacks.CompletionLogger

@@ -5,18 +5,15 @@ seed_everything: 0
 model:
   model: Qwen/Qwen3-8B
   rewards: [lightning_grpo.rewards.MathEquivalence]
-  lora: {r: 32, target_modules: all-linear}
+  lora: {r: 32}
   sampling: {num_generations: 8, max_new_tokens: 4096}
   learning_rate: 1e-5
-data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, chat: true, batch_size: 4}
+data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, batch_size: 4}
 trainer:
   num_nodes: 2
   devices: 8
   strategy: ddp
-  precision: bf16-mixed
   max_steps: 500
-  gradient_clip_val: 1.0
   callbacks:
-    - class_path: lightning_grpo.callbacks.MemoryAutotune
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args: {dirpath: checkpoints, every_n_train_steps: 10, save_last: true}

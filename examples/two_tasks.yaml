@@ -9,7 +9,7 @@ model:
     - class_path: lightning_grpo.rewards.LengthPenalty
       init_args: {soft_limit: 12, hard_limit: 15}
   reward_weights: [1.0, 0.2]
-  lora: {r: 16, target_modules: all-linear}
+  lora: {r: 16}
   sampling: {num_generations: 8, max_new_tokens: 15}
   val_sampling: {num_generations: 4}
   learning_rate: 4e-4
@@ -25,7 +25,6 @@ data:
 trainer:
   default_root_dir: runs/two_tasks
   max_steps: 20
-  gradient_clip_val: 1.0
   val_check_interval: 5
   check_val_every_n_epoch: null
   callbacks:

@@ -5,18 +5,14 @@ seed_everything: 0
 model:
   model: Qwen/Qwen3-0.6B
   rewards: [lightning_grpo.rewards.MathEquivalence]
-  lora: {r: 16, target_modules: all-linear}
+  lora: {r: 16}
   sampling: {num_generations: 8, max_new_tokens: 2048}
   rollout:
     class_path: lightning_grpo.rollout.VLLMServerRollout
     init_args: {url: "http://127.0.0.1:8000"}
   max_staleness: 1  # the server generates while the trainer updates
   learning_rate: 2e-5
-data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, chat: true, batch_size: 32}
+data: {train: openai/gsm8k, dataset_kwargs: {name: main}, prompt_column: question, batch_size: 32}
 trainer:
   devices: 1
-  precision: bf16-mixed
   max_steps: 200
-  gradient_clip_val: 1.0
-  callbacks:
-    - class_path: lightning_grpo.callbacks.MemoryAutotune

@@ -4,16 +4,12 @@ seed_everything: 0
 model:
   model: Qwen/Qwen3-VL-2B-Instruct
   rewards: [lightning_grpo.rewards.MathEquivalence]
-  lora: {r: 16, target_modules: all-linear}
+  lora: {r: 16}
   sampling: {num_generations: 8, max_new_tokens: 256}
   learning_rate: 2e-5
-data: {train: train.jsonl, val_size: 0.05, chat: true, batch_size: 8}
+data: {train: train.jsonl, val_size: 0.05, batch_size: 8}
 trainer:
   devices: 1
-  precision: bf16-mixed
   max_steps: 200
-  gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning_grpo.callbacks.VisionChunking
-    - class_path: lightning_grpo.callbacks.MemoryAutotune
-    - class_path: lightning_grpo.callbacks.CompletionLogger

@@ -1,84 +1,175 @@
 """The `lightning-grpo` command."""
 
+import errno
 import os
 import sys
+from dataclasses import asdict
 from functools import partial
-from pkgutil import resolve_name
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from jsonargparse import auto_cli
-from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_grpo.callbacks import CompletionLogger
+from lightning_grpo.checkpoint import folders, storage
+from lightning_grpo.command.defaults import RunDefaults, add_callbacks, precision_for
+from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finished
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
+from lightning_grpo.command.saved_config import SavedConfig
 from lightning_grpo.data import PromptDataModule
-from lightning_grpo.errors import DataError, EngineError, SettingError
+from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.training.recent import RecentCheckpoint, checkpointers, find_last
+from lightning_grpo.redaction import masked
+from lightning_grpo.training.recent import RecentCheckpoint, checkpointers
+
+# A step is a whole rollout. The sanity check, in full, is the held-out score before training.
+_TRAINER_DEFAULTS = {
+    "log_every_n_steps": 1,
+    "num_sanity_val_steps": -1,
+    "enable_model_summary": False,
+    "gradient_clip_val": RunDefaults.gradient_clip_val,
+}
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 class GRPOCommand(LightningCLI):
-    """GRPO fine-tuning. See also `lightning-grpo export --help`."""
+    """GRPO fine-tuning for Hugging Face models."""
 
     def __init__(self, args: list[str] | None = None, run: bool = True) -> None:
         if os.getcwd() not in sys.path:  # so that `rewards: [my_rewards.correct]` finds my_rewards.py
             sys.path.insert(0, os.getcwd())
-        words = sys.argv[1:] if args is None else args
+        self._args = sys.argv[1:] if args is None else args
+        self._words = self._args if isinstance(self._args, list) else []
         super().__init__(
             GRPOModule,
             PromptDataModule,
             args=args,
             run=run,
-            # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
-            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": -1, "enable_model_summary": False},
-            save_config_kwargs={"overwrite": True},
+            trainer_defaults=_TRAINER_DEFAULTS,
+            save_config_callback=SavedConfig,
             parser_kwargs={"prog": "lightning-grpo"},
-            parser_class=partial(BriefParser, words=words if isinstance(words, list) else []),  # type: ignore[arg-type]
+            parser_class=partial(BriefParser, words=self._words),  # type: ignore[arg-type]
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        """`run` hands `export` to a parser of its own. This entry lists it in the help."""
+        super()._add_subcommands(parser, **kwargs)
+        summary = str(export.__doc__).splitlines()[0]
+        parser._subcommands_action.add_subcommand("export", LightningArgumentParser(), help=summary)  # type: ignore[union-attr]
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--export", type=bool, default=True, help="Add ExportModel, unless there is one.")
+        parser.add_argument("--report", type=bool, default=True, help="Add CompletionLogger, unless there is one.")
+        parser.add_argument("--autotune", type=bool | None, help="Add MemoryAutotune. By default a new run has it.")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would read the whole checkpoint here, for settings that ours do not hold."""
+
+    @property
+    def settings(self) -> Any:
+        return self.config.get(str(self.subcommand), self.config)
+
     def before_instantiate_classes(self) -> None:
-        """Takes bf16-mixed on a GPU that has it, unless a precision was given."""
-        trainer = self.config.get(str(self.subcommand), self.config)["trainer"]
-        on_cuda = trainer["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-        plugins = trainer["plugins"] if isinstance(trainer["plugins"], list) else [trainer["plugins"]]
-        has_plugin = any(issubclass(resolve_name(plugin["class_path"]), Precision) for plugin in plugins if plugin)
-        if on_cuda and trainer["precision"] is None and not has_plugin and torch.cuda.get_device_capability()[0] >= 8:
-            trainer["precision"] = "bf16-mixed"
+        self.settings["trainer"]["precision"] = precision_for(self.settings["trainer"])
 
     def instantiate_classes(self) -> None:
         try:
             super().instantiate_classes()
         except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
-            raise SettingError("\n  ".join(shortened(str(error)))) from error
+            raise SettingError("\n  ".join(shortened(str(error)))) from None
 
     def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
-        trainer: Any = self.trainer
-        trainer.callbacks.insert(0, RecentCheckpoint())
-        if ckpt_path == "last" and (last := find_last(trainer)) is not None:
-            ckpt_path = last
-            for callback in checkpointers(trainer):  # they go on where they were, and so remember their best
-                callback.dirpath = callback.dirpath or os.path.realpath(last.parent)
-                if callback.dirpath == os.path.realpath(last.parent) and callback is checkpointers(trainer)[0]:
-                    callback.last_model_path = os.path.join(callback.dirpath, last.name)
-        if ckpt_path is not None and trainer.is_global_zero:
-            log.info("There is no checkpoint here yet." if ckpt_path == "last" else f"Going on from {ckpt_path}.")
+        trainer, wants_last = self.trainer, ckpt_path == "last"
+        if wants_last:
+            ckpt_path = self._find_last(arguments["weights_only"])
+        checkpoint = self._read(ckpt_path, arguments["weights_only"])
+        defaults = self._apply_defaults(checkpoint)
+        if wants_last and checkpoint is not None:
+            if (reason := why_finished(trainer, ckpt_path, checkpoint)) is not None:
+                self._say(f"The run in {ckpt_path} is finished, so nothing is changed: {reason}.")
+                return
+            self._save_beside(ckpt_path)
+        if ckpt_path is not None:
+            self._say(f"Going on from {ckpt_path}.")
+        elif wants_last:
+            self._say("This job has no checkpoint here yet.")
+        self._check_log_folder()
+        trainer.callbacks.insert(0, RecentCheckpoint(asdict(defaults), resumes_last=wants_last))  # type: ignore[attr-defined]
+        del checkpoint  # it keeps the file open
         trainer.fit(ckpt_path=ckpt_path, **arguments)
+        record_finish(trainer)
 
     def validate(self, ckpt_path: Any = None, **arguments: Any) -> None:
-        trainer: Any = self.trainer
-        if not any(isinstance(callback, CompletionLogger) for callback in trainer.callbacks):
-            trainer.callbacks.append(CompletionLogger(terminal=False))
-        trainer.validate(ckpt_path=(ckpt_path == "last" and find_last(trainer)) or ckpt_path, **arguments)
+        """A YAML's `ckpt_path: last` is there for `fit`. Only the flag makes this command look for that checkpoint."""
+        if ckpt_path == "last" and not any(word.startswith("--ckpt_path") for word in self._words):
+            ckpt_path = None
+            self._say("Scoring the untrained model. For the trained one, add --ckpt_path last.")
+        elif ckpt_path == "last":
+            ckpt_path = self._find_last(arguments["weights_only"])
+            require(ckpt_path is not None, "This job has no checkpoint here. Name one, or drop --ckpt_path.")
+        self._read(ckpt_path, arguments["weights_only"])
+        self._check_log_folder()
+        add_callbacks(self.trainer, self.settings["autotune"] is not False, report=True, export=False)
+        self.trainer.validate(ckpt_path=ckpt_path, **arguments)
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
+    def _say(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            log.info(message)
+
+    def _find_last(self, weights_only: bool | None) -> Path | None:
+        settings = SavedConfig(self._parser(self.subcommand), self.settings).settings()
+        return LastCheckpoint(self.trainer, self.model.job_on(self.datamodule), settings, weights_only).find()
+
+    def _read(self, ckpt_path: Any, weights_only: bool | None) -> dict[str, Any] | None:
+        """Ahead of Lightning, so that the model is built once, with the defaults that its run began with."""
+        if ckpt_path is None:
+            self.model.began_unmarked = False
+        if ckpt_path in (None, "best", "hpc") or "://" in str(ckpt_path):
+            return None
+        checkpoint = storage.read_checkpoint(ckpt_path, False, weights_only)
+        self.model.keep_defaults_of(checkpoint)
+        return checkpoint
+
+    def _apply_defaults(self, checkpoint: dict[str, Any] | None) -> RunDefaults:
+        trainer, settings, defaults = self.trainer, self.settings, RunDefaults.of(checkpoint)
+        if defaults.gradient_clip_val != RunDefaults.gradient_clip_val and not self._is_set(
+            "trainer.gradient_clip_val"
+        ):
+            trainer.gradient_clip_val = settings["trainer"]["gradient_clip_val"] = defaults.gradient_clip_val
+        if trainer.max_steps == -1 and trainer.max_epochs is None and settings["trainer"]["max_time"] is None:
+            trainer.fit_loop.max_epochs = defaults.max_epochs
+        autotune = defaults.autotune if settings["autotune"] is None else settings["autotune"]
+        keeps_results = not trainer.fast_dev_run  # type: ignore[attr-defined]
+        add_callbacks(trainer, autotune, keeps_results and settings["report"], keeps_results and settings["export"])
+        return defaults
+
+    def _is_set(self, name: str) -> bool:
+        """Whether a file or a flag gives this setting."""
+        parse = self.parser.parse_args if self._words else self.parser.parse_object
+        return f"{self.subcommand}.{name}" in parse(self._args, defaults=False)  # type: ignore[arg-type]
+
+    def _save_beside(self, last: Path) -> None:
+        """The checkpoint callbacks go on where they were, and so remember their best."""
+        folder, callbacks = os.path.realpath(last.parent), checkpointers(self.trainer)
+        for callback in callbacks:
+            callback.dirpath = callback.dirpath or folder
+        if callbacks[0].dirpath == folder:
+            callbacks[0].last_model_path = os.path.join(folder, last.name)
+
+    def _check_log_folder(self) -> None:
+        """A logger makes its folder before any hook of ours runs."""
+        for logger in self.trainer.loggers:
+            if logger.save_dir and "://" not in str(logger.save_dir):
+                folders.check_writable(Path(logger.save_dir, logger.name or ""), "the Trainer's default_root_dir")
 
 
 def export(
@@ -123,4 +214,8 @@ def main() -> None:
     try:
         run()
     except (DataError, EngineError, SettingError) as error:  # the message says it all; a traceback would bury it
+        sys.exit(f"Error: {masked(str(error))}")
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS and not isinstance(error, storage.MissingCheckpointError):
+            raise
         sys.exit(f"Error: {error}")

@@ -3,6 +3,7 @@
 import math
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,8 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from lightning_grpo.checkpoint import defaults, exports, folders, storage
 from lightning_grpo.checkpoint import format as checkpoints
-from lightning_grpo.checkpoint import storage
+from lightning_grpo.checkpoint.job import Job
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
@@ -31,11 +33,12 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
 from lightning_grpo.records import Group, Serial
+from lightning_grpo.reporting.settings import described, log_settings
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
 from lightning_grpo.settings import Memory, Paths, Sizes
-from lightning_grpo.training import assembly
+from lightning_grpo.training import assembly, logged, ownership
 from lightning_grpo.training.boundary import StepBoundary
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
@@ -44,6 +47,7 @@ from lightning_grpo.training.recent import recent_of
 from lightning_grpo.training.schedule import NamedSchedule, Schedule, adamw, run_length
 from lightning_grpo.training.sizing import Sizing
 from lightning_grpo.training.step import Step
+from lightning_grpo.training.validation import Validation, count_scored
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
     from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401
@@ -63,13 +67,14 @@ class GRPOModule(L.LightningModule):
         reward_weights: One for each reward; by default 1.
         processor: The tokenizer or processor, or its name; by default the model's.
         model_kwargs: For `from_pretrained`.
-        lora: A peft config, or the arguments of a LoraConfig. Without it, every weight is trained.
+        lora: A peft config, or the arguments of a LoraConfig, whose targets are by default all linear layers.
+            Without it, every weight is trained.
         loss: The objective.
         sampling: How completions are drawn.
         rollout: The engine that draws them.
         optimizer: Takes the weights and returns the optimizer. By default AdamW, without weight decay.
         scheduler: Takes the optimizer and returns a scheduler, which steps once a rollout.
-        learning_rate: Of the default optimizer; by default 1e-6.
+        learning_rate: Of the default optimizer; by default 1e-3 / lora_alpha, or without an adapter 1e-6.
         micro_batch_tokens: Tokens in one forward pass of the update. By default 2048, or what MemoryAutotune finds.
         num_iterations: Passes over each rollout.
         steps_per_generation: Optimizer steps in each pass, each on a mini-batch of the rollout.
@@ -105,7 +110,7 @@ class GRPOModule(L.LightningModule):
         reward_weights: list[float] | None = None,
         processor: Any = None,
         model_kwargs: dict[str, Any] | None = None,
-        lora: Any = None,
+        lora: dict[str, Any] | Any = None,
         loss: GRPOLoss | None = None,
         sampling: Sampling | None = None,
         rollout: "Rollout | None" = None,
@@ -137,6 +142,7 @@ class GRPOModule(L.LightningModule):
         teacher: Any = None,
         teacher_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
         require_counts(steps_per_generation=steps_per_generation)
@@ -144,6 +150,9 @@ class GRPOModule(L.LightningModule):
         named = isinstance(model, str | PathLike)
         require(named or not model_kwargs, "model_kwargs go to from_pretrained, but this model is loaded. Drop them.")
         require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
+        usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
+        require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
+        self._settings = described(given)
         self.loss: GRPOLoss = _setting(GRPOLoss, loss)
         self.sampling: Sampling = _setting(Sampling, sampling)
         self.val_sampling = val_sampling
@@ -158,14 +167,19 @@ class GRPOModule(L.LightningModule):
         self.scorer = Scorer(
             rewards, reward_weights, val_metrics, Caller(reward_concurrency, *patience), pass_at_k_reward
         )
-        self.source, self.processor = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision), processor
+        self._has_default_targets = defaults.names_no_targets(lora)
+        if self._has_default_targets:
+            lora = lora | {"target_modules": "all-linear"}
+        self.source = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision)
+        self.processor = processor
         self.teacher_source = ModelSource(teacher, teacher_kwargs or {}, None, None, frozen=True)
         self.has_teacher = teacher is not None
         require(
             bool(self.teacher_source.name) or not teacher_kwargs, "teacher_kwargs need a teacher's name. Drop them."
         )
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
-        self.make_optimizer = optimizer or partial(adamw, lr=1e-6 if learning_rate is None else learning_rate)
+        self.make_optimizer = optimizer
+        self.learning_rate = learning_rate
         if lr_scheduler_type != "constant" or warmup_steps or lr_scheduler_kwargs:
             require(scheduler is None, "Set either scheduler, or lr_scheduler_type and warmup_steps.")
             schedule = NamedSchedule(lr_scheduler_type, warmup_steps, lr_scheduler_kwargs or {})
@@ -183,6 +197,13 @@ class GRPOModule(L.LightningModule):
         self.non_finite_steps = 0
         self.groups: list[Group] = []  # this rank's, from the latest batch
         self.logged: dict[str, float] = {}  # the latest step's metrics
+        self.validation: Validation | None = None  # the latest that covered all held-out rows
+        self.job = self.job_on(None)
+        self.began_unmarked: bool | None = None  # its checkpoint records no job; None until that is known
+        self._kept = defaults.Kept()
+        self._locks = ownership.Locks()
+        self._exported: set[Path] = set()
+        self._scored: Counter[str] = Counter()  # in the validation under way
         self._steps_trained = 0
         self._step: Step | None = None
         self._in_flight: dict[Serial, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
@@ -232,9 +253,15 @@ class GRPOModule(L.LightningModule):
         assert self.policy is not None
         return self.policy
 
+    def job_on(self, data: L.LightningDataModule | None) -> Job:
+        paths = data.paths() if isinstance(data, PromptDataModule) else []
+        return Job.of(self.source, self.scorer.weights, paths)
+
     # Set-up
 
     def configure_callbacks(self) -> list[L.Callback]:
+        if self.trainer.state.fn == "fit" or not self._steps_trained:
+            self.job = self.job_on(self.trainer.datamodule)  # type: ignore[attr-defined]
         replace_default_bar(self.trainer)
         given = self.trainer.callbacks  # type: ignore[attr-defined]
         return [kind() for kind in (FailureWatch, Sizing) if not any(isinstance(callback, kind) for callback in given)]
@@ -270,11 +297,24 @@ class GRPOModule(L.LightningModule):
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # Lightning's own use of torch
         # On one device, Lightning takes the process group that vLLM starts for its own.
-        warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('val/")
+        warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('(val/|step|epoch)")
+        if stage == "fit":
+            self.validation = None
+            self._locks.take_checkpoint_folders(trainer)
+        else:
+            self._log_settings()
+
+    def _log_settings(self) -> None:
+        in_force = {"loss": self.loss, "sampling": self.sampling, "val_sampling": self.val_sampling}
+        if self.trainer.optimizers:
+            group = self.trainer.optimizers[0].param_groups[0]
+            in_force |= {"learning_rate": float(group.get("initial_lr", group["lr"]))}
+            in_force |= {"lora": self._kept.lora or self.source.lora}
+        log_settings(self.trainer, self._settings | in_force)
 
     def configure_model(self) -> None:
         options = self.sizes, self.paths, self.loss.router_aux_loss_coef > 0
-        self.policy = assembly.build_policy(self.source, self.policy, self._trainer, *options)
+        self.policy = assembly.build_policy(self._kept.applied_to(self.source), self.policy, self._trainer, *options)
         self.processor = load_processor(self.processor, self.policy.model, self.source)
         if self.loss.beta and self.reference is None and self._trainer and self.trainer.state.fn == "fit":
             self.reference = Reference(self.policy)
@@ -284,7 +324,12 @@ class GRPOModule(L.LightningModule):
         self._identity = checkpoints.identity(self.policy, self._resized)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer(list(self.loaded_policy().trainable().values()))
+        weights = list(self.loaded_policy().trainable().values())
+        if self.make_optimizer is not None:
+            optimizer = self.make_optimizer(weights)
+        else:
+            rates = self.learning_rate, self._kept.learning_rate, defaults.learning_rate(self.model)
+            optimizer = adamw(weights, next(rate for rate in rates if rate is not None))
         self._schedule = Schedule(optimizer, self.make_scheduler)
         self._schedule.check_fits(self._resumed and self._resumed[0])
         return self._schedule.for_lightning()
@@ -310,6 +355,7 @@ class GRPOModule(L.LightningModule):
 
     def on_fit_start(self) -> None:
         self.prepare()
+        self._log_settings()
 
     # A step
 
@@ -332,7 +378,8 @@ class GRPOModule(L.LightningModule):
         rate = float(optimizer.param_groups[0]["lr"])
         values = self.prepare().update(step, self.global_step)
         self._steps_trained = self.global_step + 1  # Lightning counts this step once the hook returns
-        self._log("train", values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate})
+        self.logged = values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate}
+        logged.log_step(self, self.logged, self._steps_trained)
 
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
@@ -359,12 +406,6 @@ class GRPOModule(L.LightningModule):
     def on_train_end(self) -> None:
         self._boundary.signals.act()
 
-    def _log(self, stage: str, values: dict[str, float]) -> None:
-        self.logged = values
-        numbers = torch.tensor(list(values.values()), dtype=torch.float32).to(self.device, non_blocking=True)
-        for name, number in zip(values, numbers, strict=True):  # equal on all ranks already
-            self.log(f"{stage}/{name}", number, prog_bar=name == "reward", batch_size=1, sync_dist=stage == "val")
-
     # Validation
 
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
@@ -372,12 +413,19 @@ class GRPOModule(L.LightningModule):
         with self._boundary.signals.interruptible():
             rows = assembly.rows_of(batch, self.trainer, batch_idx)
             self.groups = self.prepare().validate(rows, self.val_sampling, self._seed)
+        if batch_idx == 0:
+            self._scored = Counter()
+        self._scored.update(count_scored(self.groups))
 
     def on_validation_epoch_end(self) -> None:
-        self._log("val", self.prepare().end_validation())
-        if self.trainer.sanity_checking and self.validated_all and self.logged:  # Lightning logs no sanity check
-            for logger in self.loggers:
-                logger.log_metrics({f"val/{name}": value for name, value in self.logged.items()}, self.global_step)
+        self.logged = self.prepare().end_validation()
+        scored = sum(self.ranks.gather(self._scored), Counter[str]())
+        validation = Validation(self.steps_trained, self.logged, dict(scored))
+        logged.log_validation(self, validation)
+        if self.validated_all:
+            self.validation = validation
+            if self.trainer.sanity_checking and self.logged:  # Lightning logs no sanity check
+                logged.log_directly(self.trainer, self.logged, self.global_step)
 
     def teardown(self, stage: str) -> None:
         self.release()
@@ -395,6 +443,8 @@ class GRPOModule(L.LightningModule):
             self._step.collector.close()
         self.rollout.teardown()
         self.scorer.caller.loop.pause()
+        self._locks.release()
+        self.began_unmarked = None
 
     # Saving
 
@@ -420,20 +470,59 @@ class GRPOModule(L.LightningModule):
             "non_finite_steps": self.non_finite_steps,
             "tokenizer": checkpoints.tokenizer_changes(self.processor),
             "schedule": self._schedule and self._schedule.settings,
+            "job": asdict(self.job),
+            "cispo_cap": self.loss.upper_epsilon if self.loss.loss_type == "cispo" else None,
+            "validation": self.validation and asdict(self.validation),
         }
         lookahead = self._step.lookahead if self._step and "optimizer_states" in checkpoint else None
         if lookahead and (in_flight := self._in_flight or lookahead.state_dict()):
             checkpoint[checkpoints.KEY] |= {"format": checkpoints.FORMAT_IN_FLIGHT, "in_flight": in_flight}
 
+    def keep_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
+        """Wherever the user has set nothing, takes what the checkpoint's run began with."""
+        self.began_unmarked = not checkpoints.has_job(checkpoint)
+        self._kept = defaults.Kept.of(checkpoint, self.source.lora if self._has_default_targets else None)
+        if self.loss.loss_type == "cispo":
+            self.loss.default_cap = defaults.saved_cap(checkpoint, self.loss)
+
+    def _rebuild_with_kept_defaults(self, checkpoint: Mapping[str, Any]) -> None:
+        """Lightning builds the model, and under FSDP2 the optimizer too, before it shows us the checkpoint."""
+        policy, trainer = self.loaded_policy(), self._trainer
+        has_same_weights = checkpoints.header(checkpoint)["identity"]["trainable"].keys() == policy.trainable().keys()
+        can_rebuild = self._kept.lora is not None and (self.source.name is not None or not policy.sharded)
+        if can_rebuild and not has_same_weights:
+            if self.source.name is None:
+                policy.model.unload()
+            del policy
+            if self._step is not None:
+                self._step.collector.close()
+            self.policy = self.reference = self._step = None
+            self.configure_model()
+        if trainer is not None and trainer.state.fn == "fit" and self.loaded_policy().sharded:
+            self.to(trainer.strategy.root_device)
+            trainer.strategy.setup_optimizers(trainer)
+
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        self.loaded_policy()
+        self.keep_defaults_of(checkpoint)
+        self._rebuild_with_kept_defaults(checkpoint)
         checkpoints.check_fits(checkpoint, self._identity)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._check_checkpoint(checkpoint)
+        if self.policy is None or not self.policy.sharded:
+            self._check_checkpoint(checkpoint)
+        else:  # whose weights and optimizer are loaded by now
+            checkpoints.check_fits(checkpoint, self._identity)
         saved, self._steps_trained = checkpoints.header(checkpoint), checkpoint.get("global_step", 0)
         self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
-        if self._trainer and self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
+        fits = self._trainer is not None and self.trainer.state.fn == "fit"
+        job = Job(**saved["job"]) if "job" in saved else self.job
+        if not fits:
+            self.job = job
+        elif job != self.job:
+            ownership.forget_other_jobs_files(checkpoint)
+        elif saved.get("validation"):
+            self.validation = Validation(**saved["validation"])
+        if fits and "lr_schedulers" in checkpoint:
             self._in_flight = saved.get("in_flight", {})
             if type(self).configure_optimizers is GRPOModule.configure_optimizers:  # a subclass's are Lightning's job
                 self._resumed, checkpoint["lr_schedulers"] = (saved.get("schedule"), checkpoint["lr_schedulers"]), []
@@ -457,8 +546,20 @@ class GRPOModule(L.LightningModule):
         """Writes the model, or its adapter, and the processor. Under FSDP2 all ranks must call it.
 
         Args:
-            path: The folder.
+            path: The folder. It may hold an earlier export of this job's, but no other model.
             merge: Fold the adapter into a copy of the base model.
             dtype: By default float32, since a small update rounds away in half precision.
         """
-        export(self.model, self.processor, Path(path), merge, dtype, self._resized, write=self.ranks.rank == 0)
+        wanted, writes = Path(path).expanduser(), self.ranks.rank == 0
+        is_own = wanted.resolve() in self._exported
+        refusal = None if is_own else ownership.on_first_rank(self.ranks, partial(exports.refusal, wanted, self.job))
+        # A model that was trained in this process may exist nowhere else, so it is written before the refusal.
+        require(refusal is None or self._schedule is not None, str(refusal))
+        folder = wanted if refusal is None else exports.folder_beside(wanted, self.job)
+        if writes and folders.export_owner(folder) != self.job.digest:
+            folders.mark_export(folder, self.job)
+        export(self.model, self.processor, folder, merge, dtype, self._resized, write=writes)
+        if writes:
+            folders.mark_export(folder, self.job, self.steps_trained)
+        self._exported.add(folder.resolve())
+        require(refusal is None, f"{refusal} This model is in {folder} instead.")

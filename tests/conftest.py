@@ -1,5 +1,7 @@
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -28,3 +30,27 @@ def caplog(caplog, monkeypatch):
     for name in ("lightning", "lightning.pytorch"):
         monkeypatch.setattr(logging.getLogger(name), "propagate", True)
     return caplog
+
+
+@pytest.fixture
+def config(tiny_folder, monkeypatch):
+    """A small job for the command, in the working directory. Returns the flag that names it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["lightning-grpo"])
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    Path("my_rewards.py").write_text("def correct(completion):\n    return sum(map(ord, completion))\n")
+    Path("rows.csv").write_text("prompt\nw5 w6\nw7\n")
+    Path("run.yaml").write_text(f"""
+model:
+  model: {tiny_folder}
+  rewards: [my_rewards.correct]
+  lora: {{r: 4, target_modules: all-linear}}
+  loss: {{loss_type: dapo, epsilon_high: 0.28}}
+  sampling: {{num_generations: 4, max_new_tokens: 5}}
+  optimizer: {{class_path: torch.optim.Adam, init_args: {{lr: 0.05}}}}
+  scheduler: {{class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {{gamma: 0.5}}}}
+data: {{train: rows.csv, val: rows.csv, batch_size: 16}}
+trainer: {{max_steps: 2, accelerator: cpu}}
+seed_everything: 0
+""")
+    return "--config=run.yaml"

@@ -55,29 +55,6 @@ def test_every_example_yaml_runs_with_a_tiny_model(name, tiny_folder, tmp_path, 
         assert run_example(name, *words)[0] == 2
 
 
-@pytest.fixture
-def config(tiny_folder, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", ["lightning-grpo"])
-    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
-    Path("my_rewards.py").write_text("def correct(completion):\n    return sum(map(ord, completion))\n")
-    Path("rows.csv").write_text("prompt\nw5 w6\nw7\n")
-    Path("run.yaml").write_text(f"""
-model:
-  model: {tiny_folder}
-  rewards: [my_rewards.correct]
-  lora: {{r: 4, target_modules: all-linear}}
-  loss: {{loss_type: dapo, epsilon_high: 0.28}}
-  sampling: {{num_generations: 4, max_new_tokens: 5}}
-  optimizer: {{class_path: torch.optim.Adam, init_args: {{lr: 0.05}}}}
-  scheduler: {{class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {{gamma: 0.5}}}}
-data: {{train: rows.csv, val: rows.csv, batch_size: 16}}
-trainer: {{max_steps: 2, accelerator: cpu}}
-seed_everything: 0
-""")
-    return "--config=run.yaml"
-
-
 def test_fit_resume_and_validate(config):
     base = cli.run(["validate", config]).trainer.callback_metrics["val/reward"]
     trainer = cli.run(["fit", config]).trainer
@@ -93,12 +70,13 @@ def test_fit_resume_and_validate(config):
     assert torch.load(resumed.trainer.checkpoint_callback.best_model_path, weights_only=True)["global_step"] == 3
 
 
-def test_a_config_that_the_first_release_saved_runs_unchanged(config):
+def test_a_config_that_the_first_release_saved_runs_after_the_changelogs_step(config):
     saved = Path(__file__).parent / "training" / "format_1"
     shutil.copytree(saved / "model", "model")
     Path("job.py").write_text((saved / "job.py").read_text())
     Path("rows.jsonl").write_text("".join(f'{{"prompt": "w1{n} w20", "answer": "{n}"}}\n' for n in range(5)))
-    command = cli.run(["fit", f"--config={saved / 'config.yaml'}"])
+    Path("saved.yaml").write_text(re.sub(r" *parse_calls: .*\n", "", (saved / "config.yaml").read_text()))
+    command = cli.run(["fit", "--config=saved.yaml"])
     assert command.trainer.global_step == 2 and command.model.sizes.gradient_checkpointing
     assert {"train/kl", "train/episode/turns", "val/rewards/regex_match"} <= command.trainer.callback_metrics.keys()
 
@@ -128,7 +106,10 @@ def test_the_printed_config_runs(config, capsys):
         ("model: {rewards: [my_rewards.corect]}", "corect"),
         ("model: {lora: {rank: 4}}", "rank"),
         ("model: {val_sampling: {temprature: 0}}", "temperature"),
-        ("model: {loss: [1", "line 1"),
+        ("model: {loss: [1", "more.yaml, line 1"),
+        ("model:\n  seed: 1\n rewards: []", "more.yaml, lines 1 to 3"),
+        ("model: {learning_rate: -1e-4}", "learning_rate=-0.0001 must be"),
+        ("model: {learning_rate: .nan}", "learning_rate=nan must be"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_the_nearest_name(config, mistake, hint, capsys):

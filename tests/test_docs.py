@@ -16,8 +16,9 @@ from talking import Says, characters
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling, cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SMALLER = {"max_new_tokens=512": "max_new_tokens=6", "max_steps=200": "max_steps=2"}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALLER = {"max_new_tokens=15": "max_new_tokens=6", "max_steps=40": "max_steps=2"}
+MODELS = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def blocks(page, language):
@@ -40,7 +41,7 @@ def test_python(page, tiny_folder):
     names = {"GRPOModule": GRPOModule}
     exec(Path("my_rewards.py").read_text(), names)
     for code in blocks(page, "python"):
-        for old, new in (SMALLER | {"Qwen/Qwen3-0.6B": tiny_folder, "Qwen/Qwen3-8B": tiny_folder}).items():
+        for old, new in (SMALLER | dict.fromkeys(MODELS, tiny_folder)).items():
             code = code.replace(old, new)
         exec(code, names)
         if (module := names.pop("module", None)) is not None:

@@ -10,6 +10,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.strategies import DDPStrategy
 from transformers import GenerationMixin, LlamaConfig, PreTrainedModel
 
@@ -30,6 +31,9 @@ ATTRIBUTES = {
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
     "_trainer": L.LightningModule,
+    "_results": lambda: L.Trainer,
+    "_add_subcommands _parse_ckpt_path _parser": lambda: LightningCLI,
+    "_subcommands_action": LightningArgumentParser,
     "_accelerator_connector": lambda: L.Trainer(logger=False),
     "_ddp_kwargs": DDPStrategy,
     "_metric_component": RichProgressBar,
@@ -69,9 +73,9 @@ def test_the_list_is_whole():
         match node:
             case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.AnnAssign(ast.Name(name)):
                 own.add(name)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name != "_apply":
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name not in OWNERS:
                 own.add(name)
-            case ast.Attribute(attr=name) | ast.keyword(str(name)):
+            case ast.FunctionDef(name) | ast.Attribute(attr=name) | ast.keyword(str(name)):
                 used.add(name)
             case ast.Call(ast.Name("getattr") | ast.Attribute(attr="get")) | ast.Subscript(ast.Call(ast.Name("vars"))):
                 texts = (inner.value for inner in ast.walk(node) if isinstance(inner, ast.Constant))

@@ -13,6 +13,7 @@ from lightning_grpo.log import log
 from lightning_grpo.reporting import report, tables
 from lightning_grpo.reporting.charts import is_charted
 from lightning_grpo.reporting.entries import Entry, entries_of, json_safe, thumbnails
+from lightning_grpo.training.ownership import results_folder
 
 GROUPS_IN_REPORT = 3
 COMPLETIONS_IN_REPORT = 8
@@ -47,9 +48,7 @@ class CompletionLogger(L.Callback):
         self._held_out: list[Entry] = []
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self.folder = Path(self.dirpath or trainer.log_dir or "")
-        if trainer.is_global_zero:
-            self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked), self.dirpath)
         if trainer.num_sanity_val_steps:  # in full, the sanity check is the score before training
             trainer.num_sanity_val_steps = math.inf
 

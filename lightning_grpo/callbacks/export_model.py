@@ -1,7 +1,7 @@
 """Writes the trained model for plain transformers or peft."""
 
 import json
-import os
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +9,16 @@ import lightning as L
 import torch
 
 from lightning_grpo import files
+from lightning_grpo.checkpoint import exports, folders
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.training.ownership import Locks, on_first_rank, ranks_of, results_folder
+from lightning_grpo.training.validation import MOST_UNSCORED, Validation
 
 _RECORD = "best.json"
+_SETTING = "ExportModel's dirpath"
 
 
 class ExportModel(L.Callback):
@@ -41,63 +46,144 @@ class ExportModel(L.Callback):
         require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
         require_choice("mode", mode, ("max", "min"))
         require(monitor is None or monitor.startswith("val/"), f"monitor={monitor!r} must begin with val/.")
-        self.monitor, self.mode = monitor, mode
-        self.best: dict[str, Any] | None = None  # the monitored name, its value and the step
-        self.dirpath, self.merge, self.dtype, self.every_n_steps = dirpath, merge, dtype, every_n_steps
+        self.dirpath = dirpath
+        self.merge = merge
+        self.dtype = dtype
+        self.every_n_steps = every_n_steps
+        self.monitor = monitor
+        self.mode = mode
+        self.best: dict[str, Any] | None = None  # the monitored name, its value, the step and the completions scored
+        self.folder: Path | None = None
+        self._locks = Locks()
+        self._has_claimed = False
 
     @property
     def state_key(self) -> str:
         return f"ExportModel({self.dirpath})"
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self.folder = Path(self.dirpath or Path(trainer.log_dir or "", "export"))
-        nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if path.exists())
-        writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-        require(writable, f"ExportModel cannot write {self.folder}: {nearest} is no writable folder. Change dirpath.")
-        if self.monitor is not None and stage == "fit":
+        if stage != "fit":
+            return
+        if self.monitor is not None:
             data = trainer.datamodule  # type: ignore[attr-defined]
-            validates = trainer.limit_val_batches != 0 and (
-                not isinstance(data, PromptDataModule) or "val" in data.feeds
-            )
+            has_rows = not isinstance(data, PromptDataModule) or "val" in data.feeds
+            validates = has_rows and trainer.limit_val_batches != 0
             require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
+        if self.dirpath is None:
+            self.folder = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked)) / "export"
+        else:
+            self.folder = Path(self.dirpath).expanduser()
+        self._has_claimed = False
+        on_first_rank(ranks_of(trainer), partial(self._refuse_early, pl_module))
+
+    def _targets(self) -> list[Path]:
+        """The folders that exist and may be written to."""
+        assert self.folder is not None
+        return [self.folder, *sorted(self.folder.glob("step-*"))] if self.every_n_steps else [self.folder]
+
+    def _refuse_early(self, module: GRPOModule) -> None:
+        """Before the model loads. A checkpoint that is still to be read may show an unmarked export to be ours."""
+        for folder in self._targets():
+            folders.check_writable(folder, _SETTING)
+            if folders.export_owner(folder) or module.began_unmarked is False:
+                refusal = exports.refusal(folder, module.job)
+                require(refusal is None, str(refusal))
+
+    def _adopt_or_refuse(self, module: GRPOModule) -> None:
+        for folder in self._targets():
+            if (refusal := exports.refusal(folder, module.job)) is not None:
+                is_ours = module.began_unmarked and exports.could_be_from(folder, module.model, self.merge)
+                require(bool(is_ours), refusal)
+                folders.mark_export(folder, module.job)
+
+    def _claim(self, module: GRPOModule) -> None:
+        """At the first hook that follows the loading of a checkpoint, under every strategy."""
+        assert self.folder is not None
+        if not self._has_claimed:
+            on_first_rank(module.ranks, partial(self._adopt_or_refuse, module))
+            self._locks.take(module.ranks, self.folder, "export", _SETTING)
+            self._has_claimed = True
+
+    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        self._claim(pl_module)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self._last_step = trainer.global_step
-        if self.monitor is not None:
-            # The folder has the last word: a killed run may have exported after its last checkpoint.
-            record = self.folder / _RECORD
-            if trainer.global_step == 0 and trainer.is_global_zero:  # it is another run's
-                files.remove(record)
-            best = json.loads(record.read_text()) if trainer.is_global_zero and record.exists() else None
-            self.best = pl_module.ranks.gather(best if best and best["monitor"] == self.monitor else None)[0]
+        """A resume makes up for an export of its step that was cut short."""
+        self._claim(pl_module)
+        self._last_step = step = trainer.global_step
+        self.best = on_first_rank(pl_module.ranks, partial(self._read_record, step))
+        if (periodic := self._periodic_folder(step)) is not None:
+            is_whole = on_first_rank(pl_module.ranks, lambda: folders.exported_step(periodic) == step)
+            if not is_whole:
+                self._export(pl_module, periodic)
+        if step and pl_module.validation is not None and pl_module.validation.step == step:
+            self._export_if_best(pl_module, pl_module.validation)
 
-    def _export(self, module: Any, folder: Path) -> None:
+    def _read_record(self, step: int) -> dict[str, Any] | None:
+        """The folder has the last word: a killed run may have exported after its last checkpoint."""
+        assert self.folder is not None
+        record = self.folder / _RECORD
+        if step == 0:  # it is an earlier run's
+            files.remove(record)
+        best = json.loads(record.read_text()) if record.exists() else None
+        return best if best and best["monitor"] == self.monitor else None
+
+    def _periodic_folder(self, step: int) -> Path | None:
+        assert self.folder is not None
+        is_due = self.every_n_steps and step > 0 and step % self.every_n_steps == 0
+        return self.folder / f"step-{step}" if is_due else None
+
+    def _export(self, module: GRPOModule, folder: Path) -> None:
         module.save_pretrained(folder, self.merge, getattr(torch, self.dtype))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         step = trainer.global_step
-        if self.every_n_steps and step != self._last_step and step % self.every_n_steps == 0:
-            self._export(pl_module, self.folder / f"step-{step}")
+        if step != self._last_step and (periodic := self._periodic_folder(step)) is not None:
+            self._export(pl_module, periodic)
         self._last_step = step
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
         if self.monitor is None or trainer.state.fn != "fit" or not pl_module.validated_all:
             return
-        figures = {f"val/{name}": value for name, value in pl_module.logged.items()}
-        require_choice("ExportModel's monitor", self.monitor, figures)
-        value, sign = figures[self.monitor], 1 if self.mode == "max" else -1
-        if not trainer.sanity_checking and (self.best is None or sign * value > sign * self.best["value"]):
-            self._export(pl_module, self.folder)
-            self.best = {"monitor": self.monitor, "value": value, "step": trainer.global_step}
-            if trainer.is_global_zero:
-                with files.replacing(self.folder / _RECORD) as draft:
-                    draft.write_text(json.dumps(self.best))
+        if not pl_module.validation.has_gaps:  # so a name that is missing is misspelt
+            require_choice("ExportModel's monitor", self.monitor, [f"val/{name}" for name in pl_module.logged])
+        if not trainer.sanity_checking:
+            self._export_if_best(pl_module, pl_module.validation)
+
+    def _export_if_best(self, module: GRPOModule, validation: Validation) -> None:
+        if self.monitor is None:
+            return
+        name = self.monitor.removeprefix("val/")
+        scored = validation.coverage(name)
+        scored_at_best = self.best.get("scored", scored) if self.best else scored
+        flaw = validation.flaw(name)
+        if flaw is None and scored < (1 - MOST_UNSCORED) * scored_at_best:
+            flaw = f"only {scored} completions have a score, and {scored_at_best} had one at the best step"
+        if flaw is not None:
+            if module.ranks.rank == 0:
+                log.warning("The validation of step %d is passed over for the best model: %s.", validation.step, flaw)
+            return
+        value, sign = validation.values[name], 1 if self.mode == "max" else -1
+        best_is_thin = scored_at_best < (1 - MOST_UNSCORED) * scored
+        if self.best is None or best_is_thin or not sign * value <= sign * self.best["value"]:  # an old one may be NaN
+            self._keep_best(
+                module, {"monitor": self.monitor, "value": value, "step": validation.step, "scored": scored}
+            )
+
+    def _keep_best(self, module: GRPOModule, best: dict[str, Any]) -> None:
+        assert self.folder is not None
+        self._export(module, self.folder)
+        self.best = best
+        if module.ranks.rank == 0:
+            with files.replacing(self.folder / _RECORD) as draft:
+                draft.write_text(json.dumps(best))
 
     def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+        assert self.folder is not None
         what = f"The model of step {trainer.global_step}"
         if self.best is None:
             self._export(pl_module, self.folder)
-            what += ", which no validation came before," if self.monitor else ""
+            what += ", which no usable validation came before," if self.monitor else ""
         else:
             what = "The best model, of step {step} with {monitor} {value:.4g},".format(**self.best)
         if trainer.is_global_zero:
@@ -105,11 +191,17 @@ class ExportModel(L.Callback):
                 files.remove(self.folder / _RECORD)
             log.info("%s is in %s.", what, self.folder)
 
+    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+        self._locks.release()
+
+    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._locks.release()
+
     def state_dict(self) -> dict[str, Any]:
         """A resumed run logs into a new folder, and must still compare with the best so far."""
-        return {"folder": str(self.folder)} if self.monitor and self.dirpath is None else {}
+        return {"folder": str(self.folder)} if self.folder and self.monitor and self.dirpath is None else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = Path(state_dict["folder"])
-        if self.monitor is not None and saved.absolute().parent.parent == self.folder.absolute().parent.parent:
+        if self.folder and self.monitor and saved.absolute().parent.parent == self.folder.absolute().parent.parent:
             self.folder = saved  # under another root, this run is a branch, and leaves the first one's model alone

@@ -15,6 +15,7 @@ from lightning_grpo.model.anatomy import tokenizer_of, transformer_of, vocabular
 from lightning_grpo.model.dtypes import is_quantised
 from lightning_grpo.model.loading import ModelSource, is_adapter
 from lightning_grpo.policy.policy import Policy
+from lightning_grpo.redaction import without_secrets
 
 KEY = "lightning_grpo"
 FORMAT = 1
@@ -22,7 +23,7 @@ FORMAT_IN_FLIGHT = 2  # it adds rollouts in flight, whose prompts a reader of fo
 PREFIX = "policy.model."
 
 # Adapter settings that change what the same weights compute.
-_ADAPTER_FIELDS = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
+ADAPTER_FIELDS = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern")
 
 
 def plain(value: Any) -> Any:
@@ -72,6 +73,11 @@ def header(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
+def has_job(checkpoint: Mapping[str, Any]) -> bool:
+    """Formats 1 and 2 may record none. Such a run also marked no folder, and had other defaults."""
+    return "job" in header(checkpoint)
+
+
 def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
     theirs = header(checkpoint)["identity"]
 
@@ -86,7 +92,7 @@ def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
     refuse_unless(theirs["architecture"] == ours["architecture"], "the architectures differ")
     saved, now = theirs.get("vocabulary", ours["vocabulary"]), ours["vocabulary"]
     refuse_unless(saved == now, f"the embeddings were for {saved} tokens and are for {now}")
-    for name in _ADAPTER_FIELDS:
+    for name in ADAPTER_FIELDS:
         saved, now = ((who["adapter"] or {}).get(name) for who in (theirs, ours))
         refuse_unless(saved == now, f"the adapter's {name} was {saved} and is {now}")
     for name in sorted(theirs["trainable"].keys() | ours["trainable"].keys()):
@@ -125,13 +131,14 @@ def check_keys(given: Mapping[str, Any], saved: Mapping[str, Any], every: Mappin
 def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
     """How to build the model again. It holds no access token."""
     base = transformer_of(source.model) if source.name is None else None
-    options = {name: value for name, value in source.options.items() if name not in ("token", "device_map")}
+    options = {name: value for name, value in source.options.items() if name != "device_map"}
     if base is not None and getattr(base.config, "quantization_config", None):
         options["quantization_config"] = base.config.quantization_config
     model = source.name if base is None else str(base.name_or_path)
     name = processor if isinstance(processor, str) else tokenizer_of(processor).name_or_path
     name = None if name == model else name or None
-    return plain({"model": model, "processor": name, "model_kwargs": options, "train_vision": source.train_vision})
+    arguments = {"model": model, "processor": name, "model_kwargs": options, "train_vision": source.train_vision}
+    return without_secrets(plain(arguments))
 
 
 def tokenizer_changes(processor: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from lightning_grpo.data import PromptDataModule
 from lightning_grpo.errors import visible
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.redaction import masked
 from lightning_grpo.rollout import Episodes, Sampling
 from lightning_grpo.settings import Memory, Paths
 
@@ -30,8 +31,10 @@ _SECTIONS: dict[str, type] = {
     "model.paths": Paths,
     "model.val_sampling": Sampling,
 }
+_CONFIG_FLAGS = ("--config", "-c")
 _UNKNOWN = " is not a setting."
-_TOP = ("model", "data", "trainer", "seed_everything", "ckpt_path", "weights_only", "verbose", "config", "print_config")
+_OF_A_COMMAND = ("seed_everything", "ckpt_path", "export", "report", "autotune", "weights_only", "verbose")
+_TOP = ("model", "data", "trainer", *_OF_A_COMMAND, "config", "print_config")
 # TRL's names, where ours differ. Those that are the same are found in their sections.
 _FROM_TRL = {
     "max_completion_length": "model.sampling.max_new_tokens",
@@ -123,14 +126,19 @@ def _misspelt(path: str, given: Any, known: list[str] | None) -> Iterator[str]:
             yield from _misspelt(inner, value, _parameters(_SECTIONS[inner]) if inner in _SECTIONS else None)
 
 
+def _flags(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Each word with the value that it would have as a flag."""
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        flag, equals, value = word.partition("=")
+        yield flag, value if equals else following
+
+
 def unknown_settings(words: list[str]) -> list[str]:
     """In these command-line words, and in the files that they name."""
     lines: list[str] = []
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        flag, equals, value = word.partition("=")
-        value = value if equals else following
+    for flag, value in _flags(words):
         try:
-            if flag in ("--config", "-c"):
+            if flag in _CONFIG_FLAGS:
                 lines += _misspelt("", yaml.safe_load(Path(value).read_bytes()), list(_TOP))
             elif flag.startswith("--"):
                 lines += _misspelt("", {flag[2:]: yaml.safe_load(value)}, list(_TOP))
@@ -139,12 +147,27 @@ def unknown_settings(words: list[str]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def syntax_error(words: list[str]) -> str | None:
+    """In the first of the named files that has one. The parser's own message has no file name."""
+    for flag, value in _flags(words):
+        if flag in _CONFIG_FLAGS and Path(value).is_file():
+            try:
+                yaml.compose(Path(value).read_bytes())
+            except yaml.MarkedYAMLError as error:
+                lines = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
+                where = f"line {lines[0]}" if len(lines) == 1 else f"lines {lines[0]} to {lines[-1]}"
+                return f"{value}, {where}: this is not valid YAML: {error.problem}."
+            except yaml.YAMLError as error:
+                return f"{value} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8."
+    return None
+
+
 def shortened(message: str) -> list[str]:
     """Without the parser's account of each type that it tried."""
     chatter = re.compile(
         r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given"
     )
-    lines = (line.strip().removeprefix("- ") for line in message.splitlines())
+    lines = (line.strip().removeprefix("- ") for line in masked(message).splitlines())
     kept = [re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", line) for line in lines if line and not chatter.match(line)]
     return [re.sub(r'Parser key ("[^"]*"):', r"In \1:", line)[:400] for line in dict.fromkeys(kept)][:8]
 
@@ -157,6 +180,8 @@ class BriefParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
+        if (broken := syntax_error(self.words)) is not None:
+            self.exit(2, f"Error: {visible(broken)}\n")
         # A subclass may have settings that are unknown here, so the parser must have stumbled over the same name.
         found = unknown_settings(self.words)
         lines = [

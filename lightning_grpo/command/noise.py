@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
+from lightning_grpo.redaction import masked
+
 _LOGGERS = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed", "bitsandbytes.backends.cpu.ops")
 _LINES = re.compile(
     "[GT]PU available|💡 Tip|Seed set to|Restor(ing|ed all) states|Loaded model weights|`Trainer.fit` stopped: `max_"
@@ -16,7 +18,6 @@ _LINES = re.compile(
 _WARNINGS = (
     "No seed found",
     "Checkpoint directory .* exists and is not empty",
-    r".*fit\(ckpt_path=\"last\"\) is set, but there is no last checkpoint",
 )
 
 
@@ -25,7 +26,7 @@ def _matters(record: logging.LogRecord) -> bool:
 
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"Warning: {message}\n"
+    return f"Warning: {masked(str(message))}\n"
 
 
 def silence() -> None:

@@ -18,7 +18,7 @@ from lightning_grpo.model.dtypes import default_float32, is_quantised
 from lightning_grpo.model.loading import OWN_BASE
 
 # What an earlier export may have left, and a library would load in place of the new one or on top of it.
-_MODEL_FILES = (
+MODEL_FILES = (
     r"(adapter_|pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
     r"|(adapter_|generation_)?config\.json|chat_template\.(jinja|json)"
 )
@@ -117,7 +117,7 @@ def export(
         return
     source = transformer_of(model).name_or_path
     holds_the_base = adapter_only and bool(source) and Path(source).resolve() == path.resolve()
-    with files.updating(path, None if holds_the_base else _MODEL_FILES) as draft:
+    with files.updating(path, None if holds_the_base else MODEL_FILES) as draft:
         if adapter_only:
             model.save_pretrained(str(draft), state_dict=dict(state), save_embedding_layers=resized)
             if (path / "README.md").exists():  # it may be the user's

@@ -1,20 +1,19 @@
-"""`last.ckpt`: keeping it recent, writing it when a run fails, and finding it again."""
+"""`last.ckpt`: keeping it recent, and writing it when a run fails or ends."""
 
-import os
 import time
+from collections.abc import Mapping
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_grpo import files
 from lightning_grpo.log import log
 from lightning_grpo.ops.shadow import shadow
 
 WORK_FOR_A_SAVE = 50  # times as long as the last one took, so that saving costs 2% of a run
 LONGEST_GAP = 1800.0  # seconds
+COMMAND_DEFAULTS = "lightning_grpo_command"
 _VALIDATION_DUE = "lightning_grpo_validation_due"
 
 
@@ -36,53 +35,49 @@ def save_last(trainer: L.Trainer) -> str | None:
     return None
 
 
-def _folders(trainer: L.Trainer, callback: ModelCheckpoint) -> list[Path]:
-    """Where it may have saved in an earlier run of this job."""
-    logger, root = trainer.loggers[0] if trainer.loggers else None, Path(trainer.default_root_dir)
-    if callback.dirpath is None and (logger is None or logger.version is None):  # W&B would make up a new name
-        callback.dirpath = os.path.realpath(root / "checkpoints") if "://" not in trainer.default_root_dir else None
-    if callback.dirpath is not None or logger is None:
-        return [Path(callback.dirpath or "")]
-    runs = Path(logger.save_dir or root, str(logger.name))
-    # A numbered run logs into a new folder each time, and Lightning would look only there.
-    return (
-        list(runs.glob("version_*/checkpoints"))
-        if isinstance(logger.version, int)
-        else [runs / str(logger.version) / "checkpoints"]
-    )
-
-
-def find_last(trainer: L.Trainer) -> Path | None:
-    folders = [folder for callback in checkpointers(trainer) for folder in _folders(trainer, callback)]
-    for folder in folders if trainer.is_global_zero else ():
-        files.recover(folder / "last.ckpt")
-    found = [path for folder in folders for path in folder.glob("last*.ckpt") if path.exists()]
-    return max(found, key=lambda path: path.stat().st_mtime, default=None)
+def stopped_early(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
+    """Whether one of this run's `EarlyStopping` callbacks had ended the checkpoint's."""
+    states = checkpoint.get("callbacks", {})
+    return any(states.get(one.state_key, {}).get("stopping_reason") for one in trainer.early_stopping_callbacks)
 
 
 class RecentCheckpoint(L.Callback):
     """The command puts it before the user's callbacks. `StepBoundary` sees it, and then also saves when the run fails.
 
-    A resume finishes what its step left undone: the validation, and after the last step the export.
+    It validates the last step. A resume finishes what its step left undone: the validation, and the export.
+
+    Args:
+        defaults: The command's, for each checkpoint to hold.
+        resumes_last: A run that had stopped early takes no further step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, defaults: dict[str, Any], resumes_last: bool) -> None:
+        self.defaults = defaults
+        self.resumes_last = resumes_last
         self.is_saving = False
         self._validation_due = False
-        self._max_steps: int | None = None
+        self._had_stopped = False
+        self._limits: tuple[int, int | None] | None = None  # the user's, while Lightning sees wider ones
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[COMMAND_DEFAULTS] = self.defaults
         if self._validation_due:
             checkpoint[_VALIDATION_DUE] = True
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._validation_due = checkpoint.get(_VALIDATION_DUE, False)
-        if checkpoint["global_step"] == trainer.max_steps:  # Lightning would call no hook of training at all
-            self._max_steps, trainer.fit_loop.epoch_loop.max_steps = trainer.max_steps, trainer.max_steps + 1
+        self._had_stopped = self.resumes_last and stopped_early(trainer, checkpoint)
+        # At its limit, Lightning would call no hook of training at all.
+        self._limits = trainer.max_steps, trainer.max_epochs
+        if trainer.max_epochs is not None and 0 <= trainer.max_epochs <= checkpoint["epoch"] + 1:
+            trainer.fit_loop.max_epochs = checkpoint["epoch"] + 2
+        if 0 <= trainer.max_steps <= checkpoint["global_step"]:
+            trainer.fit_loop.epoch_loop.max_steps = checkpoint["global_step"] + 1
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        loop = trainer.fit_loop.epoch_loop
-        loop.max_steps = self._max_steps or loop.max_steps
+        if self._limits is not None:
+            trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = self._limits
+        trainer.should_stop |= self._had_stopped
         self._saved_step, self._due = trainer.global_step, 0.0
         periodic = (
             one._every_n_train_steps or one._train_time_interval
@@ -100,9 +95,14 @@ class RecentCheckpoint(L.Callback):
     def catch_up(self, trainer: L.Trainer) -> None:
         """Once every callback has heard that training starts."""
         if self._validation_due:
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training, self._validation_due, self._saved_step = True, False, -1
+            self._validate(trainer)
+
+    def _validate(self, trainer: L.Trainer) -> None:
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.run()
+        trainer.training = True
+        self._validation_due = False
+        self._saved_step = -1
 
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         """By now the last step has been validated, too."""
@@ -113,7 +113,10 @@ class RecentCheckpoint(L.Callback):
         ):
             self._save(trainer)
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+        latest = pl_module.validation
+        if trainer.enable_validation and (latest is None or latest.step != trainer.global_step):
+            self._validate(trainer)
         if trainer.global_step != self._saved_step and (path := self._save(trainer)) and trainer.is_global_zero:
             log.info("The last checkpoint is %s.", path)
 

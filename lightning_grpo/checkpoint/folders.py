@@ -1,0 +1,103 @@
+"""Whose a folder is. A job marks those that it writes to, and replaces nothing in any other."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from lightning_grpo import files
+from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.errors import SettingError
+from lightning_grpo.model.export import MODEL_FILES
+
+_EXPORT_MARK = ".lightning_grpo_export.json"
+_RESULTS_MARK = ".lightning_grpo_results.json"
+_RESULTS = ("config.yaml", "report.html", "completions.jsonl", "export")
+
+
+def _read(mark: Path) -> dict[str, Any]:
+    return json.loads(mark.read_bytes()) if mark.is_file() else {}
+
+
+def _write(mark: Path, **content: Any) -> None:
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(mark) as draft:
+        draft.write_text(json.dumps(content))
+
+
+def export_owner(folder: Path) -> str | None:
+    """The digest of the job that exports to this folder."""
+    return _read(folder / _EXPORT_MARK).get("job")
+
+
+def exported_step(folder: Path) -> int | None:
+    """The step whose export was the last to be finished in this folder."""
+    return _read(folder / _EXPORT_MARK).get("step")
+
+
+def mark_export(folder: Path, job: Job, step: int | None = None) -> None:
+    _write(folder / _EXPORT_MARK, job=job.digest, step=step)
+
+
+def results_owner(folder: Path) -> str | None:
+    """The digest of the job whose report and config are in this folder."""
+    return _read(folder / _RESULTS_MARK).get("job")
+
+
+def has_results_mark(folder: Path) -> bool:
+    return (folder / _RESULTS_MARK).is_file()
+
+
+def model_files(folder: Path) -> list[str]:
+    """The weights and configs in a folder, which an export would replace."""
+    names = sorted(path.name for path in folder.glob("*"))
+    return [name for name in names if re.fullmatch(MODEL_FILES, name) and not name.startswith("chat_template")]
+
+
+def claim_for_results(folder: Path, job: Job, trains: bool, adopt: bool) -> Path:
+    """This folder, or else one inside it if it holds another job's results.
+
+    Args:
+        folder: Where the user or the logger wants the results.
+        job: Whose they are.
+        trains: A validation replaces no result, so it may write anywhere.
+        adopt: The results in an unmarked folder are this job's own.
+    """
+    is_unknown = not has_results_mark(folder) and any((folder / name).exists() for name in _RESULTS)
+    if not trains:
+        if not is_unknown and not has_results_mark(folder):
+            _write(
+                folder / _RESULTS_MARK, job=None
+            )  # so that a fit does not take this validation's files for another job's
+        return folder
+    if results_owner(folder) not in (None, job.digest) or (is_unknown and not adopt):
+        folder = folder / f"job-{job.digest}"
+    if results_owner(folder) is None:
+        _write(folder / _RESULTS_MARK, job=job.digest)
+    return folder
+
+
+def check_writable(folder: Path, setting: str) -> None:
+    """Tries the nearest folder that exists, and leaves nothing behind."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise SettingError(f"Cannot write to {folder}: {error.strerror} ({nearest}). Change {setting}.") from error
+
+
+def lock(folder: Path, purpose: str, setting: str) -> BaseFileLock:
+    """Keeps other runs out of a folder. The system frees the lock when the process dies."""
+    check_writable(folder, setting)
+    folder.mkdir(parents=True, exist_ok=True)
+    held = FileLock(folder / f".{purpose}.lock", timeout=0, thread_local=False)
+    try:
+        held.acquire()
+    except Timeout as error:
+        raise SettingError(
+            f"Another run is writing its {purpose} to {folder}. Wait for it to end, or give this one its own {setting}."
+        ) from error
+    return held

@@ -1,0 +1,47 @@
+"""What makes two runs the same job, so that one may go on from the other's checkpoint and replace its export."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from lightning_grpo.checkpoint.format import ADAPTER_FIELDS, plain
+from lightning_grpo.model.anatomy import transformer_of
+from lightning_grpo.model.loading import ModelSource
+
+
+def _model_name(source: ModelSource) -> str:
+    name = source.name or str(transformer_of(source.model).name_or_path)
+    return os.path.realpath(name) if os.path.isdir(name) else name
+
+
+def _adapter(source: ModelSource) -> dict[str, Any] | None:
+    config = source.lora or getattr(source.model, "active_peft_config", None)
+    if config is None:
+        return None
+    names = (*ADAPTER_FIELDS, "target_modules", "target_parameters", "modules_to_save")
+    return plain({name: getattr(config, name, None) for name in names})
+
+
+@dataclass(frozen=True)
+class Job:
+    """Other settings, and the contents of the files, may change within a job."""
+
+    model: str
+    adapter: dict[str, Any] | None
+    rewards: list[str]
+    data: list[str]
+
+    @classmethod
+    def of(cls, source: ModelSource, rewards: Iterable[str], data: Iterable[str]) -> Self:
+        return cls(_model_name(source), _adapter(source), sorted(rewards), sorted(data))
+
+    @property
+    def digest(self) -> str:
+        """What a folder records of its job. It shows no path, since an export may be published."""
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:12]
+
+    def differences(self, other: "Job") -> list[str]:
+        return [name for name, value in asdict(self).items() if value != asdict(other)[name]]

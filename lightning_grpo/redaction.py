@@ -1,0 +1,37 @@
+"""Keeps access tokens, keys and passwords out of what is saved or shown."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_WORDS = r"api[_-]?key|access[_-]?key|private[_-]?key|secret|password|passwd|authorization|credentials?"
+_SECRET_NAME = re.compile(rf"(.*[_-])?({_WORDS})([_-].*)?|token|storage_options|(\w+_)?headers", re.IGNORECASE)
+_ACCESS_TOKEN = re.compile(r"[\w.~+/=-]{8,}")  # a tokenizer's own, such as <|im_end|>, has other characters
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
+_IN_TEXT = re.compile(rf"""(\b[\w-]*(?:{_WORDS}|token)['"]?\s*[:=]\s*['"]?)(?:Bearer )?[^\s'",}}]+""", re.IGNORECASE)
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if not isinstance(value, str | Mapping):
+        return False
+    if name.lower().endswith(("_token", "-token")):
+        return bool(_ACCESS_TOKEN.fullmatch(str(value)))
+    return bool(_SECRET_NAME.fullmatch(name))
+
+
+def without_secrets(settings: Any) -> Any:
+    """A copy of nested settings in which each secret is None, so that libraries look for it in the environment."""
+    if isinstance(settings, Mapping):
+        return {
+            name: None if _is_secret(str(name), value) else without_secrets(value) for name, value in settings.items()
+        }
+    if isinstance(settings, list | tuple):
+        return [without_secrets(item) for item in settings]
+    if isinstance(settings, str):
+        return _LOGIN_IN_URL.sub("", settings)
+    return settings
+
+
+def masked(message: str) -> str:
+    """A message that may quote settings, with stars for the values of secrets."""
+    return _IN_TEXT.sub(r"\1***", _LOGIN_IN_URL.sub("", message))
