@@ -149,9 +149,9 @@ class GRPOModule(L.LightningModule):
         require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds, max_staleness=max_staleness)
         named = isinstance(model, str | PathLike)
         require(named or not model_kwargs, "model_kwargs go to from_pretrained, but this model is loaded. Drop them.")
-        require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
         usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
         require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
+        require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
         self._settings = described(given)
         self.loss: GRPOLoss = _setting(GRPOLoss, loss)
         self.sampling: Sampling = _setting(Sampling, sampling)
@@ -324,7 +324,7 @@ class GRPOModule(L.LightningModule):
         self._identity = checkpoints.identity(self.policy, self._resized)
 
     def configure_optimizers(self) -> Any:
-        weights = list(self.loaded_policy().trainable().values())
+        weights: list[Tensor] = list(self.loaded_policy().trainable().values())
         if self.make_optimizer is not None:
             optimizer = self.make_optimizer(weights)
         else:
