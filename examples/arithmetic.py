@@ -25,7 +25,7 @@ if __name__ == "__main__":
         sampling=Sampling(num_generations=8, max_new_tokens=MAX_TOKENS + 1),
         learning_rate=3e-4,
     )
-    data = PromptDataModule(ROWS, val_size=24, batch_size=4, chat=True)
+    data = PromptDataModule(ROWS, val_size=24, batch_size=4)
     trainer = L.Trainer(max_steps=30, gradient_clip_val=1.0, log_every_n_steps=1, num_sanity_val_steps=0)
     before = trainer.validate(module, data, verbose=False)[0]["val/reward"]
     trainer.fit(module, data)

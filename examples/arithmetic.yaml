@@ -11,7 +11,6 @@ data:
   val_size: 24
   batch_size: 4
   val_batch_size: 24
-  chat: true
 trainer:
   max_steps: 30
   gradient_clip_val: 1.0

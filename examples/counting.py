@@ -37,7 +37,7 @@ if __name__ == "__main__":
         sampling=Sampling(num_generations=8, max_new_tokens=8),
         learning_rate=3e-4,
     )
-    data = PromptDataModule([draw(seed) for seed in range(120)], val_size=16, batch_size=4, chat=True)
+    data = PromptDataModule([draw(seed) for seed in range(120)], val_size=16, batch_size=4)
     callbacks = [VisionChunking(), CompletionLogger()]
     trainer = L.Trainer(
         max_steps=12, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks

@@ -13,9 +13,7 @@ THINGS = """
 if __name__ == "__main__":
     L.seed_everything(0)
     rows = [{"prompt": question.format(f"a {thing}")} for thing in THINGS.split() for question in QUESTIONS]
-    data = PromptDataModule(
-        rows[:-24], rows[-24:], batch_size=16, val_batch_size=24, chat=True
-    )  # six things are held out
+    data = PromptDataModule(rows[:-24], rows[-24:], batch_size=16, val_batch_size=24)  # six things are held out
     module = GRPOModule(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",

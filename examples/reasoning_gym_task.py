@@ -28,7 +28,7 @@ def job(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[GRPOModule,
         sampling=Sampling(num_generations=8, max_new_tokens=16),
         learning_rate=3e-4,
     )
-    return module, PromptDataModule(rows, val_size=40, batch_size=4, chat=True)
+    return module, PromptDataModule(rows, val_size=40, batch_size=4)
 
 
 if __name__ == "__main__":

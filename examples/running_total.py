@@ -35,7 +35,7 @@ if __name__ == "__main__":
         sampling=Sampling(num_generations=8, max_new_tokens=48),
         learning_rate=3e-4,
     )
-    data = PromptDataModule(rows, val_size=16, batch_size=4, val_batch_size=16, chat=True)
+    data = PromptDataModule(rows, val_size=16, batch_size=4, val_batch_size=16)
     callbacks = [CompletionLogger()]
     trainer = L.Trainer(
         max_steps=12, gradient_clip_val=1.0, num_sanity_val_steps=0, log_every_n_steps=1, callbacks=callbacks

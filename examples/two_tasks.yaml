@@ -21,7 +21,6 @@ data:
   val: {sums: examples/two_tasks/sums_held_out.csv, products: examples/two_tasks/products_held_out.csv}
   batch_size: 4
   val_batch_size: 24
-  chat: true
 trainer:
   default_root_dir: runs/two_tasks
   max_steps: 20

@@ -13,7 +13,7 @@ from jsonargparse import auto_cli
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_grpo.checkpoint import folders, storage
-from lightning_grpo.command.defaults import RunDefaults, add_callbacks, precision_for
+from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults, add_callbacks, precision_for
 from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finished
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
@@ -100,8 +100,10 @@ class GRPOCommand(LightningCLI):
             self._save_beside(ckpt_path)
         if ckpt_path is not None:
             self._say(f"Going on from {ckpt_path}.")
-        elif wants_last:
-            self._say("This job has no checkpoint here yet.")
+        else:
+            trainer.callbacks.append(EarlyDataCheck())  # type: ignore[attr-defined]
+            if wants_last:
+                self._say("This job has no checkpoint here yet.")
         self._check_log_folder()
         trainer.callbacks.insert(0, RecentCheckpoint(asdict(defaults), resumes_last=wants_last))  # type: ignore[attr-defined]
         del checkpoint  # it keeps the file open

@@ -22,6 +22,7 @@ from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
 from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
 from lightning_grpo.errors import require, require_choice, require_counts
@@ -205,6 +206,7 @@ class GRPOModule(L.LightningModule):
         self._exported: set[Path] = set()
         self._scored: Counter[str] = Counter()  # in the validation under way
         self._steps_trained = 0
+        self._row_maker = RowMaker()  # for a user's own DataLoader
         self._step: Step | None = None
         self._in_flight: dict[Serial, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
         self._schedule: Schedule | None = None
@@ -339,6 +341,7 @@ class GRPOModule(L.LightningModule):
 
     def resume(self) -> None:
         """Hands on what a checkpoint held for the parts that are built after it loads."""
+        assembly.recheck_prompts(Arguments.of(self), self.trainer, self.prepare())
         if (lookahead := self.prepare().lookahead) is not None:
             lookahead.load_state_dict(self._in_flight)
         self._in_flight = {}
@@ -368,7 +371,7 @@ class GRPOModule(L.LightningModule):
         self.groups = []
         self.prepare().follow(self)
         with self._boundary.signals.interruptible():
-            rows = assembly.rows_of(batch, self.trainer, batch_idx)
+            rows = assembly.rows_of(batch, self.trainer, batch_idx, self._row_maker)
             self.groups = self.prepare().collect(rows, batch, self._seed)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
@@ -411,7 +414,7 @@ class GRPOModule(L.LightningModule):
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
         self._progress.restart()
         with self._boundary.signals.interruptible():
-            rows = assembly.rows_of(batch, self.trainer, batch_idx)
+            rows = assembly.rows_of(batch, self.trainer, batch_idx, self._row_maker)
             self.groups = self.prepare().validate(rows, self.val_sampling, self._seed)
         if batch_idx == 0:
             self._scored = Counter()
@@ -467,6 +470,7 @@ class GRPOModule(L.LightningModule):
             "identity": self._identity,
             "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
             "seed": self._seed,
+            "prompts": self._row_maker.choices,
             "non_finite_steps": self.non_finite_steps,
             "tokenizer": checkpoints.tokenizer_changes(self.processor),
             "schedule": self._schedule and self._schedule.settings,
@@ -514,6 +518,7 @@ class GRPOModule(L.LightningModule):
             checkpoints.check_fits(checkpoint, self._identity)
         saved, self._steps_trained = checkpoints.header(checkpoint), checkpoint.get("global_step", 0)
         self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
+        self._row_maker = RowMaker().resumed(saved.get("prompts"))
         fits = self._trainer is not None and self.trainer.state.fn == "fit"
         job = Job(**saved["job"]) if "job" in saved else self.job
         if not fits:

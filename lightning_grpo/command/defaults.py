@@ -58,3 +58,10 @@ def add_callbacks(trainer: L.Trainer, autotune: bool, report: bool, export: bool
         callbacks.append(CompletionLogger(terminal=False))
     if export and lacks(ExportModel):
         callbacks.append(ExportModel())
+
+
+class EarlyDataCheck(L.Callback):
+    """Refuses bad rows before the model loads, in a run with no checkpoint to say how its prompts are made."""
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        trainer.datamodule.check(training=True)  # type: ignore[attr-defined]

@@ -1,17 +1,20 @@
 """Makes a row's token ids, once. The sampler and the trainer both use these."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_grpo.data.messages import text_of
 from lightning_grpo.data.template import ChatTemplate
 from lightning_grpo.errors import DataError
+from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
 from lightning_grpo.records import ImageInputs, Prompt, Row
 
@@ -26,6 +29,15 @@ def _prefill(row: Row, text: str) -> str:
     return text[text.rfind("<think>") :] if text.rstrip().endswith("<think>") else ""
 
 
+@contextmanager
+def _naming_chat_false() -> Iterator[None]:
+    """For a template that applies by default: its errors also say how to turn it off."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{error} To do without the chat template, set chat=False.") from error
+
+
 class PromptEncoder:
     def __init__(self, processor: Any, model: Any, stop_ids: frozenset[int], tools: Sequence[Any] = ()) -> None:
         self.processor, self.stop_ids, config = processor, stop_ids, model.config
@@ -37,13 +49,39 @@ class PromptEncoder:
         opening, closing = (self.tokenizer.decode([i]) if i is not None and self.sees else "" for i in frame)
         self.placeholder = opening + self.image_token + closing
         self._embedded, self._media = anatomy.vocabulary_of(model), anatomy.media_token_ids(config)
+        self._announced = False
+
+    def as_shown(self, row: Row) -> Row:
+        """The row as the model sees it: a string that gets the chat template by default is a user's message."""
+        if not (isinstance(row.prompt, str) and row.format.template_strings and self.template.owner.chat_template):
+            return row
+        with _naming_chat_false():
+            if self.template.holds_markup(row, row.prompt):
+                return row
+        return replace(row, prompt=[{"role": "user", "content": row.prompt}])
+
+    @rank_zero_only
+    def announce(self, rows: Iterable[Row]) -> None:
+        """Says, once, that the chat template applies by default. Some base models have one that they never learnt."""
+        if not self._announced and any(self.as_shown(row) is not row for row in rows):
+            log.info("GRPO prompts: each string gets the model's chat template. For plain text, set `chat: false`.")
+            self._announced = True
+
+    def before_checkpoint(self, row: Row, max_new_tokens: int) -> Prompt | None:
+        """Encodes a row while a checkpoint may be yet to load. It refuses only what no checkpoint would allow."""
+        try:
+            return self(row, max_new_tokens)
+        except DataError:
+            return self(replace(row, format=replace(row.format, template_strings=False, legacy=True)), max_new_tokens)
 
     def __call__(self, row: Row, max_new_tokens: int) -> Prompt | None:
         """None for a prompt that is too long and may be skipped."""
         if row.images and not (self.sees and self.image_token):
             way_out = "Pass its processor, not its tokenizer." if self.sees else "Use a vision-language model."
             raise DataError(f"{row.where} has images, but this model takes only text. {way_out} Or drop the column.")
-        text = self.text(row)
+        shown = self.as_shown(row)
+        with nullcontext() if shown is row else _naming_chat_false():
+            text = self._text(shown)
         found = text.count(self.image_token) if self.image_token else 0
         if found != len(row.images):
             raise DataError(
@@ -52,7 +90,7 @@ class PromptEncoder:
             )
         # As in transformers: a tokenizer's template writes all special tokens, a processor's may leave BOS to it.
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        special = not has_bos and (isinstance(row.prompt, str) or self.processor is not self.tokenizer)
+        special = not has_bos and (isinstance(shown.prompt, str) or self.processor is not self.tokenizer)
         limit, why = self._limit(row, max_new_tokens)
         kept = self._end_past(limit, text, row)
         if not (ids := self.ids_of(kept, row, special)):
@@ -115,7 +153,7 @@ class PromptEncoder:
         dropped = {token for token in ends if not self.tokenizer.decode([token], skip_special_tokens=True)}
         return lambda ids: self.tokenizer.decode([token for token in ids if token not in dropped])
 
-    def text(self, row: Row) -> str:
+    def _text(self, row: Row) -> str:
         if not isinstance(row.prompt, str):
             self.template.check(row, row.prompt)
             return self.template.render(row, row.prompt)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -52,8 +52,12 @@ class Feed(ABC):
     def _take(self, serial: Serial) -> Callable[[], Row]: ...
 
     @abstractmethod
+    def sample(self, maker: RowMaker) -> list[Row]:
+        """Some rows. Where all are known, these are the longest and the first to end with a reply. It moves nothing."""
+
     def preview(self) -> list[Row]:
-        """Some rows, the longest among them where that is known. It moves nothing."""
+        """Rows for the start-up checks. None is refused for its reply, which a checkpoint yet to load may allow."""
+        return self.sample(replace(self.maker, continue_final_message=True))
 
     @property
     def tables(self) -> dict[str, "TableFeed"]:
@@ -135,19 +139,22 @@ class TableFeed(Feed):
     def _unread(self, limit: int) -> int:
         return min(limit, len(self.indices) - self.offset)
 
-    def _row(self, index: int, serial: tuple[int, int] = (0, 0)) -> Row:
+    def _row(self, maker: RowMaker, index: int, serial: Serial = (0, 0)) -> Row:
         table = self.table
         record, where, folder = table.record(index), table.where(index), table.folder(index)
-        return self.maker(record, where, folder, table.columns, serial, table.source(index))
+        return maker(record, where, folder, table.columns, serial, table.source(index))
 
     def _take(self, serial: Serial) -> Callable[[], Row]:
         if self._order is None and self.chooser is None:
             self._order = row_order(self.seed, self.epoch, len(self.indices), self.shuffle)
         place = int(self._order[serial[1]]) if self.chooser is None else self.chooser.choose(serial, self.seed)
-        return lambda: replace(self._row(int(self.indices[place]), serial), index=place)
+        return lambda: replace(self._row(self.maker, int(self.indices[place]), serial), index=place)
 
-    def preview(self) -> list[Row]:
-        return [self._row(index) for _, index in self.table.longest]
+    def sample(self, maker: RowMaker) -> list[Row]:
+        indices = [index for _, index in self.table.longest]
+        if self.table.first_reply is not None and self.table.first_reply not in indices:
+            indices.append(self.table.first_reply)
+        return [self._row(maker, index) for index in indices]
 
 
 class StreamFeed(Feed):
@@ -168,19 +175,25 @@ class StreamFeed(Feed):
             dataset = self.stream.dataset
             if self.shuffle:
                 dataset = dataset.shuffle(seed=self.seed % 2**32 + self.epoch, buffer_size=_SHUFFLE_BUFFER)
-            self._records = islice(dataset, self.offset, None)
+            self._records = islice(self._kept(dataset), self.offset, None)
         self._ahead.extend(islice(self._records, max(0, limit - len(self._ahead))))
         return min(limit, len(self._ahead))
 
-    def _row(self, record: Record, serial: Serial) -> Row:
-        where = f"{self.stream.name}, row {serial[1]} of the stream"
-        return self.maker(self.maker.from_arrow(record), where, Path(), self.stream.columns, serial, self.stream.source)
+    def _kept(self, dataset: Iterable[Record]) -> Iterator[Record]:
+        is_held_out = self.stream.is_held_out
+        for place, record in enumerate(dataset):
+            if is_held_out is None or not is_held_out(record, self.stream.where(place)):
+                yield record
+
+    def _row(self, maker: RowMaker, record: Record, serial: Serial) -> Row:
+        stream = self.stream
+        return maker(maker.from_arrow(record), stream.where(serial[1]), Path(), stream.columns, serial, stream.source)
 
     def _take(self, serial: Serial) -> Callable[[], Row]:
-        return partial(self._row, self._ahead.popleft(), serial)
+        return partial(self._row, self.maker, self._ahead.popleft(), serial)
 
-    def preview(self) -> list[Row]:
-        rows = [self._row(record, (0, place)) for place, record in enumerate(islice(self.stream.dataset, 16))]
+    def sample(self, maker: RowMaker) -> list[Row]:
+        rows = [self._row(maker, record, (0, place)) for place, record in enumerate(islice(self.stream.dataset, 16))]
         if not rows:
             raise DataError(f"{self.stream.name} has no rows. It needs at least one prompt.")
         return rows

@@ -1,5 +1,6 @@
 """Opens images so that they look to the model as they do to a person."""
 
+import hashlib
 import io
 import warnings
 from collections.abc import Iterator
@@ -62,6 +63,15 @@ class ImageSource:
     def check_exists(self) -> None:
         if not isinstance(self.value, Image.Image):
             self._file()
+
+    def digest(self) -> str:
+        """A hash of the image's content, whatever its file is called."""
+        if isinstance(self.value, Image.Image):
+            with self.opened() as image:
+                return f"{image.mode} {image.size} {image.getpalette()} {hashlib.sha256(image.tobytes()).hexdigest()}"
+        file = self._file()
+        with file.open("rb") if isinstance(file, Path) else file as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
 
     @contextmanager
     def opened(self) -> Iterator[Image.Image]:

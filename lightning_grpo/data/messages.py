@@ -44,6 +44,22 @@ def text_of(message: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
 
 
+def ends_with_reply(prompt: str | Messages) -> bool:
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
+def reply_text(message: dict[str, Any]) -> str:
+    """A message's text, and then its call as JSON. Several calls make a JSON list."""
+    calls = message.get("tool_calls")
+    if not calls:
+        return text_of(message)
+    if isinstance(calls, list):
+        functions = [call.get("function", call) if isinstance(call, Mapping) else call for call in calls]
+        calls = functions[0] if len(functions) == 1 else functions
+    written = calls if isinstance(calls, str) else json.dumps(calls, ensure_ascii=False, default=str)
+    return "\n".join(filter(None, (text_of(message), written)))
+
+
 def _normal_call(call: Any) -> Any:
     """OpenAI's API has the arguments as text, and chat templates want an object."""
     if not isinstance(call, Mapping):
@@ -68,10 +84,9 @@ def _normal_message(given: Any, where: str) -> dict[str, Any]:
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         message |= {"role": _SHAREGPT.get(speaker, speaker), "content": message.pop("value", None)}
         if speaker == "function_call":
-            message |= {
-                "content": "",
-                "tool_calls": [{"type": "function", "function": json_or_text(message["content"])}],
-            }
+            called = json_or_text(message["content"])
+            functions = called if isinstance(called, list) else [called]
+            message |= {"content": "", "tool_calls": [{"type": "function", "function": one} for one in functions]}
     if isinstance(message.get("content"), list):
         message["content"] = [_normal_part(part, where) for part in message["content"]]
     if isinstance(calls := json_or_text(message.get("tool_calls")), list) and calls:
@@ -92,3 +107,10 @@ def tool_schemas(cell: Any) -> list[dict[str, Any]]:
     tools = json_or_text(cell)
     tools = list(map(json_or_text, tools)) if isinstance(tools, list | tuple) else []
     return tools if all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools) else []
+
+
+def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool's schema in the form that chat templates expect. ShareGPT lists bare functions."""
+    if "function" in tool:
+        return {"type": "function"} | tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}

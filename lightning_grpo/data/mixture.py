@@ -7,6 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from lightning_grpo.data.feed import Feed, TableFeed
+from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.records import Row, Serial
 
 
@@ -63,5 +64,5 @@ class MixedFeed(Feed):
         (make,) = self.feeds[self._next_source(self._taken)].read(1).values()
         return lambda: replace(make(), serial=serial)
 
-    def preview(self) -> list[Row]:
-        return [row for feed in self.feeds.values() for row in feed.preview()]
+    def sample(self, maker: RowMaker) -> list[Row]:
+        return [row for feed in self.feeds.values() for row in feed.sample(maker)]

@@ -1,35 +1,33 @@
 """The data module."""
 
+import codecs
 import math
 import warnings
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any, Literal
 
 import lightning as L
-import numpy as np
 
 import lightning_grpo.data.named as named
 from lightning_grpo.data.chooser import Chooser
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
-from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.held_out import HeldOut, Split, Splitter
 from lightning_grpo.data.mixture import MixedFeed
 from lightning_grpo.data.rows import RowMaker
-from lightning_grpo.data.sources import Stream, Table, open_source
+from lightning_grpo.data.sources import Reading, Stream, Table, open_source, scratch_folder, source_paths
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import require, require_choice, require_counts
-from lightning_grpo.records import PromptFormat, Row
+from lightning_grpo.errors import SettingError, require, require_choice, require_counts
+from lightning_grpo.log import log
+from lightning_grpo.records import PromptFormat
 
 
-def _warn_of_replies(rows: list[Row]) -> None:
-    """One ending that different chats share is a prefill."""
-    chats = [row.prompt for row in rows if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant"]
-    is_prefill = len({text_of(chat[-1]) for chat in chats}) == 1 < len({repr(chat) for chat in chats})
-    if len(chats) == len(rows) and not is_prefill:
-        warnings.warn(
-            "The chats end with a message of the assistant's, which the model will continue. If that is the reference "
-            'answer, set reply_column="answer" to give it to the rewards instead.',
-            stacklevel=1,
-        )
+def _check_encoding(encoding: str) -> None:
+    try:
+        codecs.lookup(encoding)
+    except LookupError as error:
+        raise SettingError(
+            f'encoding={encoding!r} is unknown. Use one of Python\'s names, such as "cp1252".'
+        ) from error
 
 
 class PromptDataModule(L.LightningDataModule):
@@ -44,20 +42,22 @@ class PromptDataModule(L.LightningDataModule):
         prompt_column: Holds a string, or a list of chat messages.
         prompt_template: Makes the prompt from columns instead, as in "Solve: {question}".
         system_prompt: Put before each prompt that has none. It makes string prompts chats.
-        chat: Make each string prompt a user's message, so that the model's chat template applies.
+        chat: By default a string prompt gets the model's chat template, if there is one and the text does not hold its
+            markup. False gives it to the model as it is. True also hands it to the rewards as a list of messages.
         chat_template_kwargs: For the chat template, such as enable_thinking.
         max_prompt_length: In tokens. The model's context, less max_new_tokens, is a limit too.
         long_prompts: For a prompt past the limit: "error", "skip", or "truncate" to keep its end.
-        val_size: Hold this many training rows, or this share of them, out for validation.
+        val_size: Hold this many distinct training prompts, or this share of them, out for validation.
         val_batch_size: By default batch_size.
         train_split: The split to take where `train` has several.
         val_split: Likewise for `val`; by default "validation" or else "test".
         dataset_kwargs: For `datasets.load_dataset`, such as name, revision or streaming.
-        encoding: Of text files, where it cannot be detected.
+        encoding: Of text files that are not UTF-8 and have no byte-order mark.
         max_image_pixels: A larger image is refused before it is decoded.
         seed: Of the shuffle; by default torch's.
         reply_column: Take the assistant's last message off each chat, and give it to the rewards under this name.
         train_weights: Each named source's share of the prompts drawn. By default every row is equally likely.
+        continue_final_message: Have the model go on from the assistant's message with which a chat ends.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class PromptDataModule(L.LightningDataModule):
         *,
         prompt_template: str | None = None,
         system_prompt: str | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         max_prompt_length: int | None = None,
         long_prompts: Literal["error", "skip", "truncate"] = "error",
@@ -84,6 +84,7 @@ class PromptDataModule(L.LightningDataModule):
         seed: int | None = None,
         reply_column: str | None = None,
         train_weights: dict[str, float] | None = None,
+        continue_final_message: bool = False,
     ) -> None:
         super().__init__()
         require_counts(batch_size=batch_size, val_batch_size=val_batch_size, max_prompt_length=max_prompt_length)
@@ -91,6 +92,9 @@ class PromptDataModule(L.LightningDataModule):
         require_choice("long_prompts", long_prompts, ("error", "skip", "truncate"))
         require(train is not None or val is not None, "There is no data. Set train to a file, a hub name or a list.")
         require(val is None or val_size is None, "val and val_size both give validation rows. Set one of them.")
+        require(val_size is None or 0 < val_size < math.inf, f"val_size={val_size} must be a count or a share above 0.")
+        if encoding is not None:
+            _check_encoding(encoding)
         if train_weights is not None:
             named.check_weights(train, train_weights)
         self.train, self.val, self.train_weights = train, val, train_weights
@@ -99,21 +103,62 @@ class PromptDataModule(L.LightningDataModule):
         self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
         self.dataset_kwargs = dataset_kwargs or {}
         form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
-        self.maker = RowMaker(prompt_column, prompt_template, system_prompt, chat, max_image_pixels, form, reply_column)
+        self._given_maker = RowMaker(
+            prompt_column,
+            prompt_template,
+            system_prompt,
+            chat,
+            max_image_pixels,
+            form,
+            reply_column,
+            continue_final_message,
+        )
+        self.maker = self._given_maker  # with a checkpoint's choices, once one has loaded
         self.feeds: dict[str, Feed] = {}
         self._sources: dict[str, Table | Stream | named.Sources] = {}  # by role
+        self._val: Table | Stream | None = None  # all that `val` gives
+        self._splitter: Splitter | None = None
+        self._split: Split | None = None
         self._choosers: dict[str, Chooser] = {}
         self._reader: object = None  # of the module that the position belongs to
+        self._resumed = False  # whether a checkpoint has changed the prompts or the split
+        self._resumed_module: object = None  # the id of the module that it was loaded for
 
     @property
     def _ranks(self) -> Ranks:
         return Ranks() if self.trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
+
+    @property
+    def _module_id(self) -> object:
+        return self.trainer and vars(self.trainer.lightning_module).get("instance_id")
+
+    @property
+    def _has_episodes(self) -> bool:
+        return self.trainer is not None and vars(self.trainer.lightning_module).get("episodes") is not None
+
+    def paths(self) -> list[str]:
+        """The resolved paths or hub names of the training sources. It reads no data, and holds no token."""
+        split = self.splits["train"][0]
+        if not named.is_named(self.train):
+            return source_paths(self.train, split, self.dataset_kwargs)
+        return [
+            f"{name}: {path}"
+            for name, source in self.train.items()
+            for path in source_paths(source, split, self.dataset_kwargs)
+        ]
 
     def setup(self, stage: str = "fit") -> None:
         """Reads and checks the data, before the model loads."""
         require(stage != "fit" or self.train is not None, "There is nothing to train on. Set train.")
         has_val = self.val is not None or self.val_size is not None
         require(stage != "validate" or has_val, "There is nothing to validate on. Set val or val_size.")
+        self._read(stage)
+        if stage == "fit":
+            self._begin_fit()
+        if self.trainer is None:  # else a checkpoint may follow
+            self.check(training=stage == "fit")
+
+    def _read(self, stage: str) -> None:
         if self.val is not None and "val" not in self._sources:
             self._sources["val"] = self._open(self.val, "val")
         # Only the training sources can tell a column that the held-out ones lack from a misspelt one.
@@ -122,73 +167,69 @@ class PromptDataModule(L.LightningDataModule):
         if needs_train and "train" not in self._sources:
             self._sources["train"] = self._open(self.train, "train")
         if not self.feeds.keys() >= self._sources.keys():
-            self._make_feeds()
-        if stage == "fit":
-            reader = self.trainer and vars(self.trainer.lightning_module).get("instance_id")
-            if reader is None or reader != self._reader:  # the same module goes on where it stopped
-                self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
-                self._choosers = {}
-            for feed in self.feeds["train"].tables.values():
-                feed.chooser = None  # until this run's Curriculum asks
-            self._reader = reader
-            _warn_of_replies(self.feeds["train"].preview())
+            named.share_columns(self._sources.values())
+            val = self._sources.get("val")
+            self._val = named.as_one_table("val", val, self.maker) if isinstance(val, dict) else val
+            if "train" in self._sources:
+                self._splitter = Splitter(
+                    self._sources["train"], self._val, self.val_size, self.train_weights, self.maker
+                )
+            self._make_feeds(None)
+        elif self._split and self._has_episodes and not (self._split.held_out.whole_rows or self._resumed):
+            self._make_feeds(None)  # an earlier call knew of no episodes
+
+    def _begin_fit(self) -> None:
+        reader = self._module_id
+        if reader is None or reader != self._reader:  # the same module goes on where it stopped
+            if self._resumed and self._resumed_module not in (None, reader):  # a new run takes the defaults
+                self.maker = self._given_maker
+                self._resumed = False
+                self._make_feeds(None)
+            self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
+            self._choosers = {}
+        for feed in self.feeds["train"].tables.values():
+            feed.chooser = None  # until this run's Curriculum asks
+        self._reader = reader
 
     def _open(self, given: Any, role: str) -> Table | Stream | named.Sources:
+        scratch = scratch_folder("." if self.trainer is None else self.trainer.default_root_dir)
+        reading = Reading(self.maker, self.encoding, self.splits[role], self.dataset_kwargs, scratch)
+
         def open_one(source: Any, name: str) -> Table | Stream:
-            return open_source(source, name, self.maker, self.encoding, self.splits[role], self.dataset_kwargs)
+            return open_source(source, name, reading)
 
         return named.open_named(given, role, self.maker, open_one) if named.is_named(given) else open_one(given, role)
 
-    def _make_feeds(self) -> None:
-        named.share_columns(self._sources.values())
-        if (val := self._sources.get("val")) is not None:
-            self.feeds["val"] = self._feed(
-                named.as_one_table("val", val, self.maker) if isinstance(val, dict) else val, False
-            )
-        if isinstance(train := self._sources.get("train"), dict):
-            self._mix(train)
-        elif train is not None:
-            self._split(train)
-
-    def _mix(self, sources: named.Sources) -> None:
-        if streams := [name for name, source in sources.items() if isinstance(source, Stream)]:
-            way_out = "Set train_weights, and give the held-out rows as val."
-            require(
-                bool(self.train_weights) and self.val_size is None,
-                f"{streams[0]} is a stream of unknown length. {way_out}",
-            )
-        else:
-            self._split(named.as_one_table("train", sources, self.maker))
-        if self.train_weights is None:
+    def _make_feeds(self, saved: HeldOut | None) -> None:
+        self.feeds = {}
+        self._choosers = {}
+        if self._val is not None:
+            self.feeds["val"] = self._feed(self._val, None, shuffle=False)
+        if self._splitter is None:
             return
-        feeds, start = {name: self._feed(source, self.shuffle) for name, source in sources.items()}, 0
-        for name, feed in feeds.items() if self.val_size is not None else ():
-            whole = self.feeds["train"]
-            assert isinstance(feed, TableFeed) and isinstance(whole, TableFeed)
-            own = whole.indices[(start <= whole.indices) & (whole.indices < start + feed.table.count)] - start
-            require(len(own) > 0, f"val_size={self.val_size} holds out every row of {name}. Give val instead.")
-            feeds[name], start = TableFeed(feed.table, self.maker, self.shuffle, own), start + feed.table.count
-        self.feeds["train"] = MixedFeed(feeds, self.train_weights)
+        self._split = split = self._splitter.split(saved, self._has_episodes)
+        if split.val is not None:
+            self.feeds["val"] = self._feed(*split.val, shuffle=False)
+        feeds = {name: self._feed(*part, shuffle=self.shuffle) for name, part in split.train.items()}
+        self.feeds["train"] = feeds[""] if self.train_weights is None else MixedFeed(feeds, self.train_weights)
 
-    def _feed(self, source: Table | Stream, shuffle: bool) -> Feed:
+    def _feed(self, source: Table | Stream, indices: Any, shuffle: bool) -> Feed:
         if isinstance(source, Table):
-            return TableFeed(source, self.maker, shuffle)
+            return TableFeed(source, self.maker, shuffle, indices)
         return StreamFeed(source, self.maker, shuffle)
 
-    def _split(self, source: Table | Stream) -> None:
-        size = self.val_size
-        if size is None:
-            self.feeds["train"] = self._feed(source, self.shuffle)
-        elif isinstance(source, Stream):
-            require(isinstance(size, int) and size > 0, "A stream has no known length. Give val_size as a count.")
-            self.feeds["val"] = self._feed(replace(source, dataset=source.dataset.take(size)), shuffle=False)
-            self.feeds["train"] = self._feed(replace(source, dataset=source.dataset.skip(size)), self.shuffle)
-        else:
-            held = math.ceil(size * source.count) if size < 1 else int(size)
-            require(0 < held < source.count, f"val_size={size} leaves no rows on one side of {source.count}.")
-            order: Any = np.random.RandomState(0).permutation(source.count)  # the same rows in every run
-            self.feeds["val"] = TableFeed(source, self.maker, False, np.sort(order[:held]))  # type: ignore[arg-type]
-            self.feeds["train"] = TableFeed(source, self.maker, self.shuffle, np.sort(order[held:]))  # type: ignore[arg-type]
+    def check(self, training: bool) -> None:
+        """Refuses and reports what depends on a checkpoint. Call it once that has loaded, or if there is none."""
+        if (split := self._split) is not None:
+            if split.refusal is not None:
+                raise SettingError(split.refusal)
+            if self._ranks.rank == 0:
+                for level, note in split.notes:
+                    log.log(level, note)
+            split.notes.clear()
+        for name, feed in self.feeds.items():
+            if training or name == "val":
+                feed.sample(self.maker)
 
     def start_curriculum(self) -> list[str]:
         """Returns the names of the sources that it cannot serve."""
@@ -199,6 +240,7 @@ class PromptDataModule(L.LightningDataModule):
         return [part.stream.name for part in parts if isinstance(part, StreamFeed)]
 
     def _loader(self, role: str, batch_size: int) -> Loader:
+        self.check(training=role == "train")
         feed = self.feeds[role]
         return (Loader if feed.size is None else SizedLoader)(feed, batch_size, self._ranks, role == "val")
 
@@ -212,17 +254,43 @@ class PromptDataModule(L.LightningDataModule):
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        if (feed := self.feeds.get("train")) is None:
-            return {}
+        if (feed := self.feeds.get("train")) is None or self._split is None:
+            return {"prompts": self.maker.choices}
         step = self.batch_size * self._ranks.size
-        state = {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": feed.size, "rows_a_step": step}
-        state |= {"weights": dict(self.train_weights)} if self.train_weights else {}  # type: ignore[dict-item]
+        state: dict[str, Any] = {"prompts": self.maker.choices, "held_out": asdict(self._split.held_out)}
+        state |= {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": feed.size, "rows_a_step": step}
+        if self.train_weights:
+            state["weights"] = dict(self.train_weights)
         if curriculum := {name: table.chooser.state_dict() for name, table in feed.tables.items() if table.chooser}:
-            state["curriculum"] = curriculum  # type: ignore[assignment]
+            state["curriculum"] = curriculum
         return state | ({"held": list(feed.held)} if feed.held else {})
 
+    def _load_choices(self, state_dict: dict[str, Any]) -> None:
+        """Makes the prompts and the split as the checkpoint's run did."""
+        maker = self._given_maker.resumed(state_dict.get("prompts"))
+        if "held_out" in state_dict:
+            saved = HeldOut(**state_dict["held_out"])
+        elif "rows" in state_dict and self._splitter is not None:
+            saved = self._splitter.unrecorded(state_dict["rows"], self._has_episodes)
+        else:
+            saved = None
+        if maker == self.maker and (self._split is None or saved == self._split.held_out):
+            return
+        earlier = self.feeds.get("train")
+        self.maker = maker
+        self._resumed = True
+        self._resumed_module = self._module_id
+        self._make_feeds(saved)
+        if earlier is not None:
+            self.feeds["train"].seek(earlier.seed, 0, 0)
+            if earlier.has_curriculum:
+                self.start_curriculum()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not state_dict or "train" not in self.feeds:
+        if not state_dict:
+            return
+        self._load_choices(state_dict)
+        if "rows" not in state_dict or "train" not in self.feeds:
             return
         if state_dict.get("weights") != self.state_dict().get("weights"):
             warnings.warn("train_weights have changed, so a source may skip or repeat some rows.", stacklevel=1)
@@ -242,8 +310,11 @@ class PromptDataModule(L.LightningDataModule):
 
     def realign_epoch(self, checkpoint: dict[str, Any]) -> None:
         """Lightning counts an epoch in batches. With other ranks or batch sizes, recount it from the rows left."""
-        saved, now = checkpoint.get(type(self).__qualname__), self.state_dict()
-        if not saved or not now or now["rows"] is None or saved["rows"] != now["rows"]:
+        if not (saved := checkpoint.get(type(self).__qualname__)):
+            return
+        self._load_choices(saved)  # Lightning has not loaded the data module yet, and the split decides the rows
+        now = self.state_dict()
+        if now.get("rows") is None or saved.get("rows") != now["rows"]:
             return
         if saved["rows_a_step"] != now["rows_a_step"]:
             progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -70,15 +70,16 @@ def share_columns(opened: Collection[Table | Stream | Sources]) -> None:
         source.columns.update(columns | {"source": None, "source_name": None})
 
 
+def table_of(stream: Stream, records: Iterable[Record], maker: RowMaker) -> Table:
+    """Some records of a stream, kept in memory."""
+    kept = list(map(maker.from_arrow, records))
+    table = Table(stream.name, 0, kept.__getitem__, lambda index: f"{stream.name}, row {index}")
+    table.columns = stream.columns
+    table.source = lambda _: stream.source
+    return table.check(maker, kept)
+
+
 def as_one_table(role: str, sources: Sources, maker: RowMaker) -> Table:
     """A stream is read whole."""
-
-    def table_of(source: Table | Stream) -> Table:
-        if isinstance(source, Table):
-            return source
-        records: list[Record] = list(map(maker.from_arrow, source.dataset))
-        table = Table(source.name, 0, records.__getitem__, lambda index: f"{source.name}, row {index}")
-        table.columns, table.source = source.columns, lambda _: source.source
-        return table.check(maker, records)
-
-    return joined(role, list(map(table_of, sources.values())), keep_all_longest=True)
+    tables = [one if isinstance(one, Table) else table_of(one, one.dataset, maker) for one in sources.values()]
+    return joined(role, tables, keep_all_longest=True)

@@ -2,13 +2,21 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from lightning_grpo.data.images import ImageSource
-from lightning_grpo.data.messages import normal_form, text_of, tool_schemas, without_nulls
+from lightning_grpo.data.messages import (
+    ends_with_reply,
+    normal_form,
+    reply_text,
+    text_of,
+    tool_schemas,
+    without_nulls,
+    wrapped_tool,
+)
 from lightning_grpo.data.text import MAX_ROW_CHARACTERS, too_large
 from lightning_grpo.errors import DataError
 from lightning_grpo.records import Messages, PromptFormat, Row
@@ -17,6 +25,10 @@ Record = Mapping[str, Any]
 
 # Only {name} is a field, so \boxed{} and JSON need no escaping. {{name}} is the text {name}.
 _FIELD = re.compile(r"\{\{([^\W\d][\w -]*)\}\}|\{([^\W\d][\w -]*)\}")
+IMAGE_COLUMNS = ("image", "images")
+_UNSHOWN_COLUMNS = ("video", "videos", "audio", "audios")
+# What a run goes on with if its checkpoint records no choices.
+_LEGACY_CHOICES = {"chat": False, "continue_final_message": True, "legacy": True}
 
 
 @lru_cache(maxsize=4096)
@@ -33,6 +45,28 @@ def missing_column(where: str, column: str, present: Collection[str]) -> DataErr
     )
 
 
+def unshown_media(where: str, column: str) -> DataError:
+    return DataError(
+        f"{where} has video or audio in the column {column!r}, but the model is shown only text and images. Drop the "
+        "column. If it is a name or a path for the rewards alone, rename it."
+    )
+
+
+def _filled_values(cell: Any) -> list[Any]:
+    values = cell if isinstance(cell, list | tuple) else [cell]
+    return [value for value in values if value is not None and not (isinstance(value, str) and not value)]
+
+
+def with_system_column(prompt: str | Messages, record: Record) -> str | Messages:
+    """A chat with the system message that ShareGPT keeps in a column."""
+    if isinstance(prompt, str) or prompt[0]["role"] == "system":
+        return prompt
+    system = next((cell for name, cell in record.items() if fold(name) == "system"), None)
+    if isinstance(system, str) and system.strip():
+        return [{"role": "system", "content": system}, *prompt]
+    return prompt
+
+
 def _cell(record: Record, column: str, where: str) -> Any:
     if column in record:
         return record[column]
@@ -47,10 +81,26 @@ class RowMaker:
     prompt_column: str = "prompt"
     prompt_template: str | None = None
     system_prompt: str | None = None
-    chat: bool = False
+    chat: bool | None = None
     max_image_pixels: int = 40_000_000
     format: PromptFormat = field(default_factory=PromptFormat)
     reply_column: str | None = None
+    continue_final_message: bool = False
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What a checkpoint records, so that a resumed run makes its prompts in the same way."""
+        return {"chat": self.chat, "continue_final_message": self.continue_final_message, "legacy": self.format.legacy}
+
+    def resumed(self, choices: Mapping[str, Any] | None) -> "RowMaker":
+        """This maker with a checkpoint's choices, in place of those that the user left open."""
+        choices = choices or _LEGACY_CHOICES
+        return replace(
+            self,
+            chat=choices["chat"] if self.chat is None else self.chat,
+            continue_final_message=self.continue_final_message or choices["continue_final_message"],
+            format=replace(self.format, legacy=choices["legacy"]),
+        )
 
     @property
     def needed_columns(self) -> list[str]:
@@ -58,9 +108,12 @@ class RowMaker:
             return [self.prompt_column]
         return [match[2] for match in _FIELD.finditer(self.prompt_template) if match[2]]
 
+    def template_cells(self, record: Record, where: str) -> dict[str, Any]:
+        return {name: _cell(record, name, where) for name in self.needed_columns}
+
     def _filled(self, record: Record, where: str) -> str:
         assert self.prompt_template is not None
-        cells = {name: _cell(record, name, where) for name in self.needed_columns}
+        cells = self.template_cells(record, where)
         if cells and all(value is None or not str(value).strip() for value in cells.values()):
             raise DataError(f"{where}: the prompt is empty: nothing is in {', '.join(cells)}. Fill or remove that row.")
         texts = {name: "" if value is None else str(value) for name, value in cells.items()}
@@ -81,8 +134,10 @@ class RowMaker:
         given = self._filled(record, where) if templated else _cell(record, self._column_of(record), where)
         values = []
         for name, cell in record.items():
-            if fold(name) in ("image", "images"):
-                values += [v for v in (cell if isinstance(cell, list | tuple) else [cell]) if v is not None and v != ""]
+            if fold(name) in IMAGE_COLUMNS:
+                values += _filled_values(cell)
+            elif fold(name) in _UNSHOWN_COLUMNS and _filled_values(cell):
+                raise unshown_media(where, name)
         prompt = given if isinstance(given, str) else normal_form([] if given is None else given, where)
         if not isinstance(prompt, str) and not values:  # images may also stand inside the messages
             parts = (part for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
@@ -95,6 +150,24 @@ class RowMaker:
         images = [ImageSource(value, where, folder, self.max_image_pixels) for value in values]
         return prompt, images, len(text) + 2000 * len(images)
 
+    def without_reply(self, prompt: str | Messages) -> tuple[str | Messages, str | None]:
+        """The prompt less the message that `reply_column` takes off it, and that message's text."""
+        if self.reply_column is None or isinstance(prompt, str) or len(prompt) == 1 or not ends_with_reply(prompt):
+            return prompt, None
+        return prompt[:-1], reply_text(prompt[-1])
+
+    def _unclear_reply(self, where: str) -> DataError:
+        if self.reply_column is not None:
+            return DataError(
+                f"{where}: the chat ends with a message of the assistant's that reply_column does not take off. Remove "
+                "it, or set continue_final_message=True if the model is to go on from it."
+            )
+        return DataError(
+            f"{where}: the chat ends with a message of the assistant's. If that is the reference answer, give "
+            'PromptDataModule reply_column="answer", which hands it to the rewards. If the model is to go on from it, '
+            "set continue_final_message=True."
+        )
+
     def __call__(
         self,
         record: Record,
@@ -106,10 +179,12 @@ class RowMaker:
     ) -> Row:
         """`names` are the columns of all the data: one that this record lacks is None."""
         prompt, images, _ = self.parts(record, where, folder)
+        prompt, reply = self.without_reply(prompt)
+        if ends_with_reply(prompt) and not self.continue_final_message:
+            raise self._unclear_reply(where)
+        if not self.format.legacy:
+            prompt = with_system_column(prompt, record)
         if self.reply_column is not None:
-            reply = None
-            if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-                prompt, reply = prompt[:-1], text_of(prompt[-1])
             if fold(self.reply_column) in map(fold, record):
                 raise DataError(f"{where} already has a column {self.reply_column!r}. Give reply_column another name.")
             record = {**record, self.reply_column: reply}
@@ -123,4 +198,8 @@ class RowMaker:
         columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
         if source is not None:  # a value of the data's own comes first
             columns |= {name: source for name in ("source", "source_name") if columns.get(name) is None}
-        return Row(where, prompt, columns, images, self.format, serial, tool_schemas(columns.get("tools")), source)
+        tools = tool_schemas(columns.get("tools"))
+        if not self.format.legacy:
+            tools = list(map(wrapped_tool, tools))
+        form = replace(self.format, template_strings=self.chat is None)
+        return Row(where, prompt, columns, images, form, serial, tools, source)

@@ -12,13 +12,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from lightning_grpo.data.json_files import read_json
-from lightning_grpo.data.rows import Record, RowMaker
+from lightning_grpo.data.messages import ends_with_reply
+from lightning_grpo.data.rows import Record, RowMaker, unshown_media
 from lightning_grpo.data.tables import read_table
 from lightning_grpo.data.text import open_text
 from lightning_grpo.errors import DataError
@@ -28,6 +30,17 @@ _JSON = (".jsonl", ".json", ".ndjson")
 _SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".pq", ".xlsx")
 _LONGEST_KEPT = 64
 _IMAGES_OPENED_AHEAD = 2000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings by which a source is opened."""
+
+    maker: RowMaker
+    encoding: str | None
+    splits: Sequence[str]  # the first of these that a data set has is taken
+    dataset_kwargs: dict[str, Any] = field(repr=False)  # may hold a token
+    scratch: Path | None  # the folder for copies of text files; None for the system's
 
 
 @dataclass
@@ -42,12 +55,19 @@ class Table:
     columns: dict[str, None] = field(default_factory=dict)
     longest: list[tuple[int, int]] = field(default_factory=list)  # size and index
     source: Callable[[int], str | None] = lambda _: None  # a row's, where sources have names
+    first_reply: int | None = None  # the index of the first prompt that ends with a message of the assistant's
+    scan: Callable[[], Iterable[Record]] | None = None  # all records in order, where that is faster than by index
+
+    def records(self) -> Iterable[Record]:
+        return map(self.record, range(self.count)) if self.scan is None else self.scan()
 
     def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
         heap: list[tuple[int, int]] = []
         opened, self.count = 0, 0
         for index, record in enumerate(records):
-            _, images, size = maker.parts(record, self.where(index), self.folder(index))
+            prompt, images, size = maker.parts(record, self.where(index), self.folder(index))
+            if self.first_reply is None and ends_with_reply(maker.without_reply(prompt)[0]):
+                self.first_reply = index
             for image in images:
                 image.check_exists()
                 if (opened := opened + 1) <= _IMAGES_OPENED_AHEAD:
@@ -76,7 +96,11 @@ def joined(name: str, tables: Sequence[Table], keep_all_longest: bool = False) -
     columns = dict.fromkeys(column for table in tables for column in table.columns)
     record, where, folder, source = (partial(ask, question) for question in ("record", "where", "folder", "source"))
     longest = heapq.nlargest(len(longest) if keep_all_longest else _LONGEST_KEPT, longest)
-    return Table(name, starts[-1], record, where, folder, columns, longest, source)
+    whole = Table(name, starts[-1], record, where, folder, columns, longest, source)
+    replies = (start + t.first_reply for t, start in zip(tables, starts, strict=False) if t.first_reply is not None)
+    whole.first_reply = next(replies, None)
+    whole.scan = lambda: chain.from_iterable(table.records() for table in tables)
+    return whole
 
 
 @dataclass(frozen=True)
@@ -87,11 +111,23 @@ class Stream:
     dataset: Any
     source: str | None = None
     columns: dict[str, None] = field(default_factory=dict)
+    is_held_out: Callable[[Record, str], bool] | None = None  # takes a record, and how messages name it
+
+    def where(self, place: int) -> str:
+        return f"{self.name}, row {place} of the stream"
 
 
-def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:
+def scratch_folder(run_folder: str) -> Path | None:
+    """The run's folder, or the nearest one above it that exists. None if it is read-only."""
+    path = Path(run_folder).absolute()
+    folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _from_file(path: Path, reading: Reading) -> Table:
     """Reads the file once into a temporary one that can be read at any row. Memory holds 16 bytes a row."""
-    spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the table
+    maker = reading.maker
+    spool = tempfile.TemporaryFile(dir=reading.scratch)  # noqa: SIM115 - it lives as long as the table
     offsets, lines = array("q", [0]), array("q")
 
     def record(index: int) -> Record:
@@ -107,7 +143,7 @@ def _from_file(path: Path, maker: RowMaker, encoding: str | None) -> Table:
     name, suffix = path.name, path.suffix.lower()
     table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", lambda _: path.parent)
     weakref.finalize(table, spool.close)
-    with open_text(path, encoding) as file:
+    with open_text(path, reading.encoding) as file:
         is_json = suffix in _JSON
         rows = read_json(file, name) if is_json else read_table(file, name, maker.needed_columns, _DELIMITERS[suffix])
         return table.check(maker, copied(rows))
@@ -123,15 +159,20 @@ def _undecoded(feature: Any) -> Any:
     return feature
 
 
-def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits: Sequence[str]) -> Table | Stream:
+def _from_dataset(dataset: Any, name: str, folder: Path, reading: Reading) -> Table | Stream:
     import datasets
 
+    maker = reading.maker
+    splits = reading.splits
     if isinstance(dataset, Mapping):
         split = next((split for split in splits if split in dataset), None)
         if split is None:
             has = ", ".join(dataset)
             raise DataError(f"{name} has no split {splits[0]!r} (it has: {has}). Set train_split or val_split.")
         dataset = dataset[split]
+    for column, feature in (dataset.features or {}).items():  # before a row is read, which would decode them
+        if isinstance(getattr(feature, "feature", feature), datasets.Audio | datasets.Video):
+            raise unshown_media(name, column)
     streamed = isinstance(dataset, datasets.IterableDataset)
     if streamed or dataset.format["type"] != "custom":  # a user's transform expects decoded images
         for column, feature in (dataset.features or {}).items():
@@ -140,19 +181,22 @@ def _from_dataset(dataset: Any, name: str, folder: Path, maker: RowMaker, splits
         dataset = dataset.with_format(None)
     if streamed:
         return Stream(name, dataset)
-    batches = dataset.iter(batch_size=256)
-    records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+
+    def scan() -> Iterator[Record]:
+        for batch in dataset.iter(batch_size=256):
+            for row in zip(*batch.values(), strict=True):
+                yield maker.from_arrow(dict(zip(batch, row, strict=True)))
+
     table = Table(name, 0, lambda i: maker.from_arrow(dataset[i]), lambda i: f"{name}, row {i}", lambda _: folder)
-    return table.check(maker, records)
+    table.scan = scan
+    return table.check(maker, scan())
 
 
-def _from_name(
-    source: str, maker: RowMaker, encoding: str | None, splits: Sequence[str], options: dict[str, Any]
-) -> Any:
+def _from_name(source: str, reading: Reading) -> Any:
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     if path.is_file() and (suffix in _JSON or suffix in _DELIMITERS):
-        return _from_file(path, maker, encoding)
+        return _from_file(path, reading)
     import datasets  # slow to import
     import pyarrow
 
@@ -161,18 +205,18 @@ def _from_name(
             dataset = datasets.Dataset.from_parquet(str(path))
         except (pyarrow.ArrowException, datasets.exceptions.DatasetGenerationError) as error:
             raise DataError(f"{path.name} is not a readable Parquet file: {error}") from error
-        return _from_dataset(dataset, path.name, path.parent, maker, splits)
+        return _from_dataset(dataset, path.name, path.parent, reading)
     if path.is_file():
         raise DataError(f"{path.name} is of an unknown kind. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, maker, splits)
+        return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, reading)
     if not path.is_dir() and (suffix in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
         raise DataError(f"{source} does not exist. Paths count from {Path.cwd()}.")
     try:
-        dataset = datasets.load_dataset(source, **options)
+        dataset = datasets.load_dataset(source, **reading.dataset_kwargs)
     except OSError as error:
         raise DataError(f"{source} is neither a file nor a data set that can be loaded: {error}") from error
-    return _from_dataset(dataset, source, path if path.is_dir() else Path(), maker, splits)
+    return _from_dataset(dataset, source, path if path.is_dir() else Path(), reading)
 
 
 def names_data(item: Any) -> bool:
@@ -181,14 +225,42 @@ def names_data(item: Any) -> bool:
     return os.path.exists(os.path.expanduser(item)) or item.lower().endswith(_SUFFIXES)
 
 
-def open_source(
-    source: Any, role: str, maker: RowMaker, encoding: str | None, splits: Sequence[str], options: dict[str, Any]
-) -> Table | Stream:
+def _lists_files(source: Any) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(map(names_data, source))
+
+
+def _locations(files: Any) -> str:
+    """The `data_files` or `data_dir` of a data set. A URL loses its user and its query, which may hold a token."""
+    if isinstance(files, Mapping):
+        return ",".join(f"{split}:{_locations(files[split])}" for split in sorted(files))
+    if isinstance(files, list | tuple):
+        return ",".join(map(_locations, files))
+    if "://" not in str(files):
+        return str(files)
+    url = urlsplit(str(files).rpartition("::")[2])
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def source_paths(source: Any, split: str, dataset_kwargs: Mapping[str, Any]) -> list[str]:
+    """Where a source's rows come from, without reading them. Data in memory has no path."""
+    if _lists_files(source):
+        return [path for item in source for path in source_paths(item, split, dataset_kwargs)]
+    if not isinstance(source, str | PathLike):
+        return []
+    path = Path(source).expanduser().resolve()
+    if names_data(source) and not path.is_dir():
+        return [str(path)]
+    chosen = [name for name in ("name", "data_dir", "data_files") if dataset_kwargs.get(name)]
+    options = [f"split={split}", *(f"{name}={_locations(dataset_kwargs[name])}" for name in chosen)]
+    return [f"{path if path.is_dir() else source} ({', '.join(options)})"]
+
+
+def open_source(source: Any, role: str, reading: Reading) -> Table | Stream:
     """`role` is "train" or "val": the name of a source that has none."""
     if isinstance(source, str | PathLike):
-        return _from_name(str(source), maker, encoding, splits, options)
-    if isinstance(source, list | tuple) and source and all(map(names_data, source)):
-        tables = [_from_name(str(item), maker, encoding, splits, options) for item in source]
+        return _from_name(str(source), reading)
+    if _lists_files(source):
+        tables = [_from_name(str(item), reading) for item in source]
         if any(isinstance(table, Stream) for table in tables):
             raise DataError(f"{role} lists several streams. Join them with datasets.concatenate_datasets.")
         return joined(role, tables)
@@ -196,9 +268,11 @@ def open_source(
     if datasets and isinstance(
         source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
     ):
-        return _from_dataset(source, role, Path(), maker, splits)
+        return _from_dataset(source, role, Path(), reading)
     if isinstance(source, Mapping) or hasattr(source, "iloc") or not hasattr(source, "__getitem__"):
         raise DataError(f"{role} is a {type(source).__name__}. Give a file, a hub name, a list of dicts or a Dataset.")
+
+    maker = reading.maker
 
     def record(index: int) -> Record:
         row = source[index]

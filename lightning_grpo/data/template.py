@@ -1,8 +1,9 @@
 """A model's chat template, and what it does to the messages."""
 
 import json
-import warnings
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -22,12 +23,28 @@ def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": [call | {"function": text} for call, text in zip(calls, texts, strict=True)]}
 
 
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """What a chat template writes around a user's message."""
+
+    tokens: tuple[str, ...]  # its control tokens
+    opening: str  # the word before the message, for a template that closes it without a control token
+    closing: re.Pattern[str] | None  # from the message's end to where the model begins
+
+    def is_in(self, text: str) -> bool:
+        """Whether the template has been applied to a text. One that only mentions a control token has not had it."""
+        if text.lstrip().startswith(self.tokens):
+            return True
+        return self.closing is not None and self.opening in text and self.closing.search(text) is not None
+
+
 class ChatTemplate:
     def __init__(self, processor: Any, image_token: str, tools: Sequence[Any]) -> None:
         self.tokenizer = tokenizer_of(processor)
         self.owner = processor if processor.chat_template else self.tokenizer
         self.image_token, self.tools = image_token, list(tools)
-        self._markup: dict[Any, list[str]] = {}  # by the shape of a chat
+        self._checked: set[Any] = set()  # shapes of chats
+        self._markup: Markup | None = None
 
     def render(self, row: Row, messages: Messages, with_tools: bool = True, closed: bool = False) -> str:
         """The text for these messages, ready for the model to go on unless they are `closed`."""
@@ -73,21 +90,42 @@ class ChatTemplate:
             first["content"] = [*[{"type": "image"}] * images, *first["content"]]
         return messages
 
+    def holds_markup(self, row: Row, text: str) -> bool:
+        if self._markup is None:
+            self._markup = self._find_markup(replace(row, images=()))
+        return self._markup.is_in(text)
+
+    def _find_markup(self, row: Row) -> Markup:
+        mark = "lightning-grpo-mark"
+        text = self.render(row, [{"role": "user", "content": mark}], with_tools=False)
+        before, _, after = text.partition(mark)
+        added = self.tokenizer.added_tokens_decoder.values()
+        tags = [token.content for token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)]
+        tokens = tuple(tag for tag in tags if tag in text)
+        closing = re.compile(r"\s*".join(map(re.escape, after.split()))) if after.strip() else None
+        if any(token in after for token in tokens):
+            return Markup(tokens, "", closing)
+        for token in tokens:
+            before = before.replace(token, " ")
+        return Markup(tokens, "".join(before.split()[-1:]), closing)
+
     def check(self, row: Row, messages: Messages) -> None:
+        """Refuses a chat that the model would not see as it is meant."""
         # Many templates write a call in place of its message's text.
         speaks = tuple(bool(text_of(message).strip()) and not message.get("tool_calls") for message in messages)
-        shape = (tuple(message["role"] for message in messages), speaks, bool(row.tools), bool(row.images))
-        if shape not in self._markup:
-            self._markup[shape] = self._try_marks(row, messages, speaks)
-        if any(markup in text_of(m) for m in messages if m["role"] == "user" for markup in self._markup[shape]):
-            warnings.warn(
-                "A prompt already holds the chat template's markup, and gets it a second time. Give such a prompt as a "
-                "string, without chat or system_prompt.",
-                stacklevel=1,
+        roles = tuple(message["role"] for message in messages)
+        shape = (roles, speaks, bool(row.tools), bool(row.images), row.format.legacy)
+        if shape not in self._checked:
+            self._check_shown(row, messages, speaks)
+            self._checked.add(shape)
+        if not row.format.legacy and any(self.holds_markup(row, text_of(m)) for m in messages if m["role"] == "user"):
+            raise DataError(
+                f"{row.where} already holds the chat template's markup, and would get it a second time. Remove the "
+                "markup, or give the prompt as a string, without chat=True, system_prompt or tools."
             )
 
-    def _try_marks(self, row: Row, messages: Messages, speaks: tuple[bool, ...]) -> list[str]:
-        """Templates trim and quote a text, so a mark stands in for each. Returns what this one adds around them."""
+    def _check_shown(self, row: Row, messages: Messages, speaks: tuple[bool, ...]) -> None:
+        """Templates trim and quote a text, so a mark stands in for each."""
         marks = {index: f"lightning-grpo-mark-{index}-" for index, has_text in enumerate(speaks) if has_text}
         marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(messages)]
         text = self.render(row, marked)
@@ -97,7 +135,8 @@ class ChatTemplate:
                     f"{row.where}: the model's chat template drops the text of message {index + 1}, whose role is "
                     f"{messages[index]['role']}. Move that text into another message, or use another template."
                 )
-        if row.tools and text == self.render(row, marked, with_tools=False):
-            warnings.warn("The model's chat template ignores the tools column. Use one that shows tools.", stacklevel=1)
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return [token for token in special if token in text and not row.images]
+        if row.tools and not row.format.legacy and text == self.render(row, marked, with_tools=False):
+            raise DataError(
+                f"{row.where} has tools, but the model's chat template ignores tools. Use a template that shows them. "
+                "If the tools column is for the rewards alone, rename it."
+            )

@@ -87,6 +87,7 @@ class Chat:
     def between(self, row: Row, last_id: int, told: Messages, limit: int) -> list[int] | None:
         """The ids from the end of the model's message to the start of its next, or None for more than `limit`."""
         told = [m | {"content": self.defused(text_of(m), m["role"])} for m in told]
+        row = self.encoder.as_shown(row)
         if isinstance(row.prompt, str):
             text, skipped = "".join(f"\n{m['content']}\n" for m in told), 0
         else:

@@ -48,7 +48,7 @@ def preview(trainer: L.Trainer) -> dict[str, list[Row]]:
     return {role: feed.preview() for role, feed in data.feeds.items()} if isinstance(data, PromptDataModule) else {}
 
 
-def rows_of(batch: Any, trainer: L.Trainer, index: int) -> list[Row]:
+def rows_of(batch: Any, trainer: L.Trainer, index: int, maker: RowMaker) -> list[Row]:
     """Also takes the batches of a user's own DataLoader."""
     if isinstance(batch, PromptBatch):
         return batch.rows
@@ -56,7 +56,7 @@ def rows_of(batch: Any, trainer: L.Trainer, index: int) -> list[Row]:
         raise DataError("A batch must be a list of dicts. Use PromptDataModule, or a DataLoader with collate_fn=list.")
     number, size = trainer.fit_loop.total_batch_idx if trainer.training else index, trainer.world_size
     serials = ((number, i * size + trainer.global_rank) for i in range(len(batch)))
-    return [RowMaker()(r, f"batch {index}, row {i}", Path(), serial=next(serials)) for i, r in enumerate(batch)]
+    return [maker(r, f"batch {index}, row {i}", Path(), serial=next(serials)) for i, r in enumerate(batch)]
 
 
 def build_policy(
@@ -108,22 +108,39 @@ def _state(trainer: L.Trainer) -> TrainerState:
 
 
 def _checked_prompts(
-    args: Arguments, trainer: L.Trainer, encoder: PromptEncoder, runner: Runner | None, teacher: Teacher | None
+    args: Arguments,
+    trainer: L.Trainer,
+    encoder: PromptEncoder,
+    runner: Runner | None,
+    teacher: Teacher | None,
+    before_checkpoint: bool,
 ) -> tuple[list[Prompt], int]:
     """The previewed prompts, and the longest sequence that they can lead to. An agent's cannot be known: that is 0."""
     prompts, longest, episodes = [], 0, args.episodes
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if isinstance(data, PromptDataModule) and not before_checkpoint:
+        data.check(training=trainer.state.fn == "fit")
+    encode = encoder.before_checkpoint if before_checkpoint else encoder
     for role, rows in preview(trainer).items():
         new_tokens = 1 if args.has_agent else (args.sampling if role == "train" else args.val_sampling).max_new_tokens
         if runner is not None:
             runner.check(rows[0])
         with_images = [row for row in rows if row.images][:4]  # processing these is slow
         for row in [*with_images, *(row for row in rows if not row.images)]:
-            if (prompt := encoder(episodes.as_chat(row) if episodes else row, new_tokens)) is not None:
+            if (prompt := encode(episodes.as_chat(row) if episodes else row, new_tokens)) is not None:
                 prompts.append(prompt)
                 longest = max(longest, len(prompt.ids) + new_tokens)
                 if teacher is not None:
                     teacher.check_reads(prompt, [], len(prompt.ids) + new_tokens)
+    if not before_checkpoint:
+        encoder.announce(prompt.row for prompt in prompts)
     return prompts, 0 if args.has_agent else longest
+
+
+def recheck_prompts(args: Arguments, trainer: L.Trainer, step: Step) -> None:
+    """Under FSDP2 the first check comes before the checkpoint, which decides how prompts are made."""
+    if trainer.strategy.restore_checkpoint_after_setup:
+        _checked_prompts(args, trainer, step.collector.encoder, None, None, before_checkpoint=False)
 
 
 def _announce(args: Arguments, trainer: L.Trainer, policy: Policy, teacher: Teacher | None) -> None:
@@ -151,7 +168,8 @@ def build_step(
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
     runner = Runner(episodes, args.scorer.caller.loop, encoder) if episodes else None
-    prompts, longest = _checked_prompts(args, trainer, encoder, runner, teacher)
+    before_checkpoint = trainer.strategy.restore_checkpoint_after_setup and trainer.state.fn == "fit"
+    prompts, longest = _checked_prompts(args, trainer, encoder, runner, teacher, before_checkpoint)
 
     callbacks = [callback for callback in trainer.callbacks if isinstance(callback, GRPOCallback)]  # type: ignore[attr-defined]
     for callback in callbacks:

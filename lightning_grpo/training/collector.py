@@ -94,6 +94,7 @@ class Collector:
         """A completion's seed comes from its row's place in the data, not from its rank."""
         self.sync(metrics)
         self._resting = False
+        self.encoder.announce(rows)  # a user's own DataLoader has no preview
         count, most = sampling.num_generations, sampling.max_new_tokens
         if self.runner is not None:
             starts = [some for some in self.runner.begin(rows, count, most) if some]

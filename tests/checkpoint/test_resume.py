@@ -25,7 +25,7 @@ def job(model=None, steps=6, source=None, batch_size=2, trainer=None, **argument
         scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.8),
         sampling={"num_generations": 3, "max_new_tokens": 4},
     )
-    data = PromptDataModule(source or harness.rows(*range(3, 12)), batch_size=batch_size, seed=5)
+    data = PromptDataModule(source or harness.rows(*range(3, 12)), batch_size=batch_size, seed=5, chat=False)
     model = model or adapted(tiny_model("llama"))
     return fit(model, data, trainer={"max_steps": steps, **(trainer or {})}, **defaults | arguments)
 

@@ -1,8 +1,11 @@
 import json
+import tempfile
 import tracemalloc
 from pathlib import Path
 
 import datasets
+import harness
+import lightning as L
 import pytest
 
 from lightning_grpo import DataError, PromptDataModule
@@ -27,7 +30,6 @@ def read(source, content=None, **options):
     ]
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(
@@ -46,7 +48,63 @@ def read(source, content=None, **options):
     ids=lambda value: value if len(value) < 20 else "",
 )
 def test_files_as_people_save_them_read_as_clean_ones(name, text, encoding, line_end):
-    assert read(name, text.replace("\n", line_end).encode(encoding)) == ROWS
+    declared = encoding if encoding == "cp1252" else None
+    assert read(name, text.replace("\n", line_end).encode(encoding), encoding=declared) == ROWS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("pięć", "cp1250"), ("café", "cp1252"), ("beş", "cp1254"), ("五", "gbk")]
+)
+def test_no_encoding_is_guessed(name, word, encoding):
+    text = f"prompt,answer\n{word},5\n" if name == "a.csv" else f'\n{{"prompt": "{word}", "answer": "5"}}'
+    with pytest.raises(DataError, match=r"line 2 is not valid UTF-8.*encoding="):
+        read(name, text.encode(encoding))
+    assert read(name, encoding=encoding) == [{"prompt": word, "answer": "5"}]
+
+
+def test_a_wrong_encoding_is_named():
+    with pytest.raises(ValueError, match="encoding='ansi-ish' is unknown"):
+        read("a.csv", CSV, encoding="ansi-ish")
+    with pytest.raises(DataError, match="not valid utf-16"):
+        read("a.csv", CSV, encoding="utf-16")
+
+
+def test_the_copy_of_a_file_is_in_the_runs_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "unusable"))
+    Path("a.jsonl").write_text(JSONL)
+    Path("runs").mkdir()
+    folders = []
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda dir, make=tempfile.TemporaryFile: folders.append(dir) or make(dir=dir)
+    )
+    assert read("a.jsonl") == ROWS
+    data = PromptDataModule("a.jsonl")
+    data.trainer = harness.trainer_for(default_root_dir="runs/not yet made")
+    data.trainer.strategy.connect(L.LightningModule())
+    data.setup()
+    assert folders == [tmp_path, tmp_path / "runs"]
+
+
+def test_paths_name_the_training_sources_and_no_token(tmp_path):
+    Path("a.jsonl").write_text(JSONL)
+    Path("link.jsonl").symlink_to("a.jsonl")
+    here = tmp_path.resolve()
+    assert PromptDataModule(["link.jsonl", Path("b.csv")], "c.csv").paths() == [f"{here}/a.jsonl", f"{here}/b.csv"]
+    assert (
+        PromptDataModule(ROWS).paths()
+        == PromptDataModule(["Hello"]).paths()
+        == PromptDataModule(val="a.jsonl").paths()
+        == []
+    )
+    options = {"name": "main", "token": "hf_secret", "data_files": {"dev": ["https://me:secret@host/a.csv?sig=secret"]}}
+    data = PromptDataModule(
+        {"own": "a.jsonl", "hub": "org/sums", "list": ROWS}, train_split="dev", dataset_kwargs=options
+    )
+    assert data.paths() == [
+        f"own: {here}/a.jsonl",
+        "hub: org/sums (split=dev, name=main, data_files=dev:https://host/a.csv)",
+    ]
 
 
 def test_datasets_in_every_form():

@@ -81,17 +81,70 @@ def test_a_tools_column_reaches_the_template(spell):
     assert encoded([{"prompt": [user("w20")], "tools": tools}, {"prompt": [user("w21")]}], template) == [[33, 20], [21]]
 
 
-def test_chats_that_end_with_their_answer_get_a_warning_and_a_way_out():
-    chats = [{"prompt": [user("2+2"), said("4")]}, {"prompt": [user("2+3"), said("5")]}]
-    with pytest.warns(UserWarning, match="reply_column"):
-        rows_of(chats)
+@pytest.mark.parametrize("kind", ["list", "files", "named", "stream"])
+def test_one_chat_that_ends_with_a_reply_is_refused_before_any_row_is_drawn(kind):
+    rows = [{"prompt": [user(f"a question that is longer, number {n}")]} for n in range(10 if kind == "stream" else 99)]
+    rows.append({"prompt": [user("2+2"), said("4")]})
+    Path("a.jsonl").write_text(json.dumps(rows[0]))
+    Path("b.json").write_text(json.dumps(rows))
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    source = {"list": rows, "files": ["a.jsonl", "b.json"], "named": {"a": ["b"], "c": rows}, "stream": stream}[kind]
+    for data in (PromptDataModule(source), PromptDataModule(["other"], val=source)):
+        with pytest.raises(DataError, match=r"reply_column.*continue_final_message"):
+            data.setup()
+
+
+def test_a_last_reply_is_the_answer_or_is_continued():
+    chats = [{"prompt": [user("w20"), said("w21")]}, {"prompt": [user("w22")]}]
     rows = rows_of(chats, reply_column="answer")
-    assert [(row.prompt, row.columns["answer"]) for row in rows] == [([user("2+2")], "4"), ([user("2+3")], "5")]
+    assert [(row.prompt, row.columns["answer"]) for row in rows] == [([user("w20")], "w21"), ([user("w22")], None)]
+    assert encoded(chats, continue_final_message=True) == [[1, 5, 20, 2, 6, 21], [1, 5, 22, 2, 6]]
+    with pytest.raises(DataError, match="continue_final_message"):
+        encoded(chats)
+    with pytest.raises(DataError, match="does not take off"):
+        rows_of([{"prompt": [user("a"), said("b"), said("c")]}], reply_column="answer")
 
 
-def test_a_text_that_is_templated_already_gets_a_warning():
-    with pytest.warns(UserWarning, match="already holds the chat template's markup"):
-        encoded([{"prompt": "<s> w5 w20 </s> w6"}], chat=True)
+@pytest.mark.parametrize("options", [{"chat": True}, {"system_prompt": "w11"}])
+def test_markup_is_never_doubled(options):
+    with pytest.raises(DataError, match="already holds the chat template's markup"):
+        encoded([{"prompt": "<s> w5 w20 </s> w6"}], **options)
+
+
+def test_tools_that_the_template_ignores_are_refused():
+    with pytest.raises(DataError, match="ignores tools"):
+        encoded([{"prompt": [user("w20")], "tools": [{"name": "f"}]}], "{{ messages[0].content }}")
+
+
+def test_sharegpts_system_column_bare_tools_and_last_call():
+    called = {"name": "w33", "arguments": {"city": "Tromsø"}}
+    turns = [{"from": "human", "value": "w20"}, {"from": "function_call", "value": json.dumps(called)}]
+    record = {"conversations": turns, "system": "w11", "tools": json.dumps([{"name": "w33", "parameters": {}}])}
+    template = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}" + harness.CHAT_TEMPLATE
+    assert encoded([record], template, reply_column="answer") == [[33, 1, 9, 4, 11, 2, 5, 20, 2, 6]]
+
+    both = [turns[0], {"from": "function_call", "value": json.dumps([called, called])}]
+    own_system = [{"from": "system", "value": "own"}, *turns]
+    records = [record, {"conversations": both, "system": ""}, {"conversations": own_system, "system": "w11"}]
+    rows = rows_of(records, reply_column="answer", system_prompt="general")
+    assert [json.loads(row.columns["answer"]) for row in rows] == [called, [called, called], called]
+    assert [row.prompt[0]["content"] for row in rows] == ["w11", "general", "own"]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("videos", ["a.mp4"]), ("Video", "a.mp4"), ("audios", [{"path": "a.wav"}])]
+)
+def test_media_that_would_not_be_shown_is_refused(column, cell):
+    assert len(rows_of([{"prompt": "a", column: []}, {"prompt": "b", column: None}])) == 2
+    with pytest.raises(DataError, match=f"row 1 has video or audio in the column '{column}'"):
+        rows_of([{"prompt": "a"}, {"prompt": "b", column: cell}])
+
+
+def test_a_datasets_audio_is_refused_under_any_name():
+    table = datasets.Dataset.from_list([{"prompt": "a", "speech": {"bytes": b"", "path": "a.wav"}}])
+    table.info.features["speech"] = datasets.Audio()
+    with pytest.raises(DataError, match="audio in the column 'speech'"):
+        rows_of(table)
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_column": "conversations"}])

@@ -34,7 +34,7 @@ def test_braces_that_are_no_column_stay_in_a_template():
 
 def test_the_policies_for_long_prompts():
     rows, whole = harness.rows(3, 9), prompts(harness.rows(3, 9))
-    options = dict(max_prompt_length=5, shuffle=False)
+    options = dict(max_prompt_length=5, shuffle=False, chat=False)
     assert prompts(PromptDataModule(rows, long_prompts="truncate", **options)) == [whole[0], whole[1][-5:]]
     with pytest.warns(UserWarning, match="are skipped"):
         assert prompts(PromptDataModule(rows, long_prompts="skip", **options)) == whole[:1]

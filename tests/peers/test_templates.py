@@ -52,3 +52,12 @@ def test_text_parts_give_the_ids_of_the_plain_chat(family):
     in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
     run = train(tokenizer := real_tokenizer(family), [{"prompt": in_parts}], rollout=harness.Scripted())
     assert run.groups[0][0].prompt.ids == ids_of(tokenizer, CHAT)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_string_gets_the_template_exactly_once(family):
+    tokenizer = real_tokenizer(family)
+    chat = [{"role": "user", "content": f"What does {tokenizer.eos_token} mean?"}]
+    written = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    run = train(tokenizer, [chat[0]["content"], written], rollout=harness.Scripted())
+    assert [group.prompt.ids for group in run.groups[0]] == [ids_of(tokenizer, chat)] * 2

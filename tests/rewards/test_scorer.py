@@ -102,7 +102,8 @@ def test_a_reward_can_ask_for_the_start_of_a_prefilled_reply():
     chats = [
         [{"role": "user", "content": word}, {"role": "assistant", "content": "w50 w51"}] for word in ("w10", "w11")
     ]
-    groups, _ = scored(lambda completion, prefill: prefill == "w50 w51", data=[{"prompt": chat} for chat in chats])
+    data = PromptDataModule([{"prompt": chat} for chat in chats], continue_final_message=True)
+    groups, _ = scored(lambda completion, prefill: prefill == "w50 w51", data=data)
     assert [group.rewards for group in groups] == [[1] * 4] * 2
 
 

@@ -13,7 +13,8 @@ from lightning_grpo.rollout import Request
 def validated(model, rows=None, trainer=None, sampling=None, **arguments):
     sampling = Sampling(**{"num_generations": 4, "max_new_tokens": 12} | (sampling or {}))
     module = harness.module_for(model, sampling=sampling, **arguments)
-    harness.trainer_for(**trainer or {}).validate(module, PromptDataModule(val=rows or harness.rows()), verbose=False)
+    data = PromptDataModule(val=rows or harness.rows(), chat=False)
+    harness.trainer_for(**trainer or {}).validate(module, data, verbose=False)
     return module
 
 

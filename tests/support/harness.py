@@ -152,7 +152,8 @@ def fit(model, data=None, callbacks=(), trainer=None, ckpt_path=None, **argument
     run.module = module_for(model, **arguments)
     run.trainer = trainer_for(callbacks=[*callbacks, run], **trainer or {})
     data = rows() if data is None else data
-    data = PromptDataModule(data, batch_size=len(data), shuffle=False) if isinstance(data, list) else data
+    if isinstance(data, list):
+        data = PromptDataModule(data, batch_size=len(data), shuffle=False, chat=False)
     run.trainer.fit(run.module, data, ckpt_path=ckpt_path)
     return run
 

@@ -83,7 +83,7 @@ def parts(variant, stop, callbacks=(), **more):
         **arguments,
     )
     options = {"max_steps": STEPS, "val_check_interval": 2, "enable_checkpointing": bool(callbacks), **options, **more}
-    data = PromptDataModule(harness.rows(*range(3, 9)), harness.rows(3), batch_size=2, seed=5)
+    data = PromptDataModule(harness.rows(*range(3, 9)), harness.rows(2), batch_size=2, seed=5)
     return harness.trainer_for(callbacks=[stop, *callbacks], **options), module, data
 
 

@@ -165,7 +165,7 @@ def test_replacements_and_validation_are_drawn_by_the_newest_weights():
 
     checked, options = [], {"val_check_interval": 2, "num_sanity_val_steps": 1}
     run = train(
-        val=ROWS[:1], rewards=[flat_on_some], dynamic_sampling_rounds=1, trainer=options, callbacks=[Validated()]
+        val=harness.rows(2), rewards=[flat_on_some], dynamic_sampling_rounds=1, trainer=options, callbacks=[Validated()]
     )
     assert checked == [0, 2, 4]
     assert_drawn_by(run, lambda step, group: group.policy_version)

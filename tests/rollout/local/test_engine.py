@@ -16,7 +16,7 @@ from lightning_grpo.rollout import TransformersRollout
 def sample(model=None, rows=None, rollout=None, **sampling):
     sampling = Sampling(**{"num_generations": 4, "max_new_tokens": 12} | sampling)
     module = harness.module_for(model or tiny_model("llama"), sampling=sampling, rollout=rollout)
-    harness.trainer_for().validate(module, PromptDataModule(val=rows or harness.rows()), verbose=False)
+    harness.trainer_for().validate(module, PromptDataModule(val=rows or harness.rows(), chat=False), verbose=False)
     return module.groups
 
 

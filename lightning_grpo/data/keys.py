@@ -1,0 +1,94 @@
+"""A row's key: a hash of its content. Rows with equal keys are on the same side of the split."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from lightning_grpo.data.messages import MAX_DEPTH, text_of
+from lightning_grpo.data.rows import IMAGE_COLUMNS, Record, RowMaker, fold, with_system_column
+from lightning_grpo.data.sources import Stream, Table
+
+KEY_TYPE = np.dtype(">u8")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def _stable(value: Any, depth: int = 0) -> Any:
+    """A cell as JSON that is the same in every process, and from every kind of file."""
+    if value is None or isinstance(value, str | int | float):
+        return str(value)
+    if depth > MAX_DEPTH:
+        return "..."
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return _stable(value.tolist(), depth + 1)
+    if isinstance(value, Mapping):
+        return {str(name): _stable(item, depth + 1) for name, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_stable(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(_stable(item, depth + 1), sort_keys=True) for item in value)
+    if isinstance(value, Image.Image):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if type(value).__repr__ is object.__repr__:  # which shows nothing of its content
+        fields = getattr(value, "__dict__", {}).items()
+        return _stable(
+            {name: item for name, item in fields if isinstance(item, str | int | float | list | tuple)}, depth + 8
+        )
+    return _ADDRESS.sub("", repr(value))
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    """Keys leave out `system_prompt` and the wording of `prompt_template`, so a change to those moves no row."""
+
+    maker: RowMaker
+    whole_rows: bool  # with episodes, any column may set the task
+
+    def of_record(self, record: Record, where: str, folder: Path) -> int:
+        prompt, images, _ = self.maker.parts(record, where, folder)
+        prompt = with_system_column(self.maker.without_reply(prompt)[0], record)
+        if self.maker.prompt_template is not None:
+            cells = self.maker.template_cells(record, where)
+            prompt = "\0".join(str(cells[name]).strip() for name in sorted(cells, key=fold))
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        content: list[Any] = [[m["role"], text_of(m).strip(), _stable(m.get("tool_calls") or [])] for m in messages]
+        content += [image.digest() for image in images]
+        if self.whole_rows:
+            known = {*IMAGE_COLUMNS, *map(fold, self.maker.needed_columns)}
+            content.append(_stable({fold(name): cell for name, cell in record.items() if fold(name) not in known}))
+        text = json.dumps(content, sort_keys=True)
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=KEY_TYPE.itemsize).digest())
+
+    def of_streamed(self, record: Record, where: str) -> int:
+        return self.of_record(self.maker.from_arrow(record), where, Path())
+
+    def of_table(self, table: Table) -> np.ndarray:
+        keys = (self.of_record(record, table.where(i), table.folder(i)) for i, record in enumerate(table.records()))
+        return np.fromiter(keys, np.uint64, table.count)
+
+    def of_stream(self, stream: Stream, limit: int) -> Iterator[tuple[int, Record]]:
+        """A stream's first records, each after its key."""
+        for place, record in enumerate(islice(stream.dataset, limit)):
+            yield self.of_streamed(record, stream.where(place)), record
+
+
+def packed(keys: Iterable[int]) -> str:
+    """A set of keys as one string, which a checkpoint can hold and copy at no cost."""
+    return np.array(sorted(set(keys)), KEY_TYPE).tobytes().hex()
+
+
+def unpacked(text: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(text), KEY_TYPE).astype(np.uint64)
+
+
+def fingerprint(keys: np.ndarray) -> str:
+    """A hash of all the keys in their order."""
+    return hashlib.sha256(keys.astype(KEY_TYPE).tobytes()).hexdigest()
