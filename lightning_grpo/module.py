@@ -286,7 +286,7 @@ class GRPOModule(L.LightningModule):
                     self.episodes.check_columns(row)
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
-        if self._teacher is None and self.teacher_source.name is not None:
+        if self._teacher is None and self.has_teacher:
             model = self.source.model if self.source.name is None else meta_model(self.source)
             check_same_ids(self.teacher_source, load_processor(self.processor, model, self.source))
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)

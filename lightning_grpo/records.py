@@ -84,6 +84,7 @@ class Request:
     max_new_tokens: int
     prefix: list[int] = field(default_factory=list)
     chats: int = 0  # in this rollout, that later requests may go on from: an engine may keep their caches
+    stop: Sequence[str] = ()  # besides the sampling's; what an engine writes past one is cut afterwards
 
     @property
     def ids(self) -> list[int]:

@@ -29,7 +29,11 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
             {name: getattr(c, name) for name in _PLAIN} | {"truncated": bool(c.truncated)} for c in completions
         ],
         "branches": [[(prompts.index(branch.prompt), branch.length) for branch in c.branches] for c in completions],
-        "other_prompts": [{"messages": p.row.prompt, "tools": p.row.tools, "ids": p.ids} for p in prompts[1:]],
+        "other_prompts": [
+            {"messages": p.row.prompt, "tools": p.row.tools, "ids": p.ids}
+            | {"template_kwargs": dict(p.row.format.chat_template_kwargs)}
+            for p in prompts[1:]
+        ],
         "scores": group.scores if scored else {},
         "extras": group.extras if scored else {},
     }
@@ -41,13 +45,14 @@ def as_begun(row: Row, entry: dict[str, Any]) -> Row:
     return replace(row, prompt=entry["prompt"], tools=entry.get("tools", row.tools))
 
 
-def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[[Any, Any], Prompt | None]) -> Group | None:
+def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[..., Prompt | None]) -> Group | None:
     """None if a prompt is no longer what it was. `encode` makes a branch's, from its messages and its tools."""
     if prompt is None or prompt.ids != entry["prompt_ids"].tolist():
         return None
     prompts = [prompt]
     for other in entry.get("other_prompts", ()):
-        if (again := encode(other["messages"], other["tools"])) is None or again.ids != other["ids"]:
+        again = encode(other["messages"], other["tools"], other.get("template_kwargs", {}))
+        if again is None or again.ids != other["ids"]:
             return None
         prompts.append(again)
     parts = {name: entry[name].split(entry["lengths"]) for name in _BY_TOKEN}

@@ -97,7 +97,7 @@ class PromptEncoder:
             raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
         prompt = Prompt(row, ids, prefill=_prefill(row, text))
         if row.images and kept is text:
-            prompt = self._with_images(prompt, text, special)
+            prompt = self.with_images(prompt, text, special)
         if len(prompt.ids) <= limit:
             return prompt
         if row.format.long_prompts == "skip" and limit > 0:
@@ -178,7 +178,7 @@ class PromptEncoder:
     def _pixels(self, row: Row, indices: Sequence[int]) -> dict[str, Tensor]:
         return self._process(row, self.placeholder * len(indices), indices, special=False)[1]
 
-    def _with_images(self, plain: Prompt, text: str, special: bool) -> Prompt:
+    def with_images(self, plain: Prompt, text: str, special: bool) -> Prompt:
         row = plain.row
         by_token, by_image = self._process(row, text, range(len(row.images)), special)
         ids = by_token.pop("input_ids").tolist()

@@ -106,7 +106,9 @@ class Batcher:
         outcomes: list[Turn | Refusal] = []
         for (ask, turn, _), completion in zip(sent, sampled, strict=True):
             try:
-                if not ask.is_void:  # a reply that nobody read has led to nothing
+                if ask.is_void:  # a reply that nobody read has led to nothing
+                    ask.episode.was_abandoned = True
+                else:
                     ask.episode.take(turn, completion)
                 outcomes.append(turn)
             except Refusal as refusal:
@@ -124,7 +126,7 @@ class Batcher:
         for _, alike in groupby(turns, lambda pair: pair[0] if self.agents or pair[0].parent else pair[0].prompt):
             (first, room), *others = alike
             seeds = [first.seed, *(turn.seed for turn, _ in others)]
-            requests.append(Request(first.prompt, seeds, room, list(first.prefix), chats))
+            requests.append(Request(first.prompt, seeds, room, list(first.prefix), chats, first.stop))
         return requests
 
     def close(self) -> None:

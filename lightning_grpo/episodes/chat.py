@@ -1,18 +1,21 @@
 """The two translations in an episode: sampled ids into a message, and the next messages into ids."""
 
+import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
 from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.messages import is_image
 from lightning_grpo.episodes.tools import Schemas, ToolCall, checked, parse_tool_calls, split_calls
-from lightning_grpo.errors import DataError, require
+from lightning_grpo.errors import REFUSALS, DataError, require
 from lightning_grpo.ops.prefix_tree import common_length
 from lightning_grpo.records import Messages, Row
 
 _OWN, _TOLD = "lightning-grpo-own-mark", "lightning-grpo-told-mark-{}-"
+_IMAGE = f"lightning-grpo-image-{uuid4().hex}"  # random, so that no text can forge it
 _CALL_TAG = re.compile("tool.?call", re.IGNORECASE)  # part of a message, even where it ends a turn
 
 
@@ -44,30 +47,36 @@ class Chat:
         # Gemma has a token for each HTML tag, and those control nothing.
         tags = [tag for tag in tags if tag in template or not re.fullmatch(r"</?[a-z][a-z0-9]*>", tag)]
         special = {t.content for t in added.values() if t.special}
-        for_tools, for_users = {*special, *tags}, {*special, *(tag for tag in tags if "think" not in tag.lower())}
+        media = {str(getattr(encoder.processor, f"{kind}_token", None) or "") for kind in ("image", "video", "audio")}
+        media = (media - {""}) | {"<image>"} if encoder.sees else set()
+        for_tools = {*special, *media, *tags}
+        for_users = {*special, *media, *(tag for tag in tags if "think" not in tag.lower())}
+        self._placeholder = re.compile(f"(?={_any_of(media)}).")
         self._control = {"tool": re.compile(f"(?={_any_of(for_tools)}).")}
         self._control["user"] = re.compile(f"(?={_any_of(for_users)}).")
 
     def defused(self, text: str, role: str) -> str:
         """With a space in each control token, which could otherwise end a turn, forge a result or ask for an image."""
         text = text.encode(errors="replace").decode()
-        return self._control[role].sub(r"\g<0> ", text) if role in self._control else text
+        return self._control.get(role, self._placeholder).sub(r"\g<0> ", text)
+
+    def without_placeholders(self, data: Any) -> Any:
+        """JSON data, in which no text asks for an image."""
+        return json.loads(self._placeholder.sub(r"\g<0> ", json.dumps(data, ensure_ascii=False)))
 
     def read(self, context: list[int], ids: list[int], tools: Schemas, text: str | None = None) -> Reply:
         """`context` is the end of what came before, where a template may have begun the message. `text` is given
         where the message is not all that its ids say."""
         whole = self.tokenizer.decode(ids) if text is None else text
         text = self.decode(ids) if text is None else text
-        try:
-            if tools and self.parse_calls is not parse_tool_calls:
+        if tools and self.parse_calls is not parse_tool_calls:
+            try:
                 calls = list(map(checked, self.parse_calls(text)))
-                return Reply(text, "" if calls else text, calls)
-            own = self._by_tokenizer(context, whole, tools)
-            if tools and own.get("tool_calls"):
-                content, calls = own.get("content", ""), list(map(checked, own["tool_calls"]))
-            else:
-                content, calls = split_calls(text, tools) if tools else (text, [])
-                content = own.get("content", "") if own and not calls and "tool_calls" not in own else content
+            except ValueError as error:
+                return Reply(text, text, malformed=str(error))
+            return Reply(text, "" if calls else text, calls)
+        try:
+            content, calls, own = self._split(context, text, whole, tools)
         except ValueError as error:
             return Reply(text, text, malformed=str(error))
         reasoning = own.get("reasoning_content") or own.get("thinking")
@@ -76,27 +85,60 @@ class Chat:
             content, reasoning = channels.get("final", channels.get("commentary", "")), channels.get("analysis")
         return Reply(text, content.strip() if calls else content, calls, reasoning)
 
+    def _split(
+        self, context: list[int], text: str, whole: str, tools: Schemas
+    ) -> tuple[str, list[ToolCall], dict[str, Any]]:
+        """The content, the calls, and what the tokenizer's parser found. Raises ValueError for a malformed call.
+
+        The built-in parsers go first, because a tokenizer's looks for its tags inside arguments too.
+        """
+        fault = None
+        try:
+            before, calls = split_calls(text, tools) if tools else (text, [])
+        except ValueError as error:
+            before, calls, fault = text, [], error
+        own = self._by_tokenizer(context, before if calls else whole, tools)
+        if tools and not calls and own.get("tool_calls"):
+            return own.get("content", ""), list(map(checked, own["tool_calls"])), own
+        if fault is not None:
+            raise fault
+        return own.get("content", "") if own and "tool_calls" not in own else before, calls, own
+
     def _by_tokenizer(self, context: list[int], text: str, tools: Schemas) -> dict[str, Any]:
         if getattr(self.tokenizer, "response_template", None) is None:
             return {}
         try:
             return self.tokenizer.parse_response(text, prefix=self.tokenizer.decode(context), tools=list(tools))
-        except (ValueError, KeyError, RecursionError):  # it knows only the template's spelling; ours says what is wrong
+        except REFUSALS:  # it knows only the template's spelling; ours says what is wrong
             return {}
 
-    def between(self, row: Row, last_id: int, told: Messages, limit: int) -> list[int] | None:
-        """The ids from the end of the model's message to the start of its next, or None for more than `limit`."""
-        told = [m | {"content": self.defused(text_of(m), m["role"])} for m in told]
+    def between(self, row: Row, last_id: int, told: Messages) -> tuple[str, str]:
+        """The text from the end of the model's message to the start of its next.
+
+        Its first part is the end token that the model has sampled already, if any.
+        """
+        told = [m | {"content": self._shown(m)} for m in told]
+        said = ""
         row = self.encoder.as_shown(row)
         if isinstance(row.prompt, str):
-            text, skipped = "".join(f"\n{m['content']}\n" for m in told), 0
+            text = "".join(f"\n{m['content']}\n" for m in told)
         else:
             text, closers = self._after_message(row, told)
-            skipped = int(self._is_said_already(last_id, text.lstrip(), closers))
-        if self.encoder.is_far_past(limit, text, row):
-            return None
-        ids = self.encoder.ids_of(text.lstrip() if skipped else text, row)[skipped:]
-        return ids if len(ids) <= limit else None
+            if self._is_said_already(last_id, text.lstrip(), closers):
+                _, said, text = re.split(f"({self._special})", text, maxsplit=1)
+        return said, text.replace(_IMAGE, self.encoder.placeholder)
+
+    def _shown(self, message: dict[str, Any]) -> str:
+        """A message as text, with a mark for each image. Few templates show the image parts of a result."""
+        content = message["content"]
+        if not isinstance(content, str):
+            content = "".join(_IMAGE if is_image(part) else part["text"] for part in content)
+        return self.defused(content, message["role"])
+
+    def split_closers(self, message: str) -> tuple[str, str]:
+        """A message as the template writes it, and apart from that the special tokens that close it."""
+        text, closers = re.split(rf"((?:\s*{self._special})*\s*)$", message, maxsplit=1)[:2]
+        return text, closers
 
     def _after_message(self, row: Row, told: Messages) -> tuple[str, str]:
         """The template's text, and the tokens with which it closes the model's message.
@@ -120,7 +162,7 @@ class Chat:
             if earlier and all(mark in tail for mark in marks.values()):
                 tail = render(row, [*before, stand_in, *told]).split(_OWN, len(earlier))[-1]
                 alone = render(row, [*before, stand_in], closed=True).rpartition(_OWN)[2]
-                rest_of_call, closers = re.split(rf"((?:\s*{self._special})*\s*)$", alone, maxsplit=1)[:2]
+                rest_of_call, closers = self.split_closers(alone)
                 rest_of_call = rest_of_call[: common_length(rest_of_call, tail)] if "tool_calls" in stand_in else ""
                 return tail.removeprefix(rest_of_call), closers.strip()
         raise DataError(f"{refusal} Use a chat template that takes turns and shows them.")
@@ -149,7 +191,7 @@ class Chat:
         return last_id in self._end_ids and bool(closers and opens_nothing)
 
     def check_follow_up(self, row: Row) -> None:
-        self.between(row, -1, [{"role": "user", "content": "Go on."}], 1)
+        self.between(row, -1, [{"role": "user", "content": "Go on."}])
 
     def check_shows_tools(self, row: Row) -> None:
         assert not isinstance(row.prompt, str)
@@ -159,4 +201,4 @@ class Chat:
 
     def check_tools(self, row: Row) -> None:
         self.check_shows_tools(row)
-        self.between(row, -1, [{"role": "tool", "content": "Done."}], 1)
+        self.between(row, -1, [{"role": "tool", "content": "Done."}])

@@ -15,12 +15,12 @@ class Environment(ABC):
     """One episode's world. Each completion gets an instance of its own, and each method may be async."""
 
     def reset(self, **columns: Any) -> Any:
-        """Starts an episode for a row, with the columns that it names. Text that it returns is added to the prompt."""
+        """Starts an episode, with the columns that it names. Text or images that it returns join the prompt."""
         return None
 
     @abstractmethod
     def step(self, message: str) -> Any:
-        """Answers the model's message with text, or returns None to end the episode."""
+        """Answers the model's message with text or images, or returns None to end the episode."""
 
     @abstractmethod
     def reward(self) -> Any:

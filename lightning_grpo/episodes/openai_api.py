@@ -1,5 +1,6 @@
 """OpenAI's chat completions as data: what a request may hold, and the shapes of a reply."""
 
+import inspect
 import json
 import math
 import time
@@ -7,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_grpo.data.messages import normal_form, too_deep
+from transformers import PreTrainedTokenizerBase
+
+from lightning_grpo.data.messages import is_image, normal_form, too_deep
 from lightning_grpo.episodes.episode import Refusal, Turn
 from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import require, require_counts
@@ -15,7 +18,12 @@ from lightning_grpo.records import Messages
 
 MODEL = "policy"
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_FIELDS = ("content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+_LABELS = ("name", "tool_call_id", "reasoning_content")
+# Templates and their checks take time that grows with the square of some of these.
+MAX_COUNTS = {"messages": 2048, "tool calls": 2048, "tools": 1024, "images": 512, "stop strings": 64}
+MAX_STOP_BYTES = 1024
+# These would steer transformers, and not the template.
+_NO_SWITCHES = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
 _UNTRAINABLE = "is not supported: training needs replies that the model samples freely, one a request."
 
 
@@ -24,6 +32,8 @@ class ChatRequest:
     messages: Messages  # in normal form
     tools: Schemas
     may_call: bool
+    must_call: list[str]  # the names of the tools of which it must call one
+    template_kwargs: dict[str, Any]
     max_tokens: float
     stop: list[str]
     stream: bool
@@ -32,27 +42,124 @@ class ChatRequest:
 
 def _is_function(item: Any) -> bool:
     function = item.get("function") if isinstance(item, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and "function" not in function
+
+
+def _require_few(what: str, count: int) -> None:
+    require(count <= MAX_COUNTS[what], f"A request may have {MAX_COUNTS[what]} {what}, and this has {count}.")
+
+
+def image_urls(message: dict[str, Any]) -> list[Any]:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    urls = [part.get("image_url") for part in parts if is_image(part)]
+    return [url.get("url") if isinstance(url, dict) else url for url in urls]
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    """Text or an image's address, and nothing else that a processor might act on."""
+    if part.get("type") == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    url = part.get("image_url")
+    return {"type": "image_url", "image_url": {"url": url.get("url") if isinstance(url, dict) else url}}
+
+
+def _message(raw: dict[str, Any], where: str) -> dict[str, Any]:
+    calls = raw.get("tool_calls") or []
+    require(str(raw.get("role")) in _ROLES, f"{where} needs one of the roles {', '.join(_ROLES)}.")
+    require(isinstance(calls, list) and all(map(_is_function, calls)), f"{where} has a call without a function.")
+    texts = [*map(raw.get, _LABELS), *(call.get("id") for call in calls)]
+    require(all(isinstance(text, str | None) for text in texts), f"{where} has a name or an id that is not text.")
+    arguments = [call["function"].get("arguments") for call in calls]
+    require(all(isinstance(some, str | dict | None) for some in arguments), f"{where} has arguments that are not JSON.")
+    kept = {name: raw[name] for name in ("content", "tool_calls", *_LABELS) if raw.get(name)}
+    (message,) = normal_form([{"role": _ROLES[raw["role"]], "content": ""} | kept], where)
+    if isinstance(message["content"], list):
+        message["content"] = list(map(_part, message["content"]))
+    return message
+
+
+def _pair_results(messages: Messages, start: int) -> None:
+    """Puts the results of the message at `start` in the order of its calls, since most templates show no ids."""
+    calls = messages[start]["tool_calls"]
+    ids = [call.get("id") for call in calls]
+    order = {call_id: number for number, call_id in enumerate(ids)}
+    places = []
+    for index in range(start + 1, len(messages)):
+        if messages[index]["role"] == "assistant" or "tool_calls" in messages[index]:
+            break
+        if messages[index]["role"] == "tool":
+            places.append(index)
+    results = [messages[index] for index in places]
+    answered = {result.get("tool_call_id") for result in results}
+    if len(order) < len(ids) or None in order:  # only their order can pair them
+        for call, result in zip(calls, results, strict=False):
+            result["name"] = call["function"]["name"]
+        return
+    if not answered <= order.keys():
+        return
+    skipped = [call_id for call_id in ids[: len(answered)] if call_id not in answered]
+    require(not skipped, f"The calls {skipped} of messages[{start}] have no result. Send a tool message for each.")
+    for index, result in zip(places, sorted(results, key=lambda one: order[one["tool_call_id"]]), strict=True):
+        messages[index] = result
 
 
 def _messages(given: Any) -> Messages:
     listed = isinstance(given, list) and bool(given) and all(isinstance(message, dict) for message in given)
     require(listed, 'messages must be a list like [{"role": "user", "content": "..."}]. For `prompt`, set chat=True.')
-    messages: Messages = []
+    _require_few("messages", len(given))
+    messages = [_message(raw, f"messages[{index}]") for index, raw in enumerate(given)]
+    _require_few("tool calls", sum(len(message.get("tool_calls", ())) for message in messages))
+    _require_few("images", sum(len(image_urls(message)) for message in messages))
+    require(not too_deep(messages), "A call's arguments are nested too deeply.")
     names: dict[str | None, str] = {}  # of the tools, by the ids of their calls
-    for index, raw in enumerate(given):
-        where, calls = f"messages[{index}]", raw.get("tool_calls") or []
-        require(str(raw.get("role")) in _ROLES, f"{where} needs one of the roles {', '.join(_ROLES)}.")
-        require(isinstance(calls, list) and all(map(_is_function, calls)), f"{where} has a call without a function.")
-        texts = [raw.get(name) for name in _FIELDS[1:] if name != "tool_calls"] + [call.get("id") for call in calls]
-        require(all(isinstance(text, str | None) for text in texts), f"{where} has a name or an id that is not text.")
-        kept = {"role": _ROLES[raw["role"]], "content": ""} | {name: raw[name] for name in _FIELDS if raw.get(name)}
-        (message,) = normal_form([kept], where)
-        names |= {call.get("id"): call["function"]["name"] for call in calls}
+    for message in messages:
+        names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool" and message.get("tool_call_id") in names:
             message["name"] = names[message.get("tool_call_id")]
-        messages.append(message)
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            _pair_results(messages, index)
     return messages
+
+
+def _tools(given: Any) -> Schemas:
+    require(isinstance(given, list) and all(map(_is_function, given)), "Each of the tools needs one named function.")
+    _require_few("tools", len(given))
+    for tool in given:
+        parameters = tool["function"].get("parameters") or {}
+        described = isinstance(parameters, dict) and isinstance(parameters.get("properties") or {}, dict)
+        require(described, f"The parameters of {tool['function']['name']} must be a JSON schema.")
+    return given
+
+
+def _must_call(choice: Any, tools: Schemas) -> list[str]:
+    if choice in (None, "auto", "none"):
+        return []
+    require(choice == "required" or _is_function(choice), "tool_choice must be auto, none, required or a function.")
+    names = [tool["function"]["name"] for tool in tools]
+    names = [name for name in names if choice == "required" or name == choice["function"]["name"]]
+    require(bool(names), "tool_choice asks for a function that is not among the request's tools.")
+    return names
+
+
+def _stops(given: Any) -> list[str]:
+    stops = given if isinstance(given, list) else [given]
+    _require_few("stop strings", len(stops))
+    require(all(isinstance(text, str) and text for text in stops), "stop must be text, or a list of texts.")
+    short = all(len(text.encode()) <= MAX_STOP_BYTES for text in stops)
+    require(short, f"A stop string may have {MAX_STOP_BYTES} bytes.")
+    return stops
+
+
+def _template_kwargs(body: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM's server, an effort also turns thinking on or off, for templates that have only that switch."""
+    given = body.get("chat_template_kwargs") or {}
+    require(isinstance(given, dict), "chat_template_kwargs must be a JSON object.")
+    refused = sorted(given.keys() & _NO_SWITCHES)
+    require(not refused, f"chat_template_kwargs must not set {', '.join(refused)}.")
+    effort = body.get("reasoning_effort")
+    require(isinstance(effort, str | None), "reasoning_effort must be text.")
+    return given if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given
 
 
 def chat_request(body: bytes) -> ChatRequest:
@@ -66,31 +173,31 @@ def chat_request(body: bytes) -> ChatRequest:
 def _checked(body: Any) -> ChatRequest:
     require(isinstance(body, dict) and not too_deep(body), "The body must be a JSON object, and not nested so deeply.")
     require(body.get("n") in (None, 1), f"n above 1 {_UNTRAINABLE}")
-    require(body.get("tool_choice") in (None, "auto", "none"), f"A forced tool_choice {_UNTRAINABLE}")
     require(body.get("response_format") in (None, {"type": "text"}), f"response_format {_UNTRAINABLE}")
     require(not body.get("functions"), "functions is not supported. Send them as tools.")
-    tools, stop = body.get("tools") or [], body.get("stop") or []
-    require(isinstance(tools, list) and all(map(_is_function, tools)), "Each of the tools needs a named function.")
-    for tool in tools:
-        parameters = tool["function"].get("parameters") or {}
-        described = isinstance(parameters, dict) and isinstance(parameters.get("properties") or {}, dict)
-        require(described, f"The parameters of {tool['function']['name']} must be a JSON schema.")
-    stop = stop if isinstance(stop, list) else [stop]
-    require(all(isinstance(text, str) and text for text in stop), "stop must be text, or a list of texts.")
     limits = {name: body.get(name) for name in ("max_tokens", "max_completion_tokens")}
     require_counts(1, **limits)
-    most = min(filter(None, limits.values()), default=math.inf)
     messages = _messages(body.get("messages"))
-    require(not too_deep(messages), "A call's arguments are nested too deeply.")
-    with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
+    tools = _tools(body.get("tools") or [])
+    must_call = _must_call(body.get("tool_choice"), tools)
+    begun = messages[-1]["role"] == "assistant"
+    require(not (must_call and begun), "A forced tool_choice begins the reply, so the last message must not.")
     return ChatRequest(
-        messages, tools, body.get("tool_choice") != "none", most, stop, bool(body.get("stream")), with_usage
+        messages=messages,
+        tools=tools,
+        may_call=body.get("tool_choice") != "none",
+        must_call=must_call,
+        template_kwargs=_template_kwargs(body),
+        max_tokens=min(filter(None, limits.values()), default=math.inf),
+        stop=_stops(body.get("stop") or []),
+        stream=bool(body.get("stream")),
+        with_usage=isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage")),
     )
 
 
 def completion(turn: Turn) -> dict[str, Any]:
     """Calls' ids come from the seed, since a template may show them to the model. Mistral's takes nine characters."""
-    reply, read, written = turn.reply, len(turn.prompt.ids) + len(turn.prefix), len(turn.sampled.ids)
+    reply, read, written = turn.reply, turn.context_length, len(turn.sampled.ids)
     message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.episodes.agent import AgentSession
+from lightning_grpo.episodes.agent import AgentSession, excuse_cut_off
 from lightning_grpo.episodes.batcher import Batcher, Generate
+from lightning_grpo.episodes.call_format import ANY_TOOL, check_reads_calls
 from lightning_grpo.episodes.chat import Chat
 from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
 from lightning_grpo.episodes.episode import Episode, Limits
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.episodes.tool_loop import ToolLoop
 from lightning_grpo.episodes.worlds import BLOCKING_GRACE, Worlds, with_observation
+from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Group, Prompt, Request, Row
 from lightning_grpo.rewards.loop import BlockWatch, EventLoop, together
 
@@ -27,10 +29,6 @@ if TYPE_CHECKING:
     from lightning_grpo.episodes.endpoint import Endpoint
 
 Start = tuple[Prompt, Any]  # an episode's prompt and its environment
-_ANY_TOOL = {
-    "type": "function",
-    "function": {"name": "act", "description": "Acts.", "parameters": {"type": "object", "properties": {}}},
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +43,10 @@ class Engine:
 
 
 class Runner:
-    def __init__(self, settings: Episodes, loop: EventLoop, encoder: PromptEncoder) -> None:
+    def __init__(self, settings: Episodes, loop: EventLoop, encoder: PromptEncoder, teacher: Teacher | None) -> None:
         self.settings, self.loop, self.worlds = settings, loop, Worlds(settings, loop)
         self._chat = Chat(encoder, (), settings.parse_calls)
+        self._teacher = teacher
         self._endpoint: Endpoint | None = None
         self._world_checked = False
 
@@ -55,7 +54,7 @@ class Runner:
         """Refuses a chat template that would lose a message. A factory's environments are checked when they exist."""
         settings, kind = self.settings, self.settings.environment
         has_methods = inspect.isclass(kind) and not takes_steps(kind)
-        tools = [_ANY_TOOL] if has_methods else []
+        tools = [ANY_TOOL] if has_methods else []
         row = with_observation(settings.as_chat(row), "", tools)
         if settings.agent is not None:
             row = Row(row.where, [{"role": "user", "content": "Begin."}], format=row.format)
@@ -64,6 +63,7 @@ class Runner:
     def _check_template(self, row: Row, tools: bool, follow_ups: bool) -> None:
         if tools:
             self._chat.check_tools(row)
+            check_reads_calls(self._chat, row)
         if follow_ups:
             self._chat.check_follow_up(row)
 
@@ -86,7 +86,8 @@ class Runner:
         self, requests: list[Request], starts: list[list[Start]], engine: Engine, count: Callable[[str, float], None]
     ) -> list[Group]:
         settings, chat = self.settings, Chat(engine.encoder, engine.stop_ids, self.settings.parse_calls)
-        context = min(filter(None, (engine.encoder.context, engine.longest)), default=math.inf)
+        contexts = engine.encoder.context, engine.longest, self._teacher.context if self._teacher else None
+        context = min(filter(None, contexts), default=math.inf)
         budget, deadline = max((r.max_new_tokens for r in requests), default=0), settings.timeout or math.inf
         limits = Limits(
             settings.max_turns, budget, context if settings.agent else math.inf, time.monotonic() + deadline
@@ -107,6 +108,8 @@ class Runner:
         finally:
             playing.cancel()
             batcher.close()
+        for group in groups:
+            excuse_cut_off(group)
         for episode in everyone:
             count("episode/turns", len(episode.turns))
             for name in ("tool_calls", "malformed_calls", "tool_errors", "timeouts"):
@@ -135,7 +138,7 @@ class Runner:
                 if self._endpoint is None:
                     work.append(until_over(episode, ToolLoop(self.settings, batcher, slots, episode).play))
                 else:
-                    session = AgentSession(self.settings, batcher, episode, prompts)
+                    session = AgentSession(self.settings, batcher, episode, prompts, self._teacher)
                     work.append(until_over(episode, partial(self._endpoint.play, session)))
         await together(work)
 

@@ -11,6 +11,7 @@ from lightning_grpo.episodes.batcher import Batcher
 from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
 from lightning_grpo.episodes.episode import Episode, Refusal, Turn
 from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.observations import Content, check_sees, content_of
 from lightning_grpo.episodes.tools import ToolCall
 from lightning_grpo.errors import Blame, RewardError
 from lightning_grpo.records import Messages, own_copy
@@ -58,9 +59,13 @@ class ToolLoop:
             episode.counts["timeouts"] += 1
             episode.truncated = True
             return []
-        return [] if observation is None else [{"role": "user", "content": self._text(observation, str)}]
+        return (
+            []
+            if observation is None
+            else [{"role": "user", "content": self._content(observation, str, "the environment")}]
+        )
 
-    async def _call(self, call: ToolCall) -> str:
+    async def _call(self, call: ToolCall) -> Content:
         name, counts, tools = call["name"], self.episode.counts, self.tools
         counts["tool_calls"] += 1
         if name not in tools:
@@ -74,22 +79,23 @@ class ToolLoop:
         except RewardError as error:
             counts["tool_errors"] += 1
             return f"Error: {error}"
-        return self._text(result, partial(json.dumps, default=str, ensure_ascii=False))
+        return self._content(result, partial(json.dumps, default=str, ensure_ascii=False), f"the tool {name}")
 
     async def _run(self, title: str, work: Callable[[], Any]) -> Any:
         async with self.slots:
             return await call_user(title, work, self.settings.call_timeout)
 
-    def _text(self, result: Any, write: Callable[[Any], str]) -> str:
+    def _content(self, result: Any, write: Callable[[Any], str], giver: str) -> Content:
         try:
-            with Blame("writing the result as text"):
-                text = result if isinstance(result, str) else write(result)
+            with Blame("writing the result"):
+                content = content_of(result, write, giver)
         except RewardError as error:
             self.episode.counts["tool_errors"] += 1
             return f"Error: {error}"
-        return text.encode(errors="replace").decode()
+        check_sees(self.episode.chat.encoder, content, f"On {self.episode.prompt.row.where}, {giver}")
+        return content
 
 
-def _result(call: ToolCall, content: str) -> dict[str, Any]:
+def _result(call: ToolCall, content: Content) -> dict[str, Any]:
     own_id = {"tool_call_id": call["id"]} if "id" in call else {}
     return {"role": "tool", "name": call["name"], "content": content, **own_id}

@@ -1,24 +1,25 @@
-"""Reads tool calls out of a model's message, in the forms that the common families write them."""
+"""Reads tool calls out of a model's message, in the forms that the common families write them.
 
+The message is read from left to right, and each call to its end, so that a tag inside an argument stays text.
+"""
+
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformers.utils.chat_parsing import parse_response
-
 from lightning_grpo.data.messages import json_or_text, too_deep
+from lightning_grpo.episodes.python_calls import python_calls, split_at_closer
 
 ToolCall = dict[str, Any]  # {"name": ..., "arguments": {...}}
 Schemas = Sequence[dict[str, Any]]
+# Takes the text after a form's opening. Returns its calls and the text after them, or raises ValueError.
+Reader = Callable[[str, Schemas], tuple[list[Any], str]]
 
-_GEMMA_CALL = {
-    "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)",
-    "close": "<tool_call|>",
-    "repeats": True,
-    "content": "json",
-    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-    "transform": {"name": "{name}", "arguments": "{content}"},
-}
+_NOT_JSON = 'a call must be JSON like {"name": "...", "arguments": {...}}'
+_GEMMA_TEXT = r'<\|"\|>(.*?)<\|"\|>'
+_QWEN_PAIR = r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|</tool_call>))"
+_GLM_PAIR = r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))"
 
 
 def checked(call: Any) -> ToolCall:
@@ -28,84 +29,143 @@ def checked(call: Any) -> ToolCall:
         if isinstance(name, str) and isinstance(arguments, dict) and not too_deep(arguments):
             own_id = {"id": call["id"]} if re.fullmatch("[a-zA-Z0-9]{9}", str(call.get("id"))) else {}
             return {"name": name, "arguments": arguments, **own_id}
-    raise ValueError('a call must be JSON like {"name": "...", "arguments": {...}}')
+    raise ValueError(_NOT_JSON)
+
+
+def _leading_json(text: str) -> tuple[Any, str]:
+    """The JSON value that the text begins with, and what follows it."""
+    text = text.lstrip()
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(_NOT_JSON) from error
+    return value, text[end:]
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """A `<parameter>` has no quotes, so only its declared type tells the text 3.10 from a number."""
-    choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
+    """A value between tags has no quotes, so only its declared type tells the text 3.10 from a number."""
+    schema = schema if isinstance(schema, dict) else {}
+    choices = [schema, *schema["anyOf"]] if isinstance(schema.get("anyOf"), list) else [schema]
     kinds = " ".join(str(choice.get("type")) for choice in choices if isinstance(choice, dict))
     word = text.strip().lower()
-    if word in ("none", "null") and ("null" in kinds or (choices and schema.get("nullable"))):
+    if word in ("none", "null") and ("null" in kinds or schema.get("nullable")):
         return None
     if "string" in kinds:
         return text
     return word == "true" if word in ("true", "false") else json_or_text(text)
 
 
-def _tagged(text: str, tools: Schemas) -> list[Any]:
-    def one(body: str) -> Any:
-        if not (function := re.match(r"\s*<function=([^>]+)>", body)):
-            return json_or_text(body)
-        declared = (f for tool in tools if (f := tool.get("function", tool)).get("name") == function[1])
-        types = next(((f.get("parameters") or {}).get("properties") for f in declared), None) or {}
-        pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
-        return {"name": function[1], "arguments": {name: _typed(value, types.get(name)) for name, value in pairs}}
-
-    blocks = text.split("<tool_call>")[1:]
-    if not all("</tool_call>" in block for block in blocks):
-        raise ValueError("a <tool_call> is not closed")
-    return [one(block.partition("</tool_call>")[0]) for block in blocks]
+def _tagged_arguments(name: str, text: str, pair: str, tools: Schemas) -> tuple[ToolCall, str]:
+    declared = (f for tool in tools if (f := tool.get("function", tool)).get("name") == name)
+    types = next(((f.get("parameters") or {}).get("properties") for f in declared), None) or {}
+    arguments = {}
+    while found := re.match(pair, text, re.DOTALL):
+        arguments[found[1]] = _typed(found[2], types.get(found[1]))
+        text = text[found.end() :]
+    return {"name": name, "arguments": arguments}, text
 
 
-def _gemma(text: str, _: Schemas) -> list[Any]:
-    form = {"start_anchor": "<|turn>model\n", "fields": {"calls": _GEMMA_CALL}}
-    return parse_response(text, form, prefix="").get("calls") or [None]
+def _tagged(text: str, tools: Schemas) -> tuple[list[Any], str]:
+    """JSON as Qwen3 writes it, or the tags of Qwen3.5 or of GLM."""
+    if named := re.match(r"\s*<function=([^>]+)>", text):
+        call, rest = _tagged_arguments(named[1], text[named.end() :], _QWEN_PAIR, tools)
+    elif named := re.match(r"\s*([\w.-]+)(?=\s*(?:<arg_key>|</tool_call>))", text):
+        call, rest = _tagged_arguments(named[1], text[named.end() :], _GLM_PAIR, tools)
+    else:
+        call, rest = _leading_json(text)
+    if not (closed := re.match(r"\s*(?:</function>)?\s*</tool_call>", rest)):
+        raise ValueError("a <tool_call> is not closed where its arguments end")
+    return [call], rest[closed.end() :]
 
 
-def _harmony(text: str, _: Schemas) -> list[Any]:
-    found = re.findall(r"to=functions\.([^\s<]+).*?<\|message\|>(.*?)(?:<\|call\|>|<\|end\|>|$)", text, re.DOTALL)
-    return [{"name": name, "arguments": arguments} for name, arguments in found] or [None]
+def _gemma(text: str, _: Schemas) -> tuple[list[Any], str]:
+    """JSON with bare keys, and with a token for its quotes."""
+
+    def as_json(piece: re.Match[str]) -> str:
+        content = piece[1] if piece[2] is None else piece[2]
+        return piece[0] if content is None else json.dumps(content)
+
+    block, rest = split_at_closer(text, "<tool_call|>", _GEMMA_TEXT)
+    if not (call := re.fullmatch(r"call:([^{\s]+)(.*)", block, re.DOTALL)):
+        raise ValueError("a call must be like <|tool_call>call:name{...}<tool_call|>")
+    pieces = rf'{_GEMMA_TEXT}|"(?:[^"\\]|\\.)*"|([\w$.-]+)(?=\s*:)'
+    return [{"name": call[1], "arguments": re.sub(pieces, as_json, call[2], flags=re.DOTALL)}], rest
 
 
-def _mistral(text: str, _: Schemas) -> list[Any]:
-    calls = []
-    for block in text.split("[TOOL_CALLS]")[1:]:
-        if named := re.fullmatch(r"\s*([^[\s]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", block, re.DOTALL):
-            calls.append(dict(zip(("name", "id", "arguments"), named.groups(), strict=True)))
-        else:
-            calls += listed if isinstance(listed := json_or_text(block), list) else [listed]
-    return calls
+def _harmony(text: str, _: Schemas) -> tuple[list[Any], str]:
+    if not (named := re.match(r"([^\s<]+).*?<\|message\|>", text, re.DOTALL)):
+        raise ValueError(_NOT_JSON)
+    arguments, rest = _leading_json(text[named.end() :])
+    return [{"name": named[1], "arguments": arguments}], rest
 
 
-def _bare(text: str, _: Schemas) -> list[Any]:
-    return [json_or_text(text.strip().removeprefix("<|python_tag|>"))]
+def _listed(text: str, _: Schemas) -> tuple[list[Any], str]:
+    calls, rest = _leading_json(text)
+    return calls if isinstance(calls, list) else [calls], rest
 
 
-# By what begins the first call: Qwen, Gemma 4, gpt-oss, Mistral and Llama 3.
-_FORMS: dict[str, Callable[[str, Schemas], list[Any]]] = {
+def _mistral(text: str, tools: Schemas) -> tuple[list[Any], str]:
+    if not (named := re.match(r"\s*([^[\s]+)(?:\[CALL_ID\](\w*))?\[ARGS\]", text)):
+        return _listed(text, tools)
+    arguments, rest = _leading_json(text[named.end() :])
+    return [{"name": named[1], "id": named[2], "arguments": arguments}], rest
+
+
+def _bare(text: str, _: Schemas) -> tuple[list[Any], str]:
+    call, rest = _leading_json(text)
+    if rest.strip():
+        raise ValueError(_NOT_JSON)
+    return [call], ""
+
+
+# By what opens a call: Qwen and GLM, Gemma 4, gpt-oss, Mistral, Granite 3, LFM2, Olmo 3 and Llama 3.
+_FORMS: dict[str, Reader] = {
     "<tool_call>": _tagged,
     r"<\|tool_call>": _gemma,
     r"(?:^|<\|start\|>assistant|<\|channel\|>\w+)\s*to=functions\.": _harmony,
     r"\[TOOL_CALLS\]": _mistral,
-    r'^\s*(?:<\|python_tag\|>)?\s*\{(?=.*"name"\s*:)(?=.*"(?:arguments|parameters)"\s*:)'
-    r'\s*"(?:name|type|arguments|parameters|function)"': _bare,
+    r"<\|tool_call\|>": _listed,
+    r"<\|tool_call_start\|>": lambda text, _: python_calls(text, "<|tool_call_end|>"),
+    r"<function_calls>(?=\s*[\w.-]+\()": lambda text, _: python_calls(text, "</function_calls>"),
+    r'^\s*(?:<\|python_tag\|>)?\s*(?=\{\s*"(?:name|type|arguments|parameters|function)")'
+    r'(?=.*"name"\s*:)(?=.*"(?:arguments|parameters)"\s*:)': _bare,
 }
+_READERS = list(_FORMS.values())
+_REASONING_END = r"</think>|\[/THINK\]|<channel\|>"
+_REASONING = re.compile(rf"\s*(?:<think>|\[THINK\]|<\|channel>).*?(?:{_REASONING_END})", re.DOTALL)
+_TAG = re.compile("|".join([*(f"({form})" for form in _FORMS), _REASONING_END]), re.DOTALL)
 
 
 def split_calls(text: str, tools: Schemas = ()) -> tuple[str, list[ToolCall]]:
     """What comes before the first call, and the calls. One inside the model's reasoning is none."""
-    answer = re.split(r"</think>|\[/THINK\]|<channel\|>", text)[-1]
-    found = [(match.start(), read) for form, read in _FORMS.items() if (match := re.search(form, answer, re.DOTALL))]
-    if not found:
-        return text, []
-    start, read = min(found, key=lambda pair: pair[0])
-    try:
-        return text[: len(text) - len(answer) + start], list(map(checked, read(answer[start:], tools)))
-    except RecursionError as error:
-        raise ValueError("its arguments are nested too deeply") from error
+    before = text
+    calls: list[ToolCall] = []
+    fault: ValueError | None = None
+    reasoning = _REASONING.match(text)
+    answer = text[reasoning.end() :] if reasoning else text
+    position = 0
+    while tag := _TAG.search(answer, position):
+        rest = answer[tag.end() :]
+        if tag.lastindex is None:  # all so far was reasoning, which the prompt may have opened
+            before = text
+            calls = []
+            fault = None
+            answer = rest
+            position = 0
+            continue
+        if not calls:
+            before = text[: len(text) - len(answer) + tag.start()]
+        try:
+            found, rest = _READERS[tag.lastindex - 1](rest, tools)
+            calls += map(checked, found)
+        except ValueError as error:
+            fault = fault or error
+        position = max(len(answer) - len(rest), tag.start() + 1)
+    if fault is not None:
+        raise fault
+    return before if calls else text, calls
 
 
 def parse_tool_calls(text: str) -> list[ToolCall]:
-    """Reads the calls of Qwen, Llama 3, Gemma 4, gpt-oss and Mistral. Raises ValueError for a malformed one."""
+    """Reads the calls of the common model families. Raises ValueError for a malformed one."""
     return split_calls(text)[1]

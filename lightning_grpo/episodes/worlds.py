@@ -1,15 +1,20 @@
 """The environments of a run, from their making to their `close`."""
 
 import asyncio
+import hashlib
 import inspect
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.images import ImageSource
+from lightning_grpo.data.messages import is_image, text_of
 from lightning_grpo.episodes.chat import Chat
 from lightning_grpo.episodes.environment import methods_as_tools, named_arguments, schemas_of, takes_steps
 from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.observations import check_sees, content_of, images_of
 from lightning_grpo.errors import Blame, RewardError
 from lightning_grpo.log import log
 from lightning_grpo.records import Row
@@ -27,6 +32,25 @@ def with_observation(row: Row, observation: str, tools: list[dict[str, Any]]) ->
         content = f"{content}\n\n{observation}" if isinstance(content, str) else [*content, part]
         prompt = [*prompt[:-1], prompt[-1] | {"content": content}]
     return replace(row, prompt=prompt, tools=[*row.tools, *tools])
+
+
+def _with_images(row: Row, images: list[ImageSource], encoder: PromptEncoder) -> Row:
+    """After the row's own. Where those have no placeholders, the encoder adds one for each of both."""
+    messages = [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    text = "".join(map(text_of, messages))
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    if images and row.images and (encoder.image_token in text or "<image>" in text or any(map(is_image, parts))):
+        if isinstance(row.prompt, str) or isinstance(row.prompt[-1]["content"], str):
+            mark = encoder.placeholder if encoder.image_token in text else "<image>"
+            row = with_observation(row, mark * len(images), [])
+        else:
+            last = row.prompt[-1] | {"content": [*row.prompt[-1]["content"], *[{"type": "image"}] * len(images)]}
+            row = replace(row, prompt=[*row.prompt[:-1], last])
+    return replace(row, images=[*row.images, *images]) if images else row
+
+
+def _fingerprint(image: ImageSource) -> tuple[Any, ...]:
+    return image.value.size, hashlib.blake2b(image.value.tobytes()).digest()
 
 
 class Worlds:
@@ -61,15 +85,25 @@ class Worlds:
 
     @staticmethod
     def _begun(row: Row, worlds: list[Any], firsts: list[Any], chat: Chat) -> list[tuple[Row, Any]]:
-        texts = [chat.defused(str(first or ""), "user") for first in firsts]
-        if takes_steps(worlds[0]) and len(set(texts)) > 1:
+        tools = schemas_of(methods_as_tools(worlds[0]))
+        begun: dict[tuple[Any, ...], Row] = {}  # by observation
+        members = []
+        for world, first in zip(worlds, firsts, strict=True):
+            giver = f"On {row.where}, the environment"
+            content = content_of(first or "", str, giver)
+            check_sees(chat.encoder, content, giver)
+            text = chat.defused(text_of({"content": content}), "user")
+            images = images_of(content)
+            key = (text, *map(_fingerprint, images))
+            if key not in begun:
+                begun[key] = _with_images(with_observation(row, text, tools), images, chat.encoder)
+            members.append((begun[key], world))
+        if takes_steps(worlds[0]) and len(begun) > 1:
             raise RewardError(
                 f"On {row.where}, reset gave different observations, but a group shares one prompt. "
                 "Derive it from the row's columns."
             )
-        tools = schemas_of(methods_as_tools(worlds[0]))
-        begun = {text: with_observation(row, text, tools) for text in texts}
-        return [(begun[text], world) for text, world in zip(texts, worlds, strict=True)]
+        return members
 
     def close(self, worlds: Iterable[Any] | None = None) -> None:
         """By default all that are open. Each is closed once, and a failure is only reported."""

@@ -85,6 +85,14 @@ def text_configs(model: Any) -> list[Any]:
     return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
 
+def end_ids(model: Any) -> list[int]:
+    """The tokens at which its own config stops generation."""
+    ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    if ids is None:
+        ids = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+
+
 def context_length(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")  # the others are MPT's and Whisper's

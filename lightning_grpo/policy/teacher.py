@@ -1,11 +1,13 @@
 """A frozen model that scores the policy's tokens, through the same layouts and head as the policy."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 from transformers import AutoTokenizer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.model import anatomy
@@ -15,16 +17,46 @@ from lightning_grpo.records import Prompt, Sample
 from lightning_grpo.settings import Sizes
 
 
+def _tokenizer(teacher: ModelSource) -> Any:
+    """None for a loaded model that was built from a config, or that came from a place without a tokenizer."""
+    if teacher.name is not None:
+        return AutoTokenizer.from_pretrained(teacher.name, **hub_options(teacher.options))
+    name = anatomy.transformer_of(teacher.model).name_or_path
+    try:
+        if name and get_tokenizer_config(name):
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        warnings.warn(f"The teacher's token ids are not checked, as its tokenizer does not load: {error}", stacklevel=1)
+    return None
+
+
 def check_same_ids(teacher: ModelSource, processor: Any) -> None:
     """The teacher may know more tokens. A padding token that the user has added is never read."""
+    if (own := _tokenizer(teacher)) is None:
+        return
     tokenizer = anatomy.tokenizer_of(processor)
-    theirs: Mapping[str, int] = AutoTokenizer.from_pretrained(teacher.name, **hub_options(teacher.options)).get_vocab()
+    theirs: Mapping[str, int] = own.get_vocab()
+    # The user may have given a loaded teacher rows for the tokens that they added to the policy's tokenizer.
+    rows = 0 if teacher.name is not None else anatomy.vocabulary_of(anatomy.transformer_of(teacher.model))
+    spare = range(max(theirs.values()) + 1, rows)
     for token, number in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        added = token not in theirs and (token == tokenizer.pad_token or number in spare)
         require(
-            theirs.get(token) == number or (token == tokenizer.pad_token and token not in theirs),
-            f"The teacher {teacher.name} has other token ids: {token!r} is {theirs.get(token, 'unknown')} there, and "
-            f"{number} in the policy's tokenizer. Choose a teacher with the same tokenizer.",
+            theirs.get(token) == number or added,
+            f"The teacher {own.name_or_path} has other token ids: {token!r} is {theirs.get(token, 'unknown')} there, "
+            f"and {number} in the policy's tokenizer. Choose a teacher with the same tokenizer.",
         )
+
+
+def adopt_end_tokens(policy: Policy, teacher: Policy, source: ModelSource) -> None:
+    """The policy learns to end as the teacher does, so its generation config must stop there too."""
+    base = policy.network.base
+    tokenizer = _tokenizer(source)
+    theirs = [*anatomy.end_ids(teacher.network.base), None if tokenizer is None else tokenizer.eos_token_id]
+    own = anatomy.end_ids(base)
+    known = range(anatomy.vocabulary_of(base))
+    if new := [token for token in dict.fromkeys(theirs) if token is not None and token in known and token not in own]:
+        base.generation_config.eos_token_id = [*own, *new]
 
 
 @dataclass
@@ -38,7 +70,11 @@ class Teacher:
         """Where the policy's vocabulary is padded further than the teacher's. These are never sampled."""
         return range(anatomy.vocabulary_of(self.frozen.network.base), anatomy.vocabulary_of(policy.network.base))
 
-    def check_reads(self, prompt: Prompt, after: list[int], length: int) -> None:
+    @property
+    def context(self) -> int | None:
+        return anatomy.context_length(self.frozen.network.base.config)
+
+    def check_tokens(self, prompt: Prompt, after: list[int]) -> None:
         base, where = self.frozen.network.base, prompt.row.where
         if prompt.images is not None and not anatomy.tower_of(base):
             raise DataError(f"{where} has images, and the teacher takes only text. Choose one of the policy's family.")
@@ -46,9 +82,13 @@ class Teacher:
             raise DataError(
                 f"On {where} the policy has the token {largest}, which the teacher lacks. Resize its embeddings."
             )
-        if length > (context := anatomy.context_length(base.config) or length):
+
+    def check_reads(self, prompt: Prompt, after: list[int], length: int) -> None:
+        self.check_tokens(prompt, after)
+        if length > (self.context or length):
             raise DataError(
-                f"{where} may come to {length} tokens, past the teacher's context of {context}. Lower max_new_tokens."
+                f"{prompt.row.where} may come to {length} tokens, past the teacher's context of {self.context}. "
+                "Lower max_new_tokens."
             )
 
     def logprobs(self, samples: list[Sample], temperature: float, sizes: Sizes) -> dict[Sample, Tensor]:

@@ -23,7 +23,7 @@ from lightning_grpo.model.loading import ModelSource, load_model
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.sharded import ShardedPolicy
-from lightning_grpo.policy.teacher import Teacher
+from lightning_grpo.policy.teacher import Teacher, adopt_end_tokens
 from lightning_grpo.records import Prompt, Row
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import RolloutContext
@@ -88,14 +88,13 @@ def build_teacher(source: ModelSource, teacher: Teacher | None, policy: Policy, 
         shared = set(source.model.parameters()) & set(policy.model.parameters())
         require(not shared, "The teacher shares weights with the policy. Load it by itself, or pass a copy.deepcopy.")
     paths = Paths(compile_head=policy.paths.compile_head)  # a layout that is forced on the policy may not suit it
-    return Teacher(build_policy(source, teacher and teacher.frozen, trainer, policy.network.sizes, paths, False))  # type: ignore[arg-type]
+    frozen = build_policy(source, teacher and teacher.frozen, trainer, policy.network.sizes, paths, False)  # type: ignore[arg-type]
+    adopt_end_tokens(policy, frozen, source)
+    return Teacher(frozen)
 
 
 def _stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
-    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    if own is None:
-        own = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
-    ids = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+    ids = [*anatomy.end_ids(model), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
 
 
@@ -167,7 +166,7 @@ def build_step(
     stop_ids = _stop_ids(base, anatomy.tokenizer_of(args.processor))
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)
-    runner = Runner(episodes, args.scorer.caller.loop, encoder) if episodes else None
+    runner = Runner(episodes, args.scorer.caller.loop, encoder, teacher) if episodes else None
     before_checkpoint = trainer.strategy.restore_checkpoint_after_setup and trainer.state.fn == "fit"
     prompts, longest = _checked_prompts(args, trainer, encoder, runner, teacher, before_checkpoint)
 

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning_grpo.checkpoint import rollouts
 from lightning_grpo.data.feed import PromptBatch, StreamFeed
 from lightning_grpo.episodes.agent import branch_row
-from lightning_grpo.errors import require
+from lightning_grpo.errors import DataError, require
 from lightning_grpo.log import log
 from lightning_grpo.records import Group, Prompt, Row, Serial
 from lightning_grpo.rewards.scorer import TrainerState
@@ -149,10 +149,14 @@ class Lookahead:
         has_agent, encoder = args.has_agent, self.collector.encoder
         room = 1 if has_agent else args.sampling.max_new_tokens
 
-        def branch(messages: Any, tools: Any) -> Prompt | None:
-            return encoder(branch_row(row, messages, tools) if has_agent else replace(row, prompt=messages), room)
+        def branch(messages: Any, tools: Any, switches: Any) -> Prompt | None:
+            begun = branch_row(row, messages, tools, switches) if has_agent else replace(row, prompt=messages)
+            return encoder(begun, room)
 
-        group = rollouts.restored(entry, encoder(row, room), branch)
+        try:
+            group = rollouts.restored(entry, encoder(row, room), branch)
+        except DataError:  # it has a placeholder for an environment's image, and those are not stored
+            return None
         longest = max(int(mask.sum()) for mask in entry["loss_mask"].split(lengths))
         fits = len(lengths) == args.sampling.num_generations and longest <= args.sampling.max_new_tokens
         if group is None or not fits or step - group.policy_version > args.max_staleness:

@@ -71,5 +71,5 @@ def test_an_episode_past_max_turns_is_scored_only_if_verifiers_knows_it(told, fe
     module.episodes = Episodes(agent=example.play, max_turns=1)
     monkeypatch.setitem(example.ENV["agent"], "max_turns", 1 if told else None)
     run = train(module, data, num_generations=2)
-    assert run.logged[0]["train/missing_rewards"] == (0 if told else 4)
+    assert [one.overran for group in run.groups[0] for one in group.completions] == [not told] * 4
     assert run.logged[0]["train/episode/turns"] == 1 and run.logged[0]["train/episode/failed"] == 0

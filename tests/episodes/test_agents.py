@@ -178,8 +178,8 @@ def test_the_limits_cover_all_branches_and_an_agent_that_meets_one_is_truncated_
             list(pool.map(lambda n: chat(client_for(base_url, api_key), [user(str(n))]), range(5)))
 
     run = train(agent, count=2, tokens=tokens, limits=limits, rewards=[harness.varied])
-    assert [(len(c.ids), c.truncated, c.error) for c in run.groups[0][0].completions] == [
-        (min(24, tokens), True, None)
+    assert [(len(c.ids), c.truncated, c.overran, c.error) for c in run.groups[0][0].completions] == [
+        (min(24, tokens), True, True, None)
     ] * 2
 
 
@@ -188,7 +188,7 @@ def test_a_bad_request_gets_an_error_in_openais_shape_and_the_episode_goes_on():
     picture = {"type": "image_url", "image_url": {"url": "picture.png"}}
     bodies = {
         "n": {"n": 2},
-        "tool_choice": {"tool_choice": "required"},
+        "tool_choice": {"tool_choice": "required"},  # without tools
         "response_format": {"response_format": {"type": "json_object"}},
         "must be a list": {"messages": "Go"},
         "roles": {"messages": [{"role": ["user"], "content": "Go"}]},

@@ -13,11 +13,11 @@ from lightning_grpo.rollout import Completion, Rollout
 
 ASKED = [{"role": "user", "content": "Install it."}]
 ARGUMENTS = {"force": False, "version": "3.10"}
-FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "gemma4", "gptoss", "mistral_medium_3_5"]
+FAMILIES = ["qwen3", "qwen3_5_think", "llama3_1", "gemma4", "gptoss", "mistral_medium_3_5", "lfm2_2_5", "glm4moe"]
 # How a call and an answer begin, where the template writes earlier turns in another way.
 REASONING = {"qwen3_5_think": "\n</think>\n\n"}
 ANSWERS = {"gptoss": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Done."}
-ENDS = {"gemma4": ["<|tool_response>"], "gptoss": ["<|call|>"]}  # besides eos, from their generation configs
+ENDS = {"gemma4": ["<|tool_response>"], "gptoss": ["<|call|>"], "glm4moe": ["<|observation|>"]}  # besides eos
 
 
 def install(version: str, force: bool) -> str:
@@ -117,6 +117,11 @@ def test_the_model_sees_every_answer_to_an_odd_call(family, fault):
 
     engine, run = train(family, False, tools=[say], parse_calls=odd)
     assert run.logged[0]["train/episode/turns"] == 2 and ("empty" in fault or "Shown" in engine.contexts[-1])
+
+
+def test_a_template_whose_calls_no_parser_reads_is_refused():
+    with pytest.raises(ValueError, match="no built-in parser reads that"):
+        train("muse_glimmer", False, tools=[install])
 
 
 @pytest.mark.parametrize("family", ["smollm2", "gemma3", "mistral"])

@@ -3,14 +3,17 @@ import copy
 import dense
 import harness
 import launch
+import openai
 import pytest
 import torch
 from harness import error_of, fit
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pictures import inputs_from, picture_rows
+from talking import characters
 from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lightning_grpo import DataError, Episodes, GRPOLoss, PromptDataModule, Sampling
 from lightning_grpo.callbacks import Curriculum, MemoryAutotune
@@ -130,13 +133,44 @@ def test_a_padded_vocabulary_is_no_difference(size):
 
 
 def test_a_teacher_with_other_ids_is_refused_before_any_weights_are_read(tiny_folder, tmp_path):
-    from talking import characters
-
     characters().save_pretrained(tmp_path / "other")
     module = harness.module_for(tiny_folder, teacher=tmp_path / "other")
     with pytest.raises(ValueError, match="has other token ids"):
         harness.trainer_for().fit(module, PromptDataModule(harness.rows()))
     assert module.policy is None
+
+
+def test_a_loaded_teacher_with_other_ids_is_refused_and_one_with_the_same_added_token_is_not(tmp_path):
+    folder = harness.save_tiny(tmp_path / "teacher")
+    teacher, tokenizer = AutoModelForCausalLM.from_pretrained(folder), harness.tokenizer()
+    with pytest.raises(ValueError, match="has other token ids"):
+        fit(tiny_model("llama"), teacher=teacher, processor=characters())
+    tokenizer.add_tokens(["<added>"])
+    assert fit(tiny_model("llama"), teacher=teacher, processor=tokenizer).trainer.global_step == 1
+
+
+def test_a_completion_and_the_saved_model_stop_at_the_teachers_end_tokens(tmp_path):
+    teacher, ends = tiny_model("qwen3"), list(range(40, 100))
+    teacher.generation_config.eos_token_id = ends
+    run = fit(tiny_model("llama"), teacher=teacher, sampling=Sampling(4, 40))
+    for completion in (completion for group in run.groups[0] for completion in group.completions):
+        assert not completion.truncated and not set(completion.ids[:-1]) & set(ends)
+    run.module.model.save_pretrained(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == [2, *ends]
+
+
+def test_an_agent_is_told_where_the_teachers_context_ends():
+    def agent(base_url, api_key):
+        create = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=http).chat.completions.create
+        reply = create(model="policy", messages=[{"role": "user", "content": harness.words(24)}])
+        with pytest.raises(openai.BadRequestError) as refused:
+            create(model="policy", messages=[{"role": "user", "content": harness.words(40)}])
+        found.append((reply.usage.total_tokens, refused.value.code))
+
+    found, http = [], openai.DefaultHttpxClient(trust_env=False)
+    options = dict(episodes=Episodes(agent=agent), rollout=harness.Scripted(lambda request: [request.max_new_tokens]))
+    fit(tiny_model("llama"), harness.rows(4), teacher=tiny_model("gpt2", n_positions=32), **options)
+    assert found == [(32, "context_length_exceeded")] * 4
 
 
 def test_what_needs_a_reward_or_a_model_of_its_own_is_refused():

@@ -17,10 +17,21 @@ FAMILIES = {
     "mistral_medium_3_5": ("<s>", "</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS]"),
     "gemma4": ("<bos>", "<turn|>", '<|turn> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'),
 }
+# For their formats of a call.
+CALLERS = {
+    "lfm2": ("<|startoftext|>", "<|im_end|>", "<|im_start|> <|tool_call_start|> <|tool_call_end|>"),
+    "lfm2_2_5": ("<|startoftext|>", "<|im_end|>", "<|im_start|> <|tool_call_start|> <|tool_call_end|>"),
+    "lfm2_2_5_v3": ("<|startoftext|>", "<|im_end|>", "<|im_start|> <|tool_call_start|> <|tool_call_end|>"),
+    "glm4moe": (None, "<|user|>", "[gMASK] <sop> <|system|> <|assistant|> <|observation|>"),
+    "glm4_7": (None, "<|user|>", "[gMASK] <sop> <|system|> <|assistant|> <|observation|>"),
+    "olmo3_instruct": (None, "<|endoftext|>", "<|im_start|> <|im_end|>"),
+    "nemotron_3_nano": (None, "<|im_end|>", "<|im_start|>"),
+    "muse_glimmer": ("<|begin_of_text|>", "<|eot|>", "<|start|> <|message|> <|eom|>"),
+}
 
 
 def real_tokenizer(family):
-    first, last, others = FAMILIES[family]
+    first, last, others = (FAMILIES | CALLERS)[family]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -49,6 +49,25 @@ class Says(Rollout):
         return [[one(request, seed) for seed in request.seeds] for request in requests]
 
 
+class Finishes(Rollout):
+    """In the n-th turn, finishes the first message from the n-th on that begins as the context's last one does."""
+
+    def __init__(self, *messages):
+        self.messages, self.seen = messages, []
+
+    def generate(self, requests, sampling):
+        def one(request, seed):
+            *earlier, begun = tokenizer.decode(request.ids).split("<assistant>")
+            text = next(text for text in self.messages[len(earlier) - 1 :] if text.startswith(begun))
+            text = text.removeprefix(begun).replace("{#}", str(random.Random(seed).randrange(10)))
+            ids = [*tokenizer.encode(text, add_special_tokens=False), 2]
+            self.seen.append((request.ids, ids))
+            return Completion(ids, [-1.0] * len(ids), False)
+
+        tokenizer = self.context.tokenizer
+        return [[one(request, seed) for seed in request.seeds] for request in requests]
+
+
 class Watched(TransformersRollout):
     """The default engine."""
 

@@ -67,8 +67,6 @@ class Sampler:
         self.sampling, self.context = sampling, context
         self.stop_ids = context.stop_ids | set(sampling.stop_token_ids or ())
         self.stop_strings = sampling.stop_strings
-        # A token has at least one byte, so this many hold any stop string that the last of them completes.
-        self._tail = max((len(stop.encode()) for stop in self.stop_strings), default=0) + 2
         self._device = context.policy.network.device
         self._stop_ids = torch.tensor(sorted(self.stop_ids), dtype=torch.long, device=self._device)
         self._banned: Tensor | None = None
@@ -115,10 +113,13 @@ class Sampler:
         self.extend(sequences, *torch.stack([tokens.float(), logprobs])[..., None].tolist())
 
     def _ends_in_stop_string(self, sequence: Sequence) -> bool:
-        if not self.stop_strings:
+        stops = [*self.stop_strings, *sequence.request.stop]
+        if not stops:
             return False
-        text = self.context.tokenizer.decode(sequence.ids[-self._tail :])
-        return any(stop in text for stop in self.stop_strings)
+        # A token has at least one byte, so this many hold any stop string that the last of them completes.
+        tail = max(len(stop.encode()) for stop in stops) + 2
+        text = self.context.tokenizer.decode(sequence.ids[-tail:])
+        return any(stop in text for stop in stops)
 
 
 class ForcedSampler(Sampler):

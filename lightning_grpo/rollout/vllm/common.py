@@ -15,6 +15,7 @@ from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
 OLDEST, FIRST_UNSUPPORTED = (0, 32), (0, 36)
 INSTALL = "pip install 'vllm>=0.32,<0.36'"
 _SET_BY_US = ("n", "seed", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "stop_token_ids", "logprobs")
+_MAX_STOP_STRINGS = 4  # that a server takes by default
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -65,6 +66,7 @@ class VLLMBase(Rollout):
                 f"max_model_len is {max_length}. Raise that, or set max_prompt_length."
             )
         bias = dict.fromkeys(sorted(self.context.banned_ids), -100.0) | self.sampling_kwargs.get("logit_bias", {})
+        room = max(0, _MAX_STOP_STRINGS - len(sampling.stop_strings))
         return {
             "n": len(request.seeds) if sampling.temperature else 1,  # vLLM refuses several greedy ones
             "seed": request.seeds[0] % 2**48,  # sample i uses seed + i
@@ -74,7 +76,7 @@ class VLLMBase(Rollout):
             "top_k": sampling.top_k or 0,
             "min_p": sampling.min_p or 0.0,
             "repetition_penalty": 1.0,
-            "stop": sampling.stop_strings,
+            "stop": [*sampling.stop_strings, *request.stop[:room]],
             "stop_token_ids": sorted(self.context.stop_ids | set(sampling.stop_token_ids or ())),
             "skip_special_tokens": False,  # or a stop string among them is never seen
             "logprobs": 0,

@@ -174,7 +174,8 @@ class VLLMRollout(VLLMBase):
         for prompt, request in zip(prompts, requests, strict=True):
             if request.prompt.images is not None:
                 prompt["multi_modal_data"] = {"image": [load() for load in request.prompt.row.images]}
-        limit, quick = self.longest_sequence(), {"detokenize": bool(sampling.stop_strings)}
+        limit = self.longest_sequence()
+        quick = {"detokenize": bool(sampling.stop_strings) or any(r.stop for r in requests)}
         settings = [SamplingParams(**quick | self.parameters(request, sampling, limit)) for request in requests]
         with isolate_rng():
             results: Any = prompts and self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
