@@ -18,7 +18,8 @@ import transformers
 from measure import GIB, SUPPORT, apart, clock, print_row
 
 ROOT = SUPPORT.parents[1]
-TEST_SECONDS = 200
+TEST_SECONDS = 200  # on Hopper or later
+OLDER_TEST_SECONDS = 900  # an older card often comes with two cores to compile on
 QWEN3_0_6B = dict(
     vocab_size=151_936, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16,
     num_key_value_heads=8, head_dim=128, tie_word_embeddings=True, max_position_embeddings=40_960,
@@ -51,11 +52,13 @@ def run_tests(device: str) -> bool:
     command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--show-capture=no", "--disable-warnings"]
     command += ["--confcutdir=tests/gpu", "tests/gpu"]  # the shared conftest needs hypothesis
     environment = os.environ | {"TEST_DEVICE": device, "OMP_NUM_THREADS": "1"}  # tiny models gain nothing from threads
-    limit = None if device == "cpu" else TEST_SECONDS
+    limit = None
+    if device == "cuda":
+        limit = TEST_SECONDS if torch.cuda.get_device_capability() >= (9, 0) else OLDER_TEST_SECONDS
     try:
         return not subprocess.run(command, cwd=ROOT, env=environment, timeout=limit).returncode
     except subprocess.TimeoutExpired:
-        print(f"\nThe tests were stopped after {TEST_SECONDS} s.")
+        print(f"\nThe tests were stopped after {limit} s.")
         return False
 
 
@@ -83,6 +86,8 @@ def main() -> None:
     shape, prompt, new, widths = (SMALL, 12, 8, [2]) if options.small else (QWEN3_0_6B, 128, 256, [8, 32])
     limit, paths = attempt("the weight-reading limit", reading_seconds, shape, options.device), {}
     print(f"\nbf16, LoRA r=16, prompts of {prompt} tokens, {new} new ones. The second step is timed.\n")
+    if options.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        print("This card emulates bf16, so a real run in 16-mixed is faster than these figures.\n")
     columns = "ms a token", "reading the weights, ms", "update, completion tokens a second", "step, s", "peak, GiB"
     print_row("trainer", "rows", *columns, header=True)
     for prompts in widths:

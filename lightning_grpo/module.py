@@ -26,10 +26,13 @@ from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
 from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.model import changes
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
-from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model, was_resized
+from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model
+from lightning_grpo.model.origin import has_edited_weights, was_resized
 from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.ops.transfer import send
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
@@ -315,6 +318,7 @@ class GRPOModule(L.LightningModule):
         log_settings(self.trainer, self._settings | in_force)
 
     def configure_model(self) -> None:
+        user_had_it = self.source.name is None or self.policy is not None
         options = self.sizes, self.paths, self.loss.router_aux_loss_coef > 0
         self.policy = assembly.build_policy(self._kept.applied_to(self.source), self.policy, self._trainer, *options)
         self.processor = load_processor(self.processor, self.policy.model, self.source)
@@ -323,6 +327,7 @@ class GRPOModule(L.LightningModule):
         if self.has_teacher and self._trainer is not None:
             self._teacher = assembly.build_teacher(self.teacher_source, self._teacher, self.policy, self.trainer)
         self._resized = was_resized(self.policy.model, self.source.options)
+        self._edited = user_had_it and has_edited_weights(self.policy.model, self.source.options)
         self._identity = checkpoints.identity(self.policy, self._resized)
 
     def configure_optimizers(self) -> Any:
@@ -469,6 +474,7 @@ class GRPOModule(L.LightningModule):
             "format": checkpoints.FORMAT,
             "identity": self._identity,
             "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
+            "changes": changes.record(self.model, self.source.options, self._edited),
             "seed": self._seed,
             "prompts": self._row_maker.choices,
             "non_finite_steps": self.non_finite_steps,
@@ -541,7 +547,9 @@ class GRPOModule(L.LightningModule):
         module = cls(**checkpoints.arguments_for(checkpoint, arguments))
         saved = checkpoints.header(checkpoint)
         module.source = replace(module.source, vocabulary=saved["identity"].get("vocabulary"), from_checkpoint=True)
+        module.source = changes.source_for(module.source, saved.get("changes", {}), given_again="model" in arguments)
         module.on_load_checkpoint(checkpoint)
+        changes.restore_generation_config(module.model, saved.get("changes", {}))
         if "tokenizer" in saved and "processor" not in arguments:
             checkpoints.restore_tokenizer(module.processor, saved["tokenizer"])
         module.load_state_dict(checkpoint["state_dict"], strict=False)
@@ -563,7 +571,9 @@ class GRPOModule(L.LightningModule):
         folder = wanted if refusal is None else exports.folder_beside(wanted, self.job)
         if writes and folders.export_owner(folder) != self.job.digest:
             folders.mark_export(folder, self.job)
-        export(self.model, self.processor, folder, merge, dtype, self._resized, write=writes)
+        model = self.model  # which loads it, if no Trainer has
+        origin: dict[str, Any] = {"edited": self._edited, "options": self.source.options}
+        export(model, self.processor, folder, merge, dtype, self._resized, writes, **origin)
         if writes:
             folders.mark_export(folder, self.job, self.steps_trained)
         self._exported.add(folder.resolve())

@@ -29,6 +29,7 @@ ATTRIBUTES = {
     "_attn_implementation _attn_implementation_internal": LlamaConfig,
     "_experts_implementation _experts_implementation_internal": LlamaConfig,
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
+    "_keep_in_fp32_modules _keep_in_fp32_modules_strict": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
     "_trainer": L.LightningModule,
     "_results": lambda: L.Trainer,

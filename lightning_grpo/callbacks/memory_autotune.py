@@ -1,11 +1,12 @@
 """Fits the batch and chunk sizes to the memory that is free."""
 
-import json
+import math
 from dataclasses import replace
 from typing import Any
 
 import lightning as L
 import torch
+import yaml
 
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
@@ -14,7 +15,7 @@ from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
-from lightning_grpo.training.sizing import Sizing, in_words, workload
+from lightning_grpo.training.sizing import GIB, Sizing, in_words, workload
 
 
 class MemoryAutotune(Sizing):
@@ -24,6 +25,7 @@ class MemoryAutotune(Sizing):
 
     Args:
         budget_gib: What a step may take on each device, on top of the loaded model. By default all that is free.
+            A job whose longest sequence would pass a budget that you set is refused.
         headroom: The share of that to leave for the allocator's waste and for kernels' scratch space.
     """
 
@@ -51,14 +53,17 @@ class MemoryAutotune(Sizing):
         if forecast.needed > forecast.free:
             pinned = "".join(f"unset {name}; " for name in sorted(module.sizes.chosen_by_user))
             pinned += "" if isinstance(module.rollout, TransformersRollout) else "give the engine less memory; "
-            raise torch.OutOfMemoryError(
+            shortage = (
                 f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {needed} ({kept}), and {free} "
                 f"is free. What would help: {pinned}lower max_new_tokens or max_prompt_length; use lora, 4-bit weights "
                 "or bf16; shard with FSDP2."
             )
+            if self.budget_gib is not None and forecast.needed > self.budget_gib * GIB:
+                raise torch.OutOfMemoryError(shortage)
+            if trainer.is_global_zero:  # no completion may ever grow that long
+                log.warning("%s The run goes on, with the smallest sizes.", shortage)
         if trainer.is_global_zero:
-            token = f"a token costs {in_words(forecast.per_token)} in the update; " if forecast.per_token else ""
-            log.info("MemoryAutotune: %s free, %s; %spredicted peak %s.\n%s", free, kept, token, needed, _yaml(module))
+            log.info("MemoryAutotune: %s free, predicted peak %s, with:\n%s", free, needed, _yaml(module))
 
     def on_out_of_memory(self, phase: str) -> bool:
         if phase == "start-up":
@@ -77,24 +82,25 @@ class MemoryAutotune(Sizing):
             log.warning("Out of memory in %s. Trying again with %s.", phase, listed)
         return bool(changes)
 
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint["callbacks"].get(Sizing().state_key):  # the run began without this callback
+            super().load_state_dict(state)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict["sizes"]
 
 
 def _yaml(module: GRPOModule) -> str:
-    """The sizes in force, as settings for a config file."""
-    values, pinned = module.sizes.values(), module.sizes.chosen_by_user
-
-    def line(indent: int, key: str, name: str = "") -> str:
-        setting = f"{' ' * indent}{key}: {json.dumps(values[name or key])}"
-        return f"{setting:<40}# {'yours' if (name or key) in pinned else 'tuned'}"
-
+    """The sizes in force, as one line of settings for a config file."""
+    values = module.sizes.values()
     memory = ("gradient_checkpointing", "mlp_slice_tokens", "offload_activations", "head_tile", "prefill_tokens")
-    lines = ["model:", line(2, "micro_batch_tokens"), "  memory:", *(line(4, name) for name in memory)]
+    model = {"micro_batch_tokens": values["micro_batch_tokens"], "memory": {name: values[name] for name in memory}}
+    settings: dict[str, Any] = {"model": model}
     if isinstance(module.rollout, TransformersRollout):
-        lines += ["  rollout:", "    class_path: lightning_grpo.rollout.TransformersRollout", "    init_args:"]
-        lines.append(line(6, "max_batch_size", "generation_batch"))
+        batch = {"max_batch_size": values["generation_batch"]}
+        model["rollout"] = {"class_path": "TransformersRollout", "init_args": batch}
     if values["vision_pixels"] is not None:
-        lines += ["trainer:", "  callbacks:", "    - class_path: lightning_grpo.callbacks.VisionChunking"]
-        lines += ["      init_args:", line(8, "max_pixels", "vision_pixels")]
-    return "\n".join(lines)
+        pixels = {"max_pixels": values["vision_pixels"]}
+        chunking = {"class_path": "lightning_grpo.callbacks.VisionChunking", "init_args": pixels}
+        settings["trainer"] = {"callbacks": [chunking]}
+    return yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=math.inf).strip()

@@ -23,6 +23,20 @@ def shaped_like(value: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each parameter's name, the first name of the same tensor. The two differ for a tied weight."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def tie_like(model: nn.Module, wanted: dict[str, str]) -> None:
+    """Ties the weights that `wanted`, the `first_names` of another copy of the model, shows to be tied."""
+    for name, first in wanted.items():
+        if name != first:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+
+
 def receive(tensor: Tensor, device: torch.device) -> None:
     """Brings rank 0's values to this rank's device, in the same tensor object, so that tied weights stay tied."""
     value = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device).contiguous()

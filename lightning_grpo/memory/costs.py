@@ -30,6 +30,7 @@ class UpdateCost:
     """Bytes for each term of `load`, at two moments: as the head runs, and as the layers run backward."""
 
     phases: np.ndarray  # [2, terms]
+    stores_scores: bool  # the attention kernel keeps a score for each query and key
     slice_tokens: int = 0
     per_sliced_token: float = 0.0  # an MLP's wide activations, which exist for one slice at a time
 
@@ -50,15 +51,15 @@ class GenerationCost:
     fixed: float
 
 
-def load(network: Network, batch: MicroBatch, layout: Layout) -> np.ndarray:
+def load(network: Network, batch: MicroBatch, layout: Layout, stores_scores: bool) -> np.ndarray:
     """What memory grows with: nothing, tokens, copies of keys, and attention's stored scores or else its mask."""
-    entries = layout.attention_entries(batch) if network.eager_attention else layout.masked(batch)
+    entries = layout.attention_entries(batch, network.eager_attention) if stores_scores else layout.masked(batch)
     return np.array([1, layout.tokens(batch), layout.copied_keys(batch, network.eager_attention), entries], dtype=float)
 
 
 def _mask_entry_bytes(network: Network) -> int:
     """SDPA makes floats of a boolean mask, which each layer saves. In a probe that is too little to measure."""
-    if network.eager_attention or network.own_attention != "sdpa":
+    if network.own_attention != "sdpa":
         return 0
     layers = 1 if network.sizes.recomputes else anatomy.attention_layers(network.base)
     return 1 + network.compute_dtype.itemsize * layers
@@ -84,6 +85,15 @@ def _below_training(network: Network) -> nn.Module | None:
     return network.layers[first - 1] if first and only_layers else None
 
 
+def _stores_scores(network: Network, layout: Layout) -> bool:
+    """Eager attention does, and so does SDPA where it has no fused kernel for this device, dtype or mask."""
+    network = _for_probes(network)
+    meter = Meter(network.device)
+    with torch.enable_grad(), leaves_after(network) as leaves, network.running(layout.attention), meter:
+        layout.logprobs(network, [probe_run(network, 8, 4, 3)]).sum().backward(inputs=leaves)
+    return network.eager_attention or meter.saw_math_attention
+
+
 def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
     peaks: list[int] = []
     network, meter, below = _for_probes(network), Meter(network.device), _below_training(network)
@@ -100,26 +110,32 @@ def measure_update(policy: Policy, sizes: Sizes) -> UpdateCost:
     """With the memory savings of these sizes. Under FSDP2 all ranks must call it."""
     policy.check_slices(sizes)
     network = policy.network.variant(sizes=sizes)
-    phases = _fit_phases(policy, network)
-    if not (sizes.mlp_slice_tokens and network.mlps):
-        return UpdateCost(phases)
-    # The probes' slices are tiny. A token in a real one costs no more than in a layer that is whole.
-    whole = _fit_phases(policy, network.sized(mlp_slice_tokens=None))
-    return UpdateCost(phases, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
-
-
-def _fit_phases(policy: Policy, network: Network) -> np.ndarray:
     layout = replace(policy.layout, merge=False) if isinstance(policy.layout, SharedLayout) else policy.layout
+    stores_scores = policy.shard_ranks.gather(policy.probe(partial(_stores_scores, network, layout)))[0]
+    phases = _fit_phases(policy, network, layout, stores_scores)
+    if not (sizes.mlp_slice_tokens and network.mlps):
+        return UpdateCost(phases, stores_scores)
+    # The probes' slices are tiny. A token in a real one costs no more than in a layer that is whole.
+    whole = _fit_phases(policy, network.sized(mlp_slice_tokens=None), layout, stores_scores)
+    return UpdateCost(phases, stores_scores, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
+
+
+def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
     n = _probe_length(network, layout)
-    shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)] + [(2, *[n] * 4)] * network.eager_attention
+    shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)]
+    if network.eager_attention or (stores_scores and not isinstance(layout, SharedLayout)):
+        shapes.append((2, *[n] * 4))
+    elif stores_scores:  # SDPA takes a prompt in one call, whose backward pass holds further copies of its scores
+        shapes.append((3 * n, *[n // 4] * 2))
     batches = [[probe_run(network, *shape)] for shape in shapes]
     batches[2][0][0].targets *= 5  # so that about every token of every probe is a target
     for (run,) in batches:  # padding is what makes padded sequences take a mask
         run[-1].ids, run[-1].targets = run[-1].ids[:-1], run[-1].targets[:-1]
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
     peaks = policy.shard_ranks.gather(peaks)[0]  # the ranks must come to the same choices
-    terms = np.stack([load(network, batch, layout) for batch in batches])
-    known, fitted = np.array([0, 0, 0, _mask_entry_bytes(network)]), np.array([1, 1, 1, network.eager_attention])
+    terms = np.stack([load(network, batch, layout, stores_scores) for batch in batches])
+    known = np.array([0, 0, 0, 0 if stores_scores else _mask_entry_bytes(network)])
+    fitted = np.array([1, 1, 1, stores_scores])
     unexplained = np.array(peaks, dtype=float) - (terms @ known)[:, None]
     return known + np.linalg.lstsq(terms * fitted, unexplained, rcond=None)[0].T.clip(min=0)
 

@@ -33,6 +33,17 @@ def _rlimit_room() -> Iterator[int]:
                 yield limit - taken
 
 
+def empty_cache() -> None:
+    """Hands back what the accelerator's allocator holds unused, if there is an accelerator."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return
+    if accelerator.type == "mps":  # the general call crashes there in torch 2.11 (pytorch#186430)
+        torch.mps.empty_cache()
+    else:
+        torch.accelerator.empty_cache()
+
+
 def free_bytes(device: torch.device, local_ranks: int = 1) -> int:
     """Ranks on one machine share its host memory."""
     if device.type == "cpu":

@@ -15,6 +15,7 @@ class Meter(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.live, self.peak = device, 0, 0
+        self.saw_math_attention = False  # SDPA's kernel of last resort, which stores every score
 
     def take_peak(self) -> int:
         """The peak so far. A new one begins."""
@@ -31,6 +32,7 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, given = func(*args, **(kwargs or {})), self._storages((args, kwargs))
+        self.saw_math_attention |= func.name() == "aten::_safe_softmax"
         for key, storage in self._storages(result).items():
             if key not in given:
                 self.live += storage.nbytes()

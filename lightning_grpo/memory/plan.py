@@ -59,13 +59,17 @@ class Forecast:
     free: int
     kept: int  # for gradients and optimizer state
     needed: float  # at the peak, `kept` included
-    per_token: float | None  # in the update
 
 
 def offloaded_bytes(network: Network, tokens: int) -> int:
     """On the host: each layer's input, in pinned blocks that torch rounds up to a power of two."""
     embeddings = network.base.get_input_embeddings().weight
     return len(network.layers) << (tokens * embeddings.shape[1] * embeddings.element_size() - 1).bit_length()
+
+
+def offloading_helps(network: Network, tokens: int, host_room: float) -> bool:
+    """It frees nothing where the device's memory is the host's, as on a CPU or a Mac."""
+    return network.device.type not in ("cpu", "mps") and offloaded_bytes(network, tokens) <= host_room
 
 
 def tile_bytes(network: Network, tile: tuple[int, int], tokens: float) -> int:
@@ -95,7 +99,8 @@ def plan_update(
     sizes, samples = network.sizes, work.samples()
 
     def plan(budget: int) -> UpdatePlan:
-        loads = np.stack([load(network, batch, layout) for batch in pack(samples, layout, budget)])
+        batches = pack(samples, layout, budget)
+        loads = np.stack([load(network, batch, layout, cost.stores_scores) for batch in batches])
         terms, total = loads[loads[:, 1].argmax()], int(loads[:, 1].sum())
         most = total if layout.mixes_prompts else layout.tokens([samples[: work.generations]])
         terms[1:] *= max(1, min(budget, most) / terms[1])  # shorter completions may fill the budget to the brim
@@ -155,9 +160,7 @@ def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> di
             wanted["micro_batch_tokens"] = halved
         elif sizes.mlp_slice_tokens is None or sizes.mlp_slice_tokens > 64:
             wanted["mlp_slice_tokens"] = max(64, min(sizes.mlp_slice_tokens or 2 * MLP_SLICE, work.sequence) // 2)
-        elif (
-            phase == "update" and network.device.type != "cpu" and offloaded_bytes(network, work.sequence) <= host_room
-        ):
+        elif phase == "update" and offloading_helps(network, work.sequence, host_room):
             wanted["offload_activations"] = True
     now = sizes.values()
     return {name: value for name, value in wanted.items() if value != now[name]}

@@ -76,7 +76,6 @@ def gathered_at_once(policy: Policy) -> int:
 class TunedUpdate:
     sizes: Sizes
     peak: float = 0.0
-    per_token: float | None = None
     time: float = 0.0  # in tokens that are computed with no saving
 
 
@@ -84,7 +83,7 @@ def _measured(policy: Policy, sizes: Sizes, work: plan.Workload, *rooms: float, 
     cost = costs.measure_update(policy, sizes)
     update = plan.plan_update(policy.network.variant(sizes=sizes), policy.layout, work, cost, *rooms)
     sizes = sizes.suggested(micro_batch_tokens=update.micro_batch_tokens)
-    return TunedUpdate(sizes, update.peak, cost.per_token, update.tokens_computed * slowdown)
+    return TunedUpdate(sizes, update.peak, update.tokens_computed * slowdown)
 
 
 def widen_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
@@ -99,9 +98,8 @@ def tune_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float, 
     """Takes the fastest savings that fit, or else the smallest."""
     network, sizes = policy.network, sizes.suggested(head_tile=plan.choose_tile(policy.network, room))
     fewest_tokens = policy.layout.tokens([work.samples()[: work.generations]]) * work.planned_prompts
-    # Offloading frees nothing on a CPU, and would turn on checkpointing that the user has turned off.
-    can_offload = network.device.type != "cpu" and plan.offloaded_bytes(network, work.sequence) <= host_room
-    can_offload &= sizes.suggested(**_RECOMPUTED).gradient_checkpointing
+    can_offload = plan.offloading_helps(network, work.sequence, host_room)
+    can_offload &= sizes.suggested(**_RECOMPUTED).gradient_checkpointing  # it would turn on what the user turned off
     candidates: list[tuple[Sizes, float]] = []
     for savings, slowdown in _SAVINGS if can_offload else _SAVINGS[:-1]:
         if all(sizes.suggested(**savings) != earlier for earlier, _ in candidates):

@@ -73,6 +73,11 @@ def mlps_of(layers: list[nn.Module]) -> list[nn.Module]:
     return [child for layer in layers for name, child in layer.named_children() if name in names]
 
 
+def expert_parameters(model: Any) -> list[nn.Parameter]:
+    """The weights of a mixture's routed experts, with those of any adapter on them."""
+    return [parameter for name, parameter in model.named_parameters() if ".experts." in name]
+
+
 def attention_layers(model: Any) -> int:
     """How many layers have softmax attention. A hybrid's others are recurrent."""
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None)

@@ -1,7 +1,9 @@
 """Which weights are stored in which dtype, and how their inputs meet them."""
 
+import copy
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
+from lightning_grpo.model.anatomy import transformer_of
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -44,14 +47,39 @@ class Precision:
 
 
 @contextmanager
-def default_float32() -> Iterator[None]:
-    """Undoes bf16-true's default dtype, which would round new adapters, advantages and rotary frequencies."""
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def default_float32() -> AbstractContextManager[None]:
+    """Undoes bf16-true's default dtype, which would round new adapters, advantages and rotary frequencies."""
+    return _default_dtype(torch.float32)
+
+
+def _needs_float32(base: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether the model's class says that this weight does not survive `dtype`, as a router's bias does not."""
+    patterns = [*(base._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        patterns += base._keep_in_fp32_modules or ()
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+
+
+def never_narrowed(base: Any, dtype: torch.dtype | None) -> set[str]:
+    """The names of the buffers, and of the weights that transformers holds in float32 in a model of this dtype."""
+    if dtype is None or dtype not in HALF:
+        return set()
+    with torch.device("meta"), _default_dtype(dtype):
+        outline = type(base)(copy.deepcopy(base.config))
+    names = {name for name, _ in outline.named_buffers(remove_duplicate=False)}
+    for name, weight in outline.named_parameters(remove_duplicate=False):
+        if weight.dtype == torch.float32 or _needs_float32(base, name, dtype):
+            names.add(name)
+    return names
 
 
 def is_quantised(parameter: Tensor) -> bool:
@@ -86,9 +114,12 @@ class CastOutputs(CastInputs):
 def settle_dtypes(model: Any, precision: Precision) -> None:
     """Makes trainable weights float32, and frozen ones fit the precision. Buffers, rotary ones too, are left alone."""
     changed = set()
-    for parameter in model.parameters():
+    base = transformer_of(model)
+    for name, parameter in model.named_parameters():
         if not is_quantised(parameter):
             dtype = torch.float32 if parameter.requires_grad else precision.for_frozen(parameter.dtype)
+            if parameter.dtype == torch.float32 and _needs_float32(base, name.replace(".base_layer", ""), dtype):
+                dtype = torch.float32
             if not parameter.requires_grad and dtype != parameter.dtype:
                 changed.add(f"{parameter.dtype} to {dtype}")
             parameter.data = parameter.data.to(dtype)
@@ -122,18 +153,31 @@ def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALF else x
 
 
-class _Float32Matmuls(TorchFunctionMode):
+class _Widened(TorchFunctionMode):
+    """Gives these functions their arguments in float32."""
+
+    def __init__(self, *functions: Callable[..., Any]) -> None:
+        super().__init__()
+        self.functions = functions
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (nn.functional.linear, nn.functional.layer_norm, torch.addmm):
+        if func in self.functions:
             args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+def with_float32_convolutions(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch refuses a half-precision bias beside a float32 input before `Float32Arithmetic` sees the call."""
+    with _Widened(nn.functional.conv1d):
+        return forward(*args, **kwargs)
 
 
 def in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a block in float32. Its weights are widened as they are used, so what is stored and saved is unchanged."""
     args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
     device = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)).device
-    with torch.autocast(device.type, enabled=False), _Float32Matmuls():
+    widened = _Widened(nn.functional.linear, nn.functional.layer_norm, nn.functional.conv1d, torch.addmm)
+    with torch.autocast(device.type, enabled=False), widened:
         return forward(*args, **kwargs)
 
 

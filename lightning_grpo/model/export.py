@@ -2,55 +2,31 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
-from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_grpo import files
-from lightning_grpo.distributed.sharding import whole
+from lightning_grpo.errors import require
+from lightning_grpo.model import draft_layers, origin, quantisation
 from lightning_grpo.model.anatomy import transformer_of
-from lightning_grpo.model.dtypes import default_float32, is_quantised
+from lightning_grpo.model.dtypes import default_float32, never_narrowed
 from lightning_grpo.model.loading import OWN_BASE
+from lightning_grpo.model.weights import host_state
+from lightning_grpo.ops.shadow import shadow
 
 # What an earlier export may have left, and a library would load in place of the new one or on top of it.
 MODEL_FILES = (
     r"(adapter_|pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
     r"|(adapter_|generation_)?config\.json|chat_template\.(jinja|json)"
 )
-
-
-def full_weights(model: Any, trainable_only: bool = False) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Name, the model's own tensor, and its full value. Under FSDP2 all ranks must go through it."""
-    buffers = {} if trainable_only else dict(model.named_buffers(remove_duplicate=False))
-    persistent = model.state_dict().keys() & buffers.keys()
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad or not trainable_only:
-            if is_quantised(parameter):
-                owner = model.get_submodule(name.rpartition(".")[0])
-                yield name, parameter, dequantize_bnb_weight(parameter, state=getattr(owner, "state", None))
-            else:
-                yield name, parameter, whole(parameter.detach())
-    for name in sorted(persistent):
-        yield name, buffers[name], buffers[name]
-
-
-def host_state(
-    model: Any, keep: bool, trainable_only: bool = False, dtype: torch.dtype | None = None
-) -> dict[str, Tensor]:
-    """The weights in host memory, on the ranks that `keep` them. Tied weights stay one tensor."""
-    copies: dict[int, Tensor] = {}
-    state = {}
-    for name, own, value in full_weights(model, trainable_only):
-        if keep:
-            if id(own) not in copies:
-                copies[id(own)] = value.to("cpu", dtype if dtype and value.is_floating_point() else value.dtype)
-            state[name] = copies[id(own)]
-    return state
+# Options of `from_pretrained` that choose among a repository's files, and that an adapter's config has no field for.
+_CHOOSE_FILES = ("subfolder", "variant", "gguf_file")
 
 
 def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> Any:
@@ -75,20 +51,30 @@ def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> A
             head.weight = embeddings.weight
         else:
             result.all_tied_weights_keys = {}
-    result.generation_config = base.generation_config
+    if base.can_generate():
+        result.generation_config = base.generation_config
     return result
 
 
-def _save_whole(model: Any, state: dict[str, Tensor], path: Path, dtype: torch.dtype | None) -> None:
+def _save_generation_config(base: Any, folder: Path) -> None:
+    """As it is. Its `save_pretrained` refuses settings that merely have no effect, such as a temperature for greedy."""
+    if base.can_generate():
+        base.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
+def _save_whole(
+    model: Any, state: dict[str, Tensor], path: Path, dtype: torch.dtype | None, options: dict[str, Any]
+) -> None:
+    uncast = never_narrowed(model, dtype)
     cast: dict[int, Tensor] = {}
     for name, value in state.items():
-        narrow = value.to(dtype) if dtype and value.is_floating_point() else value
+        narrow = value.to(dtype) if dtype and value.is_floating_point() and name not in uncast else value
         state[name] = cast.setdefault(value.data_ptr(), narrow)
-    config, before = copy.deepcopy(model.config), vars(model.config).copy()
-    try:
+    config = copy.deepcopy(model.config)
+    state |= draft_layers.carry_over(model, options, config)
+    with shadow(model, config=copy.deepcopy(config), generation_config=GenerationConfig()):
         model.save_pretrained(path, state_dict=state)
-    finally:
-        vars(model.config).update(before)
+    _save_generation_config(model, path)
     # Transformers loads in the config's dtype, which would round the training away if it were the original's.
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
@@ -97,36 +83,72 @@ def _save_whole(model: Any, state: dict[str, Tensor], path: Path, dtype: torch.d
     config.save_pretrained(path)
 
 
-def _add_base(model: Any, state: dict[str, Tensor], processor: Any, draft: Path, path: Path) -> None:
-    """The files that the model came from have another vocabulary, so the adapter gets a base model of its own."""
+def _add_base(
+    model: Any, state: dict[str, Tensor], processor: Any, draft: Path, path: Path, options: dict[str, Any]
+) -> None:
+    """Gives the adapter in `draft` a base model of its own."""
     base = merged(model, state, with_adapter=False)
-    _save_whole(base, base.state_dict(), draft / OWN_BASE, base.get_input_embeddings().weight.dtype)
+    _save_whole(base, base.state_dict(), draft / OWN_BASE, base.get_input_embeddings().weight.dtype, options)
     processor.save_pretrained(draft / OWN_BASE)
     config = PeftConfig.from_pretrained(str(draft))
     config.base_model_name_or_path = str(path.resolve() / OWN_BASE)
+    config.revision = None
+    if isinstance(getattr(config, "init_lora_weights", None), str):
+        config.init_lora_weights = True  # what a start such as PiSSA takes from the base is gone from this one already
     config.save_pretrained(str(draft))
 
 
 def export(
-    model: Any, processor: Any, path: Path, merge: bool, dtype: torch.dtype | None, resized: bool, write: bool
+    model: Any,
+    processor: Any,
+    path: Path,
+    merge: bool,
+    dtype: torch.dtype | None,
+    resized: bool,
+    write: bool,
+    *,
+    edited: bool = False,
+    options: dict[str, Any] | None = None,
 ) -> None:
-    """All ranks must call it; those with `write` do."""
-    adapter_only = isinstance(model, PeftModel) and not merge
-    state = host_state(model, write, adapter_only and not resized, torch.float32 if merge else dtype)
+    """All ranks must call it; those with `write` do.
+
+    An adapter gets a base model of its own unless the name of the model's files is enough to load the same again.
+    `resized` and `edited` say that the vocabulary or the frozen weights differ. `options` are `from_pretrained`'s.
+    """
+    base = transformer_of(model)
+    options = options or {}
+    has_adapter = isinstance(model, PeftModel)
+    adapter_only = has_adapter and not merge
+    own_base = adapter_only and (
+        resized
+        or edited
+        or any(options.get(name) for name in _CHOOSE_FILES)
+        or bool(origin.config_overrides(base, options))
+    )
+    if has_adapter and (merge or own_base):
+        method = quantisation.method_of(quantisation.settings_in(base.config))
+        way_out = "Export the adapter alone, or give the unquantised checkpoint as the model."
+        require(method == quantisation.BITSANDBYTES, f"Weights in {method} cannot be written out. {way_out}")
+    if adapter_only:
+        frozen = {name for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
+        state = host_state(model, write, not own_base, dtype, uncast=frozen)
+    elif has_adapter:
+        state = host_state(model, write, dtype=torch.float32)
+    else:
+        state = host_state(model, write, dtype=dtype, uncast=never_narrowed(base, dtype))
     if not write:
         return
-    source = transformer_of(model).name_or_path
-    holds_the_base = adapter_only and bool(source) and Path(source).resolve() == path.resolve()
-    with files.updating(path, None if holds_the_base else MODEL_FILES) as draft:
+    with files.updating(path, MODEL_FILES) as draft:
         if adapter_only:
             model.save_pretrained(str(draft), state_dict=dict(state), save_embedding_layers=resized)
+            _save_generation_config(base, draft)
             if (path / "README.md").exists():  # it may be the user's
                 files.remove(draft / "README.md")
-            if resized:
-                _add_base(model, state, processor, draft, path)
+            if own_base:
+                _add_base(model, state, processor, draft, path, options)
         else:
-            if isinstance(model, PeftModel):
+            if has_adapter:
                 model = merged(model, state)
                 state = model.state_dict()
-            _save_whole(model, state, draft, dtype)
+            _save_whole(model, state, draft, dtype, options)
         processor.save_pretrained(draft)

@@ -1,26 +1,27 @@
 """From a name or a loaded model to a model that is ready to train, and its processor."""
 
-import copy
-import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
+import peft
 import torch
 import transformers
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from transformers.utils import find_adapter_config_file
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, find_adapter_config_file
 
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
-from lightning_grpo.model import anatomy, compat
+from lightning_grpo.model import anatomy, compat, quantisation
+from lightning_grpo.model.adapters import add_adapter, with_known_targets
 from lightning_grpo.model.dtypes import Precision, is_quantised
 
 PLAIN_INITS = (True, False, "gaussian")  # of a LoRA; the others read or change the base model's weights
-OWN_BASE = "base_model"  # the folder in an exported adapter for a base model that was resized
+OWN_BASE = "base_model"  # the folder in an exported adapter for a base model that differs from its files
 _UNREPEATABLE_INITS = ("pissa_niter", "corda", "lora_ga")  # they change the base model by chance or by data
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
 
@@ -28,17 +29,22 @@ _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_fi
 def lora_config(lora: PeftConfig | dict[str, Any] | None) -> PeftConfig | None:
     if not isinstance(lora, dict):
         return lora
-    known = [item.name for item in fields(LoraConfig)]
-    unknown = sorted(lora.keys() - set(known))
-    require(not unknown, f"lora has no setting {', '.join(unknown)}. It takes those of LoraConfig: {', '.join(known)}.")
-    return LoraConfig(**lora)
+    kind: Any = LoraConfig
+    if "class_path" in lora:  # as a YAML names another kind of adapter
+        kind = getattr(peft, str(lora["class_path"]).removeprefix("peft."), None) or resolve_name(lora["class_path"])
+        lora = dict(lora.get("init_args") or {})
+    known = [item.name for item in fields(kind)]
+    unknown = ", ".join(sorted(lora.keys() - set(known)))
+    require(not unknown, f"lora has no setting {unknown}. It takes those of {kind.__name__}: {', '.join(known)}.")
+    return kind(**lora)
 
 
 def hub_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: model_kwargs[name] for name in _HUB_OPTIONS if name in model_kwargs}
 
 
-def _where(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+def file_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that say where a repository's files are found."""
     return {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
 
 
@@ -48,33 +54,18 @@ def _elsewhere(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_adapter(name: str, model_kwargs: dict[str, Any]) -> bool:
-    return find_adapter_config_file(name, **_where(model_kwargs)) is not None
+    return find_adapter_config_file(name, **file_options(model_kwargs)) is not None
 
 
 def _adapter_config(name: str, model_kwargs: dict[str, Any]) -> Any:
-    config = PeftConfig.from_pretrained(name, **_where(model_kwargs))
+    config = PeftConfig.from_pretrained(name, **file_options(model_kwargs))
     if Path(str(config.base_model_name_or_path)).name == OWN_BASE and Path(name, OWN_BASE).is_dir():
         config.base_model_name_or_path = str(Path(name, OWN_BASE))  # the export may have moved
     return config
 
 
 def _has_tokenizer(name: str, model_kwargs: dict[str, Any]) -> bool:
-    return bool(get_tokenizer_config(name, **_where(model_kwargs)))
-
-
-def was_resized(model: Any, model_kwargs: dict[str, Any]) -> bool:
-    """Whether the files that the model came from have another vocabulary."""
-    base = anatomy.transformer_of(model)
-    if not base.name_or_path:
-        return False
-    try:
-        saved = type(base.config).from_pretrained(
-            base.name_or_path, **_where(model_kwargs) | {"local_files_only": True}
-        )
-    except OSError:  # the files are gone, or in a cache that only the caller knows
-        return False
-    sizes = (getattr(config.get_text_config(decoder=True), "vocab_size", None) for config in (saved, base.config))
-    return len(set(sizes)) > 1
+    return bool(get_tokenizer_config(name, **file_options(model_kwargs)))
 
 
 def _runs_on(implementation: Any, device: torch.device, model_class: Any = None) -> bool:
@@ -105,58 +96,51 @@ def _auto_class(config: Any) -> tuple[Any, Any]:
     return AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
-def _from_adapter(name: str, options: dict[str, Any], dtype: Any, device: torch.device) -> Any:
-    base = _from_name(_adapter_config(name, options).base_model_name_or_path, _elsewhere(options), dtype, device, False)
+def _has_generation_config(name: str, options: dict[str, Any]) -> bool:
+    try:
+        return cached_file(name, GENERATION_CONFIG_NAME, **file_options(options)) is not None
+    except OSError:
+        return False
+
+
+def _from_adapter(name: str, options: dict[str, Any], dtype: Any, device: torch.device, trains: bool) -> Any:
+    config = _adapter_config(name, options)
+    base_options = _elsewhere(options) | ({"revision": config.revision} if config.revision else {})
+    base = _from_name(config.base_model_name_or_path, base_options, dtype, device, False, trains)
+    if "generation_config" not in options and _has_generation_config(name, options):
+        base.generation_config = transformers.GenerationConfig.from_pretrained(name, **file_options(options))
     if _has_tokenizer(name, options):
         tokens = len(AutoTokenizer.from_pretrained(name, **hub_options(options)))
         if tokens > anatomy.vocabulary_of(base):  # as peft's own loader does; the adapter then holds the embeddings
             base.resize_token_embeddings(tokens, mean_resizing=False)
-    return PeftModel.from_pretrained(base, name, is_trainable=True, **_where(options))
+    return PeftModel.from_pretrained(base, name, is_trainable=True, **file_options(options))
 
 
-def _from_name(name: str, options: dict[str, Any], dtype: Any, device: torch.device, on_meta: bool) -> Any:
+def _from_name(
+    name: str, options: dict[str, Any], dtype: Any, device: torch.device, on_meta: bool, trains: bool
+) -> Any:
     hub = hub_options(options)
     if is_adapter(name, options):
-        return _from_adapter(name, options, dtype, device)
+        return _from_adapter(name, options, dtype, device, trains)
     config = AutoConfig.from_pretrained(name, **hub)
     options = {"use_kernels": False} | ({} if "torch_dtype" in options else {"dtype": dtype}) | options
     auto, model_class = _auto_class(config)
     if not _runs_on(options.get("attn_implementation"), device, model_class):
         del options["attn_implementation"]
-    if isinstance(options.get("quantization_config"), dict):  # from a YAML
-        options["quantization_config"] = transformers.BitsAndBytesConfig(**options["quantization_config"])
-    if options.get("quantization_config") or getattr(config, "quantization_config", None):
+    if isinstance(options.get("config"), dict):  # from a YAML or a checkpoint
+        options["config"] = type(config).from_dict(options["config"])
+    if isinstance(options.get("generation_config"), dict):
+        options["generation_config"] = transformers.GenerationConfig.from_dict(options["generation_config"])
+    quantization = quantisation.loading_config(config, options.pop("quantization_config", None))
+    if quantization is not None:
+        options["quantization_config"] = quantization
+    if quantisation.stays_quantised(config, quantization):
+        if trains:
+            quantisation.check_before_loading(config, quantization)
         options.setdefault("device_map", {"": device})
     elif on_meta:
         options["device_map"] = "meta"
     return auto.from_pretrained(name, **options)
-
-
-def _check_targets(model: Any, lora: Any) -> None:
-    """Peft objects only if none of the names matches."""
-    known = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
-    for setting in ("target_modules", "target_parameters", "modules_to_save"):
-        names = getattr(lora, setting, None)
-        for name in () if isinstance(names, str) else sorted(names or ()):
-            if not any(path.endswith(name if setting == "modules_to_save" else f".{name}") for path in known):
-                kinds = ", ".join(sorted({path.rpartition(".")[2] for path in known if path[-1].isalpha()}))
-                raise ValueError(f"lora.{setting} has {name!r}, which this model lacks. Remove it, or use: {kinds}.")
-
-
-def _add_adapter(model: Any, lora: PeftConfig, train_vision: bool | None) -> Any:
-    require(not isinstance(model, PeftModel), "The model already has an adapter. Leave lora unset to train that one.")
-    lora, tower = copy.deepcopy(lora), anatomy.tower_of(model)
-    if tower and getattr(lora, "target_modules", None) == "all-linear" and not train_vision:
-        patterns = [rf"{re.escape(name)}(\..*)?" for name in tower]
-        if isinstance(lora.exclude_modules, str):
-            patterns.append(lora.exclude_modules)
-        else:
-            patterns += [rf"(.*\.)?{re.escape(name)}" for name in lora.exclude_modules or ()]
-        lora.exclude_modules = "|".join(f"(?:{pattern})" for pattern in patterns)
-    if str(getattr(lora, "init_lora_weights", "")).startswith("pissa_niter"):
-        log.warning('%s is random, so an export would not load back. Taking "pissa".', lora.init_lora_weights)
-        lora.init_lora_weights = "pissa"
-    return get_peft_model(model, lora)
 
 
 def _forbid_repacking(model: Any) -> None:
@@ -179,6 +163,7 @@ class ModelSource:
     vocabulary: int | None = None  # to resize the model to, as a checkpoint records it
     from_checkpoint: bool = False  # which must open, though its adapter may name a module that is not there
     frozen: bool = False  # a teacher
+    config_overrides: dict[str, Any] = field(default_factory=dict)  # as a checkpoint records them
 
     @property
     def name(self) -> str | None:
@@ -191,7 +176,8 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
     if source.name is not None:
         frozen = source.frozen or lora is not None or is_adapter(source.name, source.options)
         dtype = "auto" if precision.autocast and frozen else torch.float32
-        model = _from_name(source.name, source.options, dtype, device, on_meta)
+        options = source.options if "config" in source.options else source.config_overrides | source.options
+        model = _from_name(source.name, options, dtype, device, on_meta, trains=not source.frozen)
     else:
         model = anatomy.uncompiled(source.model)
     base = anatomy.transformer_of(model)
@@ -204,10 +190,12 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
         fall_back_to_sdpa(base)
     if source.frozen:
         return model.requires_grad_(False)
+    quantizer = getattr(base, "hf_quantizer", None)
+    if quantizer is not None:
+        quantisation.require_trainable(quantizer)
     if lora is not None:
-        if not source.from_checkpoint:
-            _check_targets(model, lora)
-        model = _add_adapter(model, lora, train_vision)
+        lora = lora if source.from_checkpoint else with_known_targets(model, lora)
+        model = add_adapter(model, lora, train_vision, source.options.get("revision"))
     if isinstance(model, PeftModel):
         config = model.active_peft_config
         in_layers = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
@@ -218,7 +206,7 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
         )
         require(not start.startswith(_UNREPEATABLE_INITS), f'{unrepeatable} Use "pissa", "olora" or the default.')
     else:
-        quantised = any(is_quantised(parameter) for parameter in model.parameters())
+        quantised = quantizer is not None or any(is_quantised(parameter) for parameter in model.parameters())
         require(not quantised, "Quantised weights cannot be trained. Add an adapter with lora=... (QLoRA).")
     if train_vision is False:
         for parameter in anatomy.tower_parameters(base):
@@ -238,7 +226,10 @@ def meta_model(source: ModelSource) -> Any:
     with torch.device("meta"):
         model = _auto_class(config)[0].from_config(config, trust_remote_code=hub.get("trust_remote_code"))
         needs_weights = getattr(lora, "init_lora_weights", True) not in PLAIN_INITS
-        return model if lora is None or needs_weights else _add_adapter(model, lora, source.train_vision)
+        if lora is None or needs_weights:
+            return model
+        is_new = source.lora is not None and not source.from_checkpoint
+        return add_adapter(model, with_known_targets(model, lora) if is_new else lora, source.train_vision)
 
 
 def load_processor(given: Any, model: Any, source: ModelSource) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.model import anatomy
-from lightning_grpo.model.dtypes import HALF, Float32Arithmetic
+from lightning_grpo.model import anatomy, savings
+from lightning_grpo.model.dtypes import HALF, Float32Arithmetic, with_float32_convolutions
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.precision import exact_matmuls
@@ -29,6 +29,10 @@ def probe_run(network: Network, prompt: int, *completions: int, seed: int = 0) -
     return [Sample(shared, draw(tokens, k=length), list(range(length))) for length in completions]
 
 
+def _is_biased_conv(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv1d) and module.bias is not None
+
+
 @contextmanager
 def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
     """Runs the network in float32 arithmetic, whatever its weights are stored in."""
@@ -39,6 +43,8 @@ def exactly(network: Network, implementation: str | None = None) -> Iterator[Non
         stack.enter_context(exact_matmuls())
         if network.gathered_dtype in HALF or any(parameter.dtype in HALF for parameter in network.base.parameters()):
             stack.enter_context(Float32Arithmetic())
+            mixers = [module for module in network.base.modules() if any(map(_is_biased_conv, module.children()))]
+            stack.enter_context(savings.wrapped(mixers, with_float32_convolutions))
         if isinstance(network.head, FusedHead):
             stack.enter_context(shadow(network.head, compile=False))
         yield

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.model.cache import DifferentiableCache
 from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.transfer import send
 
 Forward = Callable[..., Any]
 
@@ -91,6 +92,6 @@ def offloaded(device: torch.device) -> torch.autograd.graph.saved_tensors_hooks:
 
     def unpack(saved: tuple[Tensor, torch.device]) -> Tensor:
         finish()
-        return saved[0].to(saved[1], non_blocking=True)
+        return send(*saved)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

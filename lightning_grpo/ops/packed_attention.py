@@ -126,6 +126,15 @@ class PackedAttention:
     def copied_keys(self) -> int:
         return sum(part.prefix + sum(part.lengths) for part in self.segments if part.prefix)
 
+    def stored_scores(self, eager: bool) -> int:
+        """How many scores each head stores, if the kernel stores them. Only SDPA takes a whole prompt in one call."""
+        total = 0
+        for segment in self.segments:
+            queries = sum(segment.lengths)
+            scores = queries * (segment.prefix + queries)
+            total += min(scores, BLOCK_ENTRIES) if eager or segment.prefix else scores
+        return total
+
     def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if len(self.segments) == 1:
             return attend(kernel, rule, query, key, value, self.segments[0])

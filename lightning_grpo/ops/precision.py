@@ -1,10 +1,13 @@
-"""Torch's global switches for how exact a float32 matmul is."""
+"""The global switches for how exact a float32 matmul is."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+_TRITON_SWITCH = "TRITON_F32_DEFAULT"
 
 
 def _switches() -> list[Any]:
@@ -28,7 +31,37 @@ def kept_matmul_precision() -> Iterator[None]:
 
 
 @contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    convolutions = cudnn.conv.fp32_precision
+    recurrences = cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # the older switch sets the newer ones too, and torch refuses a mix
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = convolutions == "tf32"
+        cudnn.conv.fp32_precision = convolutions
+        cudnn.rnn.fp32_precision = recurrences
+
+
+@contextmanager
+def _exact_triton() -> Iterator[None]:
+    """Triton reads this as it compiles a kernel, so a kernel's first call with given dtypes decides for the process."""
+    before = os.environ.get(_TRITON_SWITCH)
+    os.environ[_TRITON_SWITCH] = "ieee"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_TRITON_SWITCH]
+        else:
+            os.environ[_TRITON_SWITCH] = before
+
+
+@contextmanager
 def exact_matmuls() -> Iterator[None]:
-    with kept_matmul_precision():
+    """Turns TF32 off in torch's matmuls, and in cuDNN and Triton kernels such as fla's, which use it by default."""
+    with kept_matmul_precision(), _exact_convolutions(), _exact_triton():
         torch.set_float32_matmul_precision("highest")
         yield

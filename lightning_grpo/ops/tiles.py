@@ -257,9 +257,12 @@ def token_logprobs(
     fits = hidden.ndim == weight.ndim == 2 and hidden.shape[1] == weight.shape[1] and targets.shape == hidden.shape[:1]
     require(fits, f"Expected hidden [N, H], weight [V, H] and targets [N], but got {shapes}.")
     require(temperature > 0 and min(tile) > 0, f"temperature={temperature} and tile={tile} must be positive.")
-    # Asynchronous, so that a GPU's queue does not drain.
-    torch._assert_async(((targets >= 0) & (targets < len(weight))).all(), "A target lies outside the vocabulary.")
     device = hidden.device.type
+    in_vocabulary = ((targets >= 0) & (targets < len(weight))).all()
+    if device == "mps":  # which has no asynchronous assertion
+        require(bool(in_vocabulary), "A target lies outside the vocabulary.")
+    else:  # a GPU's queue must not drain
+        torch._assert_async(in_vocabulary, "A target lies outside the vocabulary.")
     if dtype is None:
         wider = torch.promote_types(hidden.dtype, weight.dtype)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else wider

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_grpo.ops.packed_attention import Kernel, PackedAttention, Rule
 from lightning_grpo.ops.prefix_tree import Node
+from lightning_grpo.ops.transfer import send
 
 VARLEN_DEVICES = ("cuda",)
 VARLEN_DTYPES = (torch.bfloat16, torch.float16)
@@ -53,9 +54,9 @@ def _plan(nodes: Sequence[Node], window: int | None, device: torch.device) -> _P
     if window is not None:  # its first token sees no further back
         keys = [places[-(node.length + window - 1) :] for node, places in zip(nodes, keys, strict=True)]
     lengths = np.array([[0, *(node.length for node in nodes)], [0, *map(len, keys)]])
-    ends = torch.from_numpy(lengths.cumsum(1).astype(np.int32)).to(device, non_blocking=True)
+    ends = send(torch.from_numpy(lengths.cumsum(1).astype(np.int32)), device)
     shares = any(node.ancestors for node in nodes)
-    places = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True) if shares else None
+    places = send(torch.from_numpy(np.concatenate(keys)), device) if shares else None
     return _Plan(places, ends[0], ends[1], (int(lengths[0].max()), int(lengths[1].max())))
 
 

@@ -1,6 +1,6 @@
 """Start-up checks: a fast path is taken only after it has been seen to be right on this very model."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from lightning_grpo.model.head import FusedHead, Head, ModuleHead
 from lightning_grpo.model.loading import fall_back_to_sdpa
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import exactly, leaves_after, measure_transform, probe_run
+from lightning_grpo.ops.precision import exact_matmuls
 from lightning_grpo.ops.prefix_tree import MIN_SHARED
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, holds_everywhere, require_close, verdict
@@ -31,7 +32,9 @@ def _weighted(logprobs: Tensor) -> Tensor:
 
 
 def check_finite(network: Network) -> None:
-    with torch.no_grad(), network.running():
+    # The float32 comparisons that follow reuse the Triton kernels that a float32 pass compiles here.
+    precision = exact_matmuls() if network.compute_dtype == torch.float32 else nullcontext()
+    with torch.no_grad(), network.running(), precision:
         logprobs = PaddedLayout().logprobs(network, [probe_run(network, 6, 3)])
     if not logprobs.isfinite().all():
         raise NonFiniteError("The model's log-probs are not finite, before any training.")

@@ -10,9 +10,10 @@ from torch import Tensor
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.cache import DifferentiableCache
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.packed_attention import BLOCK_ENTRIES, PackedAttention
+from lightning_grpo.ops.packed_attention import PackedAttention
 from lightning_grpo.ops.prefix_tree import PrefixTree
 from lightning_grpo.ops.tiles import TokenScores
+from lightning_grpo.ops.transfer import send
 from lightning_grpo.ops.varlen_attention import VarlenAttention
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 
@@ -20,8 +21,7 @@ MAX_COPIES = 8  # of keys, for each token of the budget, in a micro-batch that j
 
 
 def _sent(values: Any, device: torch.device) -> Tensor:
-    """A plain copy to a GPU would wait for all the work before it."""
-    return torch.as_tensor(values).to(device, non_blocking=True)
+    return send(torch.as_tensor(values), device)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ class Layout(ABC):
         """How many tokens' keys and values are copied for completions to attend to."""
         return 0
 
-    def attention_entries(self, batch: MicroBatch) -> int:
+    def attention_entries(self, batch: MicroBatch, eager: bool) -> int:
         """How many attention scores each head stores, if its kernel stores them."""
         return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for run in batch for s in run)
 
@@ -100,9 +100,8 @@ class SharedLayout(Layout):
     def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
         return self._attention(self._tree(batch), eager).copied_keys
 
-    def attention_entries(self, batch: MicroBatch) -> int:
-        nodes = self._tree(batch).joined()
-        return sum(min(node.length * (node.prefix + node.length), BLOCK_ENTRIES) for node in nodes)
+    def attention_entries(self, batch: MicroBatch, eager: bool) -> int:
+        return PackedAttention(self._tree(batch).joined(), merge=self.merge and not eager).stored_scores(eager)
 
     def run(self, network: Network, batch: MicroBatch) -> States:
         tree = self._tree(batch)
@@ -187,7 +186,7 @@ class PaddedLayout(Layout):
         return len(lengths) * max(lengths)
 
     def masked(self, batch: MicroBatch) -> int:
-        return self.attention_entries(batch) if sum(map(len, batch)) > 1 else 0
+        return self.attention_entries(batch, eager=False) if sum(map(len, batch)) > 1 else 0
 
     def run(self, network: Network, batch: MicroBatch) -> States:
         samples = [sample for run in batch for sample in run]

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.distributed.sharding import receive
+from lightning_grpo.distributed.sharding import first_names, receive, tie_like
 from lightning_grpo.model.dtypes import is_quantised
 from lightning_grpo.model.probes import probe_run
 from lightning_grpo.ops.shadow import shadow
@@ -29,8 +29,11 @@ class ShardedPolicy(Policy):
 
     def shard(self, mesh: Any, device: torch.device) -> None:
         """Only rank 0 needs real weights, in host memory. A device holds one whole layer at a time."""
+        self.shard_ranks = Ranks(dist.get_rank(), dist.get_world_size())
+        network = self.network
+        # Transformers ties a weight that is stored twice only if the values are equal, which rank 0 alone can see.
+        tie_like(self.model, self.shard_ranks.gather(first_names(self.model))[0])
         quantised = {parameter for parameter in self.parameters() if is_quantised(parameter)}  # these stay whole
-        self.shard_ranks, network = Ranks(dist.get_rank(), dist.get_world_size()), self.network
         # Autocast would narrow the weights anyway. But a CPU's LayerNorm refuses narrow weights beside a wide input.
         layer_norms = any(isinstance(module, nn.LayerNorm) for layer in network.layers for module in layer.modules())
         network.use_precision(network.autocast, None if device.type == "cpu" and layer_norms else network.autocast)

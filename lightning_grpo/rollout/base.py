@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lightning_grpo.distributed.ranks import Ranks
@@ -28,6 +29,7 @@ class RolloutContext:
     max_length: int  # of the longest prompt known, with its completion; 0 if none is known
     progress: Callable[[int], None]  # takes the number of tokens generated since its last call
     overlapped: bool = False  # `generate` runs in a thread of its own, while the trainer's weights move
+    folder: Path = Path()  # the run's, where an engine may keep files while it lives
 
     @property
     def tokenizer(self) -> Any:

@@ -187,8 +187,9 @@ def build_step(
     overlapped = lags and args.rollout.concurrent
     # Neither a tokenizer nor a progress bar can be shared with another thread.
     processor, shown = (copy.deepcopy(args.processor), lambda _: None) if overlapped else (args.processor, progress)
+    folder = Path() if "://" in trainer.default_root_dir else Path(trainer.default_root_dir)
     args.rollout.setup(
-        RolloutContext(policy, processor, stop_ids, banned, ranks, model_kwargs, longest, shown, overlapped)
+        RolloutContext(policy, processor, stop_ids, banned, ranks, model_kwargs, longest, shown, overlapped, folder)
     )
     if trainer.is_global_zero:
         _announce(args, trainer, policy, teacher)

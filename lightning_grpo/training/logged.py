@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_grpo.log import log
+from lightning_grpo.ops.transfer import send
 from lightning_grpo.training.validation import Validation
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -14,8 +15,7 @@ def _log(module: L.LightningModule, stage: str, values: dict[str, float], step: 
     named = {f"{stage}/{name}": value for name, value in values.items()}
     # Lightning would number a step by those before it. Given a step, it leaves the epoch to us.
     named |= {"step": step, "epoch": module.current_epoch}
-    numbers = torch.tensor(list(named.values()), dtype=torch.float32)
-    numbers = numbers.to(module.device, non_blocking=module.device.type != "mps")
+    numbers = send(torch.tensor(list(named.values()), dtype=torch.float32), module.device)
     for name, number in zip(named, numbers, strict=True):  # equal on all ranks already
         module.log(name, number, prog_bar=name == f"{stage}/reward", batch_size=1, sync_dist=stage == "val")
 

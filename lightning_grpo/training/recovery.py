@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from lightning_grpo.errors import NonFiniteError, is_out_of_memory
+from lightning_grpo.memory.free import empty_cache
 from lightning_grpo.training.contracts import GRPOCallback
 
 T = TypeVar("T")
@@ -53,5 +54,4 @@ class Recovery:
                     advice = f"Lower {_SETTINGS[phase]}. The MemoryAutotune callback does that while it can."
                     raise torch.OutOfMemoryError(f"Out of memory in {phase}. {advice} Torch said: {error}") from error
             gc.collect()
-            if torch.accelerator.is_available():
-                torch.accelerator.empty_cache()
+            empty_cache()

@@ -15,6 +15,7 @@ from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.memory.tuning import TunedUpdate
+from lightning_grpo.model.anatomy import expert_parameters
 from lightning_grpo.model.dtypes import is_quantised
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rollout import TransformersRollout
@@ -37,6 +38,8 @@ def describe_model(policy: Policy, trainer: L.Trainer) -> str:
     trained, size = sum(w.numel() for w in weights if w.requires_grad), sum(local(w).nbytes for w in weights)
     where = f"{trainer.world_size} × {device.type}" if trainer.world_size > 1 else device.type
     trainable = f" of which {trained / 1e6:,.1f}M are trainable" if trained else ""
+    if trained and (experts := expert_parameters(base)):
+        trainable += " (the experts train)" if any(w.requires_grad for w in experts) else " (the experts are frozen)"
     return (
         f"{visible(str(base.name_or_path or type(base).__name__))}, {count / 1e6:,.1f}M weights{trainable}, "
         f"in {trainer.precision} on {where}. They take {in_words(size)}, and "
@@ -138,7 +141,7 @@ class Sizing(GRPOCallback):
                 partial(tuning.tune_teacher, teacher, update.sizes, work, room)
             )
         needed = max(ranks.gather(max(self.predicted_bytes.values())))
-        return plan.Forecast(update.sizes, work, free, kept, needed, update.per_token)
+        return plan.Forecast(update.sizes, work, free, kept, needed)
 
     def tune_tower(self, module: Any, sizes: Sizes, room: float) -> Sizes:
         return sizes

@@ -20,6 +20,7 @@ from lightning_grpo.objective.advantages import samples_of, trajectories_of
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.objective.tokens import Tokens, Totals
 from lightning_grpo.ops.tiles import TokenScores
+from lightning_grpo.ops.transfer import send
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher
@@ -36,9 +37,8 @@ DRIFT_MARGIN = 3  # other completions may move further than those that were meas
 
 
 def _joined(parts: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
-    """A blocking copy to a GPU would wait for all the work before it."""
     found = [part for part in parts if part is not None]
-    return torch.cat(found).to(device, non_blocking=device.type != "cpu") if found else None
+    return send(torch.cat(found), device) if found else None
 
 
 def _flat(trajectories: MiniBatch) -> list[Sample]:
@@ -245,7 +245,7 @@ class Updater:
                 sample.old_logprobs = logprobs
         here = torch.tensor([sum(len(sample.targets) for sample in branches) for branches in sequences])
         lengths: Any = torch.tensor([branches[0].episode_targets for branches in sequences])
-        lengths, sequence = (x.to(device, non_blocking=True) for x in (lengths, torch.repeat_interleave(here)))
+        lengths, sequence = (send(x, device) for x in (lengths, torch.repeat_interleave(here)))
 
         def joined(name: str) -> Any:
             return _joined([getattr(sample, name) for sample in samples], device)

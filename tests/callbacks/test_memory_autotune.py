@@ -14,14 +14,17 @@ from harness import Scripted, adapted, error_of, fit
 from pictures import inputs_from, picture_rows
 from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_grpo import GRPOLoss, Memory, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunking
 from lightning_grpo.memory.free import cgroup_room, free_bytes
 from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.training import sizing
 
 LAST_LAYER = {"target_modules": r".*\.1\..*_proj"}
 LONG = dict(rollout=Scripted([40]), sampling=Sampling(4, 40))
+on_the_host = pytest.mark.skipif(harness.DEVICE != "cpu", reason="counts the host's allocations")
 
 
 @pytest.mark.crossed
@@ -97,6 +100,21 @@ def test_a_sequence_that_cannot_fit_is_refused_at_the_start():
         tuned(0.5, rewards=[lambda completion: 1 / 0])
 
 
+def test_without_a_budget_a_forecast_for_the_worst_case_stops_no_run(monkeypatch, caplog):
+    monkeypatch.setattr(sizing, "free_bytes", lambda *_: 1 << 19)
+    options = dict(rollout=Scripted([3, 5]), sampling=Sampling(4, 200))
+    run = fit(adapted(tiny_model("llama")), callbacks=[MemoryAutotune()], **options)
+    assert "The run goes on, with the smallest sizes" in caplog.text
+    assert error_of(run) < 1e-4
+
+
+def test_a_run_that_began_without_the_callback_keeps_its_sizes():
+    first = fit(tiny_model("llama"), rollout=Scripted(), micro_batch_tokens=77)
+    first.trainer.save_checkpoint("one.ckpt")
+    options = dict(rollout=Scripted(), ckpt_path="one.ckpt", trainer={"max_steps": 2})
+    assert fit(tiny_model("llama"), callbacks=[MemoryAutotune()], **options).module.sizes.micro_batch_tokens == 77
+
+
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_sizes_unless_they_no_longer_fit(caplog):
     first = tuned(8)
@@ -116,26 +134,38 @@ def test_validation_alone_is_tuned_too():
     assert 1 < module.sizes.generation_batch < 48
 
 
+class Profile(L.Callback):
+    def on_train_batch_start(self, *_):
+        self.profile = torch.profiler.profile(profile_memory=True)
+        self.profile.start()
+
+    def on_train_batch_end(self, *_):
+        self.profile.stop()
+
+
+def predicted_over_measured(model, prompt, **arguments):
+    options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150)) | arguments
+    fit(model, harness.rows(prompt, prompt), [tuner := MemoryAutotune(), watcher := Profile()], **options)
+    events = [e for e in watcher.profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    return tuner.predicted_bytes["update"] / measured
+
+
 @pytest.mark.crossed
-@pytest.mark.skipif(harness.DEVICE != "cpu", reason="counts the host's allocations")
+@on_the_host
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("gpt_oss", {}), ("lfm2", {}), ("llama", LAST_LAYER)])
 def test_the_predicted_peak_is_within_a_fifth_of_the_allocators(family, lora, checkpointing):
-    class Profile(L.Callback):
-        def on_train_batch_start(self, *_):
-            self.profile = torch.profiler.profile(profile_memory=True)
-            self.profile.start()
-
-        def on_train_batch_end(self, *_):
-            self.profile.stop()
-
     model = adapted(tiny_model(family, max_position_embeddings=2048), **lora)
-    options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150), memory=Memory(checkpointing))
-    fit(model, harness.rows(300, 300), [tuner := MemoryAutotune(), watcher := Profile()], **options)
-    events = [e for e in watcher.profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-    print(tuner.predicted_bytes["update"] / measured)
-    assert tuner.predicted_bytes["update"] == pytest.approx(measured, rel=0.2)
+    assert predicted_over_measured(model, 300, memory=Memory(checkpointing)) == pytest.approx(1, rel=0.2)
+
+
+@on_the_host
+@pytest.mark.parametrize(("layout", "prompt"), [("shared", 1700), ("padded", 300)])
+def test_the_prediction_counts_the_scores_that_sdpas_math_kernel_stores(layout, prompt):
+    model = adapted(tiny_model("llama", max_position_embeddings=2048))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert predicted_over_measured(model, prompt, paths={"layout": layout}) == pytest.approx(1, rel=0.2)
 
 
 class Strike(L.Callback):

@@ -12,6 +12,7 @@ import harness
 import launch
 import lightning as L
 import pytest
+import stored
 import torch
 from harness import Scripted, adapted, fit
 from launch import spread
@@ -101,6 +102,28 @@ def test_two_ranks_give_the_gradient_of_one_process(strategy, nodes, tiny_folder
         print(errors)
         assert max(errors.values()) < 1e-4, errors
     assert len((tmp_path / "log" / "completions.jsonl").read_text().splitlines()) == 2 * 3 * 4
+
+
+def from_files(folders):
+    errors = {}
+    for folder in folders:
+        for lora in (None, LORA):
+            run = fit(folder, halves(harness.rows()), (), spread("fsdp"), lora=lora, rollout=Scripted())
+            plain = harness.module_for(folder).model
+            run.plain = adapted(plain) if lora else plain
+            errors[folder, bool(lora)] = error_over_ranks(run)
+    return errors
+
+
+@pytest.mark.slow
+def test_fsdp_trains_files_that_store_a_tied_weight_twice_or_need_dequantising(tmp_path):
+    folders = [stored.in_fp8(tmp_path / "fp8")[0], harness.save_tiny(tmp_path / "experts", "qwen3_moe")]
+    for name, shift in (("equal", 0), ("different", 0.1)):
+        folders.append(harness.save_tiny(tmp_path / name, tie_word_embeddings=True))
+        with stored.weights_in(folders[-1]) as weights:
+            weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + shift
+    for errors in launch.results(from_files, tmp_path, folders):
+        assert max(errors.values()) < 1e-4, errors
 
 
 def quantised_and_half(strategy, folder):

@@ -15,10 +15,11 @@ from tiny_models import tiny_model
 from lightning_grpo import Memory, Sampling
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local import graphs
+from lightning_grpo.rollout.local import experts, graphs
 
 BF16 = {"precision": "bf16-mixed"}
 on_cuda = pytest.mark.skipif(harness.DEVICE != "cuda", reason="reads CUDA's allocator")
+HAS_FLASH = harness.DEVICE != "cuda" or torch.cuda.get_device_capability() >= (8, 0)  # from Ampere on
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,11 @@ def test_captured_against_eager(family, monkeypatch):
         return validated(model, sampling=sampling, rollout=TransformersRollout(8), trainer=BF16)
 
     captured = run()
-    assert captured.to(harness.DEVICE).rollout.describe() == "shared, captured"
+    described = captured.to(harness.DEVICE).rollout.describe()
+    if family == "qwen3_moe" and not experts.groups_on_device(captured.model.get_input_embeddings().weight):
+        assert described.startswith("shared")  # without Hopper's grouped kernel, only a small batch can be captured
+    else:
+        assert described == "shared, captured"
     monkeypatch.setitem(graphs.RECORDERS, harness.DEVICE, lambda step, sibling: step)
     assert completions_of(captured) == completions_of(run())
 
@@ -59,7 +64,8 @@ def test_attention_in_one_call_over_shared_prefixes(family, recomputed):
     data = [{"prompt": f"{harness.words(200)} {harness.words(count, count)}"} for count in (0, 4, 90)]
     options = dict(rollout=Scripted([1, 200, 7]), sampling=Sampling(4, 200), memory=Memory(recomputed))
     run = fit(adapted(tiny_model(family, max_position_embeddings=1024)), data, trainer=BF16, **options)
-    assert run.module.policy.layout.varlen and run.module.policy.layout.prefixes
+    assert run.module.policy.layout.prefixes
+    assert run.module.policy.layout.varlen == HAS_FLASH
     assert error_of(run) < 0.08
 
 

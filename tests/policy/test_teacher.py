@@ -152,11 +152,11 @@ def test_a_loaded_teacher_with_other_ids_is_refused_and_one_with_the_same_added_
 def test_a_completion_and_the_saved_model_stop_at_the_teachers_end_tokens(tmp_path):
     teacher, ends = tiny_model("qwen3"), list(range(40, 100))
     teacher.generation_config.eos_token_id = ends
-    run = fit(tiny_model("llama"), teacher=teacher, sampling=Sampling(4, 40))
+    run = fit(harness.adapted(tiny_model("llama")), teacher=teacher, sampling=Sampling(4, 40))
     for completion in (completion for group in run.groups[0] for completion in group.completions):
         assert not completion.truncated and not set(completion.ids[:-1]) & set(ends)
-    run.module.model.save_pretrained(tmp_path)
-    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == [2, *ends]
+    run.module.save_pretrained(tmp_path / "out")
+    assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, *ends]
 
 
 def test_an_agent_is_told_where_the_teachers_context_ends():

@@ -10,12 +10,14 @@ from pathlib import Path
 import harness
 import pytest
 from harness import fit
+from transformers import AutoModelForCausalLM
 
 from lightning_grpo import EngineError, RewardError, Sampling
 from lightning_grpo.rollout import VLLMServerRollout
 from lightning_grpo.rollout.vllm import client
 
 ROUTES = ["/pause", "/resume", "/weight_info", "/update_weight_version", "/collective_rpc"]
+ROUTES += ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -74,6 +76,26 @@ def server(tiny_folder, monkeypatch):
 def train(server, **options):
     rollout = VLLMServerRollout(f"http://127.0.0.1:{server.server_port}", "sync", retries=2, max_gap=9)
     return fit(server.model, harness.rows(5), rollout=rollout, **options)
+
+
+def test_an_adapter_on_edited_weights_is_refused_by_a_server_that_has_the_files(server):
+    model = AutoModelForCausalLM.from_pretrained(server.model)
+    model.model.layers[1].mlp.up_proj.weight.data[3, 4] += 0.5
+    rollout = VLLMServerRollout(f"http://127.0.0.1:{server.server_port}")
+    with pytest.raises(ValueError, match=r"frozen weights differ from those of .* Save the model to a folder"):
+        fit(model, rollout=rollout, lora={"r": 4})
+
+
+def test_the_weights_wait_in_the_runs_folder_by_default(server):
+    def sees_weights(completion):
+        found.extend(Path("run").glob("*/*/*.safetensors"))
+        return 0.0
+
+    found = []
+    rollout = VLLMServerRollout(f"http://127.0.0.1:{server.server_port}", max_gap=9)
+    fit(server.model, harness.rows(5), trainer={"default_root_dir": "run"}, rollout=rollout, rewards=[sees_weights])
+    assert found
+    assert not list(Path("run").iterdir())
 
 
 def with_logprobs(value):

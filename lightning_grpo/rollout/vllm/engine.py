@@ -98,7 +98,8 @@ class VLLMRollout(VLLMBase):
         if self.llm is None:
             import vllm
 
-            self._folder = tempfile.TemporaryDirectory(prefix="lightning-grpo-")
+            context.folder.mkdir(parents=True, exist_ok=True)
+            self._folder = tempfile.TemporaryDirectory(prefix=".lightning-grpo-", dir=context.folder.absolute())
             # It reseeds everything, and sets the precision of float32 matmuls for the whole process.
             with _launcher_variables(context), isolate_rng(), kept_matmul_precision(), torch.inference_mode(False):
                 self.llm = vllm.LLM(**self._engine_arguments(context) | self.engine_kwargs)
@@ -108,14 +109,15 @@ class VLLMRollout(VLLMBase):
         from vllm.platforms import current_platform
 
         model, network = context.policy.model, context.policy.network
-        name, own = network.base.name_or_path, Path(self._folder.name, "model")
-        if not name:
+        own = Path(self._folder.name, "model")
+        reads_files = all(context.ranks.gather(weights.engine_can_read_files(model, context.model_kwargs)))
+        if not reads_files:
             weights.write_base_model(model, context.processor, own)
         can_sleep = current_platform.is_sleep_mode_available()
         self._sleeps = can_sleep if self.sleep is None else self.sleep
         half = None if network.device.type == "cpu" else "auto"  # vLLM's GPU kernels are made for half precision
         arguments: dict[str, Any] = {
-            "model": name or str(own),
+            "model": network.base.name_or_path if reads_files else str(own),
             "dtype": network.autocast or half or network.base.get_input_embeddings().weight.dtype,
             "distributed_executor_backend": "external_launcher",
             "gpu_memory_utilization": self.gpu_memory_utilization,

@@ -3,7 +3,6 @@
 import base64
 import io
 import shlex
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -58,7 +57,7 @@ class VLLMServerRollout(VLLMBase):
 
     Args:
         url: A server's address, or a list of them, among which the prompts are spread.
-        sync_dir: A folder that the servers see under the same path. By default a temporary one, for this machine.
+        sync_dir: A folder that the servers see under the same path. By default the Trainer's default_root_dir.
         weight_transfer: How full weights travel: through the "folder", or by "nccl". An adapter takes the folder.
         served_model: The server's name for the model, if that is not the trainer's.
         timeout: Seconds for one request.
@@ -109,14 +108,22 @@ class VLLMServerRollout(VLLMBase):
 
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
-        kind = self._vet_servers(context.policy.model)
+        model = context.policy.model
+        if self._adapter_only and self.served_model is None:
+            name = anatomy.transformer_of(model).name_or_path
+            require(
+                not any(context.ranks.gather(weights.frozen_weights_differ(model, context.model_kwargs))),
+                f"The model's frozen weights differ from those of {name}, and a server gets only the adapter. Save the "
+                "model to a folder before you add the adapter, and give that folder to the server and as the model.",
+            )
+        kind = self._vet_servers(model)
         for server in self.servers:
             if server.max_length < context.max_length:
                 raise EngineError(
                     f"The vLLM server at {server.url} takes {server.max_length} tokens, and the longest prompt needs "
                     f"more. Start it with: {server.command} --max-model-len {context.max_length}"
                 )
-        self._sync = kind(context, Path(self.sync_dir or tempfile.gettempdir()))
+        self._sync = kind(context, Path(self.sync_dir or context.folder))
 
     def _vet_servers(self, model: Any) -> type[WeightSync]:
         """Refuses a server that cannot train this model. Returns the way that the weights will take."""

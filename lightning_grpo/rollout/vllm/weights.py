@@ -1,9 +1,7 @@
 """The policy's weights in the forms that vLLM reads. Nothing here changes the model. All ranks must call each."""
 
 import copy
-import re
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +9,11 @@ import torch
 from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
-from lightning_grpo.model import anatomy
-from lightning_grpo.model.export import full_weights, host_state, merged
+from lightning_grpo.model import anatomy, origin, quantisation
+from lightning_grpo.model.export import merged
 from lightning_grpo.model.loading import PLAIN_INITS
+from lightning_grpo.model.weights import full_weights, host_state, in_checkpoint_form, name_without_adapter
 
 _BEYOND_VLLM = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "alpha_pattern", "rank_pattern")
 
@@ -41,17 +39,26 @@ def write_adapter(model: Any, folder: Path, write: bool) -> None:
         model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
 
 
-def _in_checkpoint_form(base: Any, named: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """A layer at a time, under the names and in the shapes of the model's files."""
-    for _, some in groupby(named, lambda item: re.match(r"(\D*\d+)?", item[0])[0]):  # type: ignore[index]
-        yield revert_weight_conversion(base, dict(some))
+def frozen_weights_differ(model: Any, options: dict[str, Any]) -> bool:
+    """Whether an engine that reads the model's files would have other weights under the adapter."""
+    return origin.was_resized(model, options) or origin.has_edited_weights(model, options)
+
+
+def engine_can_read_files(model: Any, options: dict[str, Any]) -> bool:
+    """Whether the model's files, with the weights that each sync sends, give an engine the model in training."""
+    stored = origin.stored_config(model, options)
+    if adapter_travels_alone(model):
+        weights_fit = not frozen_weights_differ(model, options)
+    else:  # whole weights fit neither quantised layers nor another vocabulary
+        weights_fit = not (stored and quantisation.settings_in(stored)) and not origin.was_resized(model, options)
+    return stored is not None and weights_fit and not origin.config_overrides(model, options)
 
 
 def checkpoint_weights(model: Any) -> Iterator[dict[str, Tensor]]:
     """Every weight, a tied head included: vLLM's reload spoils any that it is not given."""
     base = anatomy.transformer_of(model)
     source = merged(model, host_state(model, True, dtype=torch.float32)) if isinstance(model, PeftModel) else model
-    return _in_checkpoint_form(base, ((name, value) for name, _, value in full_weights(source)))
+    return in_checkpoint_form(base, ((name, value) for name, _, value in full_weights(source)))
 
 
 def write_weights(parts: Iterator[dict[str, Tensor]], folder: Path, write: bool, dtype: torch.dtype | None) -> None:
@@ -64,14 +71,10 @@ def write_weights(parts: Iterator[dict[str, Tensor]], folder: Path, write: bool,
 
 
 def write_base_model(model: Any, processor: Any, folder: Path) -> None:
-    """For a model that has no files of its own: the same without its adapter."""
+    """For a model that its files do not hold: the same without its adapter."""
     base = anatomy.transformer_of(model)
-    bare = (
-        (re.sub(r"\.(base_layer|original_module)\.", ".", name), value)
-        for name, _, value in full_weights(base)
-        if not re.search(r"\.(lora_|modules_to_save)", name)
-    )
-    write_weights(_in_checkpoint_form(base, bare), folder, True, None)
+    bare = ((plain, value) for name, _, value in full_weights(base) if (plain := name_without_adapter(name)))
+    write_weights(in_checkpoint_form(base, bare), folder, True, None)
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
     config.architectures = [type(base).__name__]
