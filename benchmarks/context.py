@@ -18,7 +18,8 @@ from lightning_grpo import GRPOModule, Memory
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.memory import costs
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.rollout import Completion, Rollout, RolloutContext
+from lightning_grpo.rollout import Completion, Rollout
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.shared import SharedDecoder
 
 NARROWER = 32

@@ -1,12 +1,15 @@
 """GRPO fine-tuning for Hugging Face language and vision-language models, on PyTorch Lightning."""
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
+from lightning_grpo.episodes.environment import Environment
+from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import DataError, EngineError, NonFiniteError, RewardError, UnsupportedModelError
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.objective import GRPOLoss, Tokens
-from lightning_grpo.ops.tiles import TokenScores, token_logprobs
+from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.objective.tokens import Tokens
+from lightning_grpo.ops.tiles import token_logprobs
 from lightning_grpo.records import Group
-from lightning_grpo.rollout import Environment, Episodes, Sampling
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths
 
 __all__ = [
@@ -23,7 +26,6 @@ __all__ = [
     "PromptDataModule",
     "RewardError",
     "Sampling",
-    "TokenScores",
     "Tokens",
     "UnsupportedModelError",
     "token_logprobs",

@@ -18,7 +18,7 @@ from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finis
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
 from lightning_grpo.command.saved_config import SavedConfig
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule

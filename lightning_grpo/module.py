@@ -20,19 +20,19 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from lightning_grpo.checkpoint import defaults, exports, folders, storage
 from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
-from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
+from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.model import changes
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
 from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model
 from lightning_grpo.model.origin import has_edited_weights, was_resized
-from lightning_grpo.objective import GRPOLoss
-from lightning_grpo.ops.transfer import send
+from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
@@ -40,7 +40,8 @@ from lightning_grpo.records import Group, Serial
 from lightning_grpo.reporting.settings import described, log_settings
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
-from lightning_grpo.rollout import Episodes, Rollout, Sampling, TransformersRollout
+from lightning_grpo.rollout import Rollout, TransformersRollout
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths, Sizes
 from lightning_grpo.training import assembly, logged, ownership
 from lightning_grpo.training.boundary import StepBoundary

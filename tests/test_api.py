@@ -1,6 +1,7 @@
 import ast
 import importlib
 import inspect
+import re
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -15,7 +16,12 @@ from lightning_grpo.rollout import Rollout
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["lightning_grpo", "lightning_grpo.callbacks", "lightning_grpo.rewards", "lightning_grpo.rollout"]
-OVERRIDDEN = [Rollout, Environment, GRPOLoss, Tokens]
+METHODS = {
+    Rollout: "check check_model sync generate cancel",
+    Environment: "reset step reward close",
+    GRPOLoss: "group_advantages ratio token_loss denominator kl statistics",
+    Tokens: "sequence_sum sequence_mean",
+}
 
 
 def public_api():
@@ -23,12 +29,8 @@ def public_api():
     modules = map(importlib.import_module, PUBLIC)
     items = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     items |= {"GRPOModule.save_pretrained": GRPOModule.save_pretrained, "lightning-grpo export": cli.export}
-    items |= {
-        f"{kind.__name__}.{name}": method
-        for kind in OVERRIDDEN
-        for name, method in vars(kind).items()
-        if inspect.isfunction(method) and (name == "__call__" or not name.startswith("_"))
-    }
+    for kind, names in METHODS.items():
+        items |= {f"{kind.__name__}.{name}": getattr(kind, name) for name in names.split()}
     for name, item in items.items():
         yield name
         if not (inspect.isclass(item) and issubclass(item, Exception)):
@@ -38,8 +40,14 @@ def public_api():
 
 
 def test_public_names_and_arguments_stay():
-    """Add a line to public_api.txt for anything new. Never change or remove one."""
+    """Add a line to public_api.txt for anything new. To change or remove one, give the step in CHANGELOG.md."""
     assert set(public_api()) == set((ROOT / "tests" / "public_api.txt").read_text().splitlines())
+
+
+def test_only_what_the_docs_show_is_pinned():
+    docs = "".join(path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    names = {line.split()[0].rpartition(".")[2] for line in public_api()}
+    assert not {name for name in names if not re.search(rf"\b{name}\b", docs)}
 
 
 def test_every_import_is_a_declared_dependency():

@@ -5,7 +5,7 @@ from typing import Any
 
 import lightning as L
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.progress import total_steps

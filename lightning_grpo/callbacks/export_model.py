@@ -10,7 +10,7 @@ import torch
 
 from lightning_grpo import files
 from lightning_grpo.checkpoint import exports, folders
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule

@@ -10,7 +10,7 @@ from peft import PeftConfig, PeftModel
 
 from lightning_grpo.checkpoint.format import header
 from lightning_grpo.model.loading import ModelSource
-from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.objective.loss import GRPOLoss
 
 FULL_RATE = 1e-6
 RATE_TIMES_ALPHA = 1e-3  # a LoRA's early updates scale with this product

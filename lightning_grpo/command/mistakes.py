@@ -12,12 +12,13 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
+from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import visible
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.redaction import masked
-from lightning_grpo.rollout import Episodes, Sampling
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths
 
 _SECTIONS: dict[str, type] = {

@@ -16,7 +16,7 @@ from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.layouts import Layout, SharedLayout
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import MicroBatch, Prompt
-from lightning_grpo.rollout import RolloutContext
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.checks import forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import Decoder
 from lightning_grpo.settings import Sizes

@@ -11,7 +11,7 @@ import lightning as L
 import torch
 from peft import PeftConfig
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.redaction import without_secrets
 
 _MOST_ITEMS = 32  # a longer list is data, not a setting

@@ -3,12 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_grpo.episodes.environment import Environment
-from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.records import Completion, Request
-from lightning_grpo.rollout.base import Rollout, RolloutContext
+from lightning_grpo.rollout.base import Rollout
 from lightning_grpo.rollout.local.engine import TransformersRollout
-from lightning_grpo.rollout.sampling import Sampling
 
 if TYPE_CHECKING:
     from lightning_grpo.rollout.vllm.engine import VLLMRollout
@@ -18,12 +15,8 @@ _ON_FIRST_USE = {"VLLMRollout": "engine", "VLLMServerRollout": "server"}
 
 __all__ = [
     "Completion",
-    "Environment",
-    "Episodes",
     "Request",
     "Rollout",
-    "RolloutContext",
-    "Sampling",
     "TransformersRollout",
     "VLLMRollout",
     "VLLMServerRollout",

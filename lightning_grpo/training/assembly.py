@@ -9,9 +9,9 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_grpo.data import PromptDataModule
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Runner
@@ -26,7 +26,7 @@ from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.policy.teacher import Teacher, adopt_end_tokens
 from lightning_grpo.records import Prompt, Row
 from lightning_grpo.rewards.scorer import TrainerState
-from lightning_grpo.rollout import RolloutContext
+from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.settings import Paths, Sizes
 from lightning_grpo.training.boundary import exception_savers
 from lightning_grpo.training.collector import Collector

@@ -7,7 +7,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.log import log
 from lightning_grpo.training.recent import checkpointers, recent_of, save_last
 from lightning_grpo.training.signals import Signals

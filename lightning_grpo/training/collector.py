@@ -20,7 +20,8 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row, Serial
 from lightning_grpo.rewards.calls import first_failures
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
-from lightning_grpo.rollout import Request, Sampling
+from lightning_grpo.rollout import Request
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.failures import Failures
 from lightning_grpo.training.group_metrics import measure_group

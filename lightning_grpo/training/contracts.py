@@ -8,10 +8,11 @@ import lightning as L
 
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_counts
-from lightning_grpo.objective import GRPOLoss
+from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rewards.scorer import Scorer
-from lightning_grpo.rollout import Rollout, Sampling, TransformersRollout
+from lightning_grpo.rollout import Rollout, TransformersRollout
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Paths
 
 # The start-up checks, the engine and the threads were made for these.

@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 import torch
 
-from lightning_grpo.data import PromptDataModule
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.distributed.sharding import local
 from lightning_grpo.errors import visible
 from lightning_grpo.log import log

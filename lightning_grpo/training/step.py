@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_grpo.data.feed import Feed, PromptBatch
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
 from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
-from lightning_grpo.rollout import Sampling
+from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.training.collector import Collector
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.diagnostics import Diagnostics

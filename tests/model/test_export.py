@@ -81,5 +81,5 @@ def test_an_exported_adapter_trains_on(tiny_folder):
 
 def test_a_folder_that_cannot_be_written_is_refused_before_training(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ValueError, match="ExportModel cannot write"):
+    with pytest.raises(ValueError, match="Cannot write to"):
         fit("never/loaded", callbacks=[ExportModel("file/out")])

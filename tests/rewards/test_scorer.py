@@ -10,8 +10,8 @@ import torch
 from harness import Scripted, fit
 from tiny_models import tiny_model
 
-from lightning_grpo import Environment, PromptDataModule, RewardError
-from lightning_grpo.rollout import Completion, Episodes, Rollout
+from lightning_grpo import Environment, Episodes, PromptDataModule, RewardError
+from lightning_grpo.rollout import Completion, Rollout
 from lightning_grpo.training.metrics import BUILT_IN
 
 
