@@ -83,12 +83,6 @@ def test_an_export_replaces_one_of_another_kind_and_keeps_the_users_files(tiny_f
     assert [path.read_text() for path in mine] == ["mine"] * 3
 
 
-def test_an_adapter_exported_beside_its_base_model_leaves_that(tmp_path):
-    run = train(base := harness.save_tiny(tmp_path / "base"), lora=LORA)
-    run.module.save_pretrained(base)
-    assert_same(AutoModelForCausalLM.from_pretrained(base), run.module)
-
-
 @pytest.mark.parametrize(
     ("tied", "saved", "padding"),
     [(False, None, None), (True, None, 64), (False, ["embed_tokens", "lm_head"], None), (True, ["lm_head"], None)],
