@@ -1,9 +1,12 @@
 """Errors that callers can catch, and checks for settings."""
 
+import math
+import numbers
 import re
+import sys
 from collections.abc import Collection
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +14,7 @@ E = TypeVar("E", bound=BaseException)
 
 # How models say that they cannot take a call.
 REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+INTERRUPTIONS = (KeyboardInterrupt, SystemExit)
 # Control characters but for new line and tab, those that reorder text, and lone surrogates.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -68,16 +72,21 @@ def on_all_ranks(error: E) -> E:
 
 
 class Blame:
-    """Turns a failure in a user's code into a `RewardError` that says whose code it was, and on which row."""
+    """Turns a failure in a user's code into a `RewardError` that says whose code it was, and on which row.
 
-    def __init__(self, culprit: str) -> None:
+    `lets_pass` are the exceptions that may come from outside that code: by default, those of Ctrl-C and SIGTERM.
+    """
+
+    def __init__(self, culprit: str, lets_pass: tuple[type[BaseException], ...] = INTERRUPTIONS) -> None:
         self.culprit = culprit
+        self.lets_pass = lets_pass
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, Exception) or kind is SystemExit:  # its subclass, for SIGTERM, passes
+        called_exit = kind is SystemExit  # SIGTERM raises a subclass
+        if error is not None and (called_exit or not isinstance(error, self.lets_pass)):
             raise RewardError(f"{self.culprit} raised {type(error).__name__}: {error}") from error
 
 
@@ -87,11 +96,45 @@ def require(holds: bool, message: str) -> None:
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    require(value in choices, f"{name}={value!r} is unknown. Choose one of: {', '.join(map(str, choices))}.")
+    require(value in list(choices), f"{name}={value!r} is unknown. Choose one of: {', '.join(map(str, choices))}.")
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    whole = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+    require(whole, f"{name}={value!r} must be a whole number of at least {minimum}.")
 
 
 def require_counts(minimum: int = 1, **settings: int | None) -> None:
     """Each setting is None or a whole number of at least `minimum`."""
     for name, value in settings.items():
-        whole = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
-        require(value is None or whole, f"{name}={value!r} must be a whole number of at least {minimum}.")
+        if value is not None:
+            require_count(name, value, minimum)
+
+
+def require_number(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    at_most: float = math.inf,
+    optional: bool = False,
+) -> None:
+    """The setting is a finite number within these bounds. An optional one may be None."""
+    if value is None and optional:
+        return
+    bounds = {"above": above, "at least": at_least, "at most": at_most}
+    limits = " and".join(f" {word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+    wanted = f"a finite number{',' if limits else ''}{limits}{', or None' if optional else ''}"
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    fits = is_number and abs(value) <= sys.float_info.max and value > above and at_least <= value <= at_most
+    require(fits, f"{name}={value!r} must be {wanted}.")
+
+
+def require_flag(name: str, value: object, optional: bool = False) -> None:
+    """The text "false" would count as true."""
+    require(value in (True, False) or (optional and value is None), f"{name}={value!r} must be true or false.")
+
+
+def require_text(name: str, value: object) -> None:
+    require(isinstance(value, str) and bool(value), f"{name}={value!r} must be non-empty text.")

@@ -91,7 +91,7 @@ class GRPOModule(L.LightningModule):
         memory: Ways to save memory.
         paths: Forces a layout or a head, or compiles.
         reward_concurrency: Async reward calls at once.
-        reward_timeout: Seconds after which an async reward counts as None.
+        reward_timeout: Seconds for one call of a reward. "auto" is 300 if it is async or in threads, and else no limit.
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
         pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
         max_staleness: Draw each rollout this many steps ahead, so that rewards and generation overlap with the update.
@@ -99,9 +99,9 @@ class GRPOModule(L.LightningModule):
         warmup_steps: Steps, or below 1 a share of the run, in which the learning rate rises from 0.
         lr_scheduler_kwargs: For that schedule, such as min_lr_rate.
         reward_retries: How often a reward's call that raised or timed out is made again, after a growing pause.
-        reward_threads: Plain rewards of one completion that run at once. Above 1, reward_timeout bounds them too.
+        reward_threads: Plain rewards of one completion that run at once.
         reward_calls_per_second: A limit for each of your rewards, or for those that it names, over all ranks.
-        reward_on_failure: After the retries, "raise" stops the run on an exception and counts a time-out as None.
+        reward_on_failure: After the retries, "raise" stops the run on an exception and ranks a time-out last.
             "drop" leaves the completion out of its group.
         teacher: A hub name, a folder or a loaded model with the same token ids, towards which each token is pulled.
         teacher_kwargs: For the teacher's `from_pretrained`.
@@ -133,7 +133,7 @@ class GRPOModule(L.LightningModule):
         memory: Memory | None = None,
         paths: Paths | None = None,
         reward_concurrency: int = 32,
-        reward_timeout: float | None = 300.0,
+        reward_timeout: float | Literal["auto"] | None = "auto",
         seed: int | None = None,
         pass_at_k_reward: str | None = None,
         max_staleness: int = 0,
@@ -487,7 +487,7 @@ class GRPOModule(L.LightningModule):
         }
         lookahead = self._step.lookahead if self._step and "optimizer_states" in checkpoint else None
         if lookahead and (in_flight := self._in_flight or lookahead.state_dict()):
-            checkpoint[checkpoints.KEY] |= {"format": checkpoints.FORMAT_IN_FLIGHT, "in_flight": in_flight}
+            checkpoint[checkpoints.KEY]["in_flight"] = in_flight
 
     def keep_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
         """Wherever the user has set nothing, takes what the checkpoint's run began with."""

@@ -137,6 +137,7 @@ class Group:
     advantages: list[float] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)  # columns from a reward's `log_extra`
     policy_version: int = 0  # the steps that the weights had taken when they drew it
+    failed: dict[str, list[int]] = field(default_factory=dict)  # by reward, the completions that it failed to score
 
     @property
     def prompts(self) -> list[Prompt]:

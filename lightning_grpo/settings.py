@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
-from lightning_grpo.errors import require_choice, require_counts
+from lightning_grpo.errors import require, require_choice, require_count, require_counts, require_flag
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,13 @@ class Memory:
 
     def __post_init__(self) -> None:
         require_counts(mlp_slice_tokens=self.mlp_slice_tokens, prefill_tokens=self.prefill_tokens)
-        for side in self.head_tile or ():
-            require_counts(head_tile=side)
+        require_flag("gradient_checkpointing", self.gradient_checkpointing, optional=True)
+        require_flag("offload_activations", self.offload_activations, optional=True)
+        if self.head_tile is not None:
+            is_pair = isinstance(self.head_tile, tuple | list) and len(self.head_tile) == 2
+            require(is_pair, f"head_tile={self.head_tile!r} must be two numbers: tokens and vocabulary entries.")
+            for side in self.head_tile:
+                require_count("head_tile", side)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Paths:
     def __post_init__(self) -> None:
         require_choice("paths.layout", self.layout, ("auto", "shared", "cached", "padded"))
         require_choice("paths.head", self.head, ("auto", "fused", "module", "logits"))
+        require_flag("paths.compile_head", self.compile_head, optional=True)
+        require_flag("paths.compile_layers", self.compile_layers)
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.redaction import without_secrets
 
 KEY = "lightning_grpo"
-FORMAT = 1
-FORMAT_IN_FLIGHT = 2  # it adds rollouts in flight, whose prompts a reader of format 1 would skip
+# 2 adds rollouts in flight. 3 adds the job, the defaults that it resolved, and its held-out rows.
+FORMAT = 3
 PREFIX = "policy.model."
 
 # Adapter settings that change what the same weights compute.
@@ -68,8 +68,8 @@ def identity(policy: Policy, resized: bool) -> dict[str, Any]:
 def header(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     require(KEY in checkpoint, "This checkpoint is not lightning_grpo's. To start from a model, pass it as model=.")
     found = checkpoint[KEY]["format"]
-    newer = f"This checkpoint has format {found}, and this release reads up to {FORMAT_IN_FLIGHT}. Upgrade."
-    require(found <= FORMAT_IN_FLIGHT, newer)
+    newer = f"This checkpoint has format {found}, and this release reads up to {FORMAT}. Upgrade."
+    require(found <= FORMAT, newer)
     return checkpoint[KEY]
 
 

@@ -8,10 +8,19 @@ from typing import Any
 import torch
 
 from lightning_grpo.checkpoint.format import plain
+from lightning_grpo.checkpoint.values import UnstorableError, decoded, digest, encoded
 from lightning_grpo.records import Branch, Completion, Group, Prompt, Row
 
 _BY_TOKEN = {"ids": torch.int32, "logprobs": torch.float64, "loss_mask": torch.bool}  # lists would load slowly
 _PLAIN = ("text", "turns", "agent_reward", "error")
+
+
+def _scoring(group: Group) -> dict[str, Any]:
+    """What the rewards gave, or nothing if a checkpoint cannot hold it all. A resume then scores the group again."""
+    try:
+        return {"scores": plain(group.scores), "failed": plain(group.failed), "extras": encoded(group.extras)}
+    except UnstorableError:
+        return {}
 
 
 def stored(group: Group, scored: bool) -> dict[str, Any]:
@@ -20,13 +29,14 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
         name: torch.tensor(list(chain.from_iterable(getattr(c, name) for c in completions)), dtype=dtype)
         for name, dtype in _BY_TOKEN.items()
     }
-    rest = {
+    rest: dict[str, Any] = {
         "prompt": group.prompt.row.prompt,
         "policy_version": group.policy_version,
         "lengths": [len(c.ids) for c in completions],
         "tools": group.prompt.row.tools,
         "completions": [
-            {name: getattr(c, name) for name in _PLAIN} | {"truncated": bool(c.truncated)} for c in completions
+            {name: getattr(c, name) for name in _PLAIN} | {"truncated": bool(c.truncated), "overran": bool(c.overran)}
+            for c in completions
         ],
         "branches": [[(prompts.index(branch.prompt), branch.length) for branch in c.branches] for c in completions],
         "other_prompts": [
@@ -34,10 +44,26 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
             | {"template_kwargs": dict(p.row.format.chat_template_kwargs)}
             for p in prompts[1:]
         ],
-        "scores": group.scores if scored else {},
-        "extras": group.extras if scored else {},
+        "columns": digest(group.prompt.row.columns),
+        "scores": {},
+        "extras": {},
     }
-    return plain(rest) | by_token | {"prompt_ids": torch.tensor(group.prompt.ids, dtype=torch.int32)}
+    prompt_ids = torch.tensor(group.prompt.ids, dtype=torch.int32)
+    return plain(rest) | by_token | {"prompt_ids": prompt_ids} | (_scoring(group) if scored else {})
+
+
+def has_same_columns(entry: dict[str, Any], row: Row) -> bool | None:
+    """Whether the row's columns are those that the rollout was made with. None if the entry does not say."""
+    return entry["columns"] == digest(row.columns) if "columns" in entry else None
+
+
+def forget_scores(group: Group) -> None:
+    group.scores = {}
+    group.failed = {}
+    group.extras = {}
+    for completion in group.completions:
+        if completion.ids:  # a reward had dropped it; a failed episode has no tokens
+            completion.error = None
 
 
 def as_begun(row: Row, entry: dict[str, Any]) -> Row:
@@ -62,4 +88,11 @@ def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[...,
     ]
     for completion, branches in zip(completions, entry.get("branches", ()), strict=False):
         completion.branches = [Branch(prompts[place], length) for place, length in branches]
-    return Group(prompt, completions, entry["scores"], extras=entry["extras"], policy_version=entry["policy_version"])
+    return Group(
+        prompt,
+        completions,
+        entry["scores"],
+        extras=decoded(entry["extras"]),
+        policy_version=entry["policy_version"],
+        failed=entry.get("failed", {}),
+    )

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.reasoning import opened_reasoning
 from lightning_grpo.data.template import ChatTemplate
 from lightning_grpo.errors import DataError
 from lightning_grpo.log import log
@@ -26,7 +27,7 @@ MAX_TOKENS = 2_000_000  # for a model that states no context
 def _prefill(row: Row, text: str) -> str:
     if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
         return text_of(row.prompt[-1])
-    return text[text.rfind("<think>") :] if text.rstrip().endswith("<think>") else ""
+    return opened_reasoning(text)
 
 
 @contextmanager

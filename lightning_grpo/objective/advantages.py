@@ -36,11 +36,52 @@ def weighted_sum(scores: Mapping[str, Sequence[float] | Values], weights: Mappin
     return np.where(np.isnan(table).all(0), np.nan, np.nansum(table, 0))
 
 
+def failed_completions(group: Group, weights: Mapping[str, float]) -> list[int]:
+    """The completions, of those still in the group, on which a reward that counts has failed."""
+    failed = {index for name, weight in weights.items() if weight for index in group.failed.get(name, ())}
+    return [index for index in sorted(failed) if group.completions[index].error is None]
+
+
+def _scores_with_overruns(group: Group, weights: Mapping[str, float]) -> dict[str, Values]:
+    """An episode that overran gets no credit from any reward, and each reward's heaviest penalty in the group.
+
+    Where no episode finished, they keep the scores that they have, and get 0 for the rest.
+    """
+    scores = {name: np.array(group.scores[name], float) for name in weights}
+    kept = np.array([completion.error is None for completion in group.completions])
+    overran = kept & [completion.overran for completion in group.completions]
+    for name, values in scores.items():
+        known = np.nan_to_num(values)
+        worst = known.min(initial=0) if weights[name] >= 0 else known.max(initial=0)
+        values[overran] = worst if (kept & ~overran).any() else known[overran]
+    return scores
+
+
+def _failures_last(values: Values, failed: list[int]) -> Values:
+    """All failures share the group's lowest value, so that none can lie above the mean."""
+    ranked = values.copy()
+    ranked[failed] = np.fmin.reduce(values)
+    return ranked
+
+
+def rewards_of(group: Group, weights: Mapping[str, float]) -> list[float]:
+    """Each completion's reward: its weighted scores, with overruns and failures ranked last."""
+    if not weights:
+        return [np.nan] * len(group.completions)
+    sums = weighted_sum(_scores_with_overruns(group, weights), weights)
+    return _failures_last(sums, failed_completions(group, weights)).tolist()
+
+
 def _relative(group: Group, loss: GRPOLoss, weights: Mapping[str, float]) -> Values:
     if loss.multi_objective_aggregation == "sum_then_normalize" or not weights:
         return _centred(np.array(group.rewards), loss.leave_one_out)
-    each = {name: np.array(group.scores[name]) for name in weights}
-    return weighted_sum({k: _centred(v, loss.leave_one_out) / (_spread(v) + EPSILON) for k, v in each.items()}, weights)
+    normalised = {
+        name: _centred(values, loss.leave_one_out) / (_spread(values) + EPSILON)
+        for name, values in _scores_with_overruns(group, weights).items()
+    }
+    sums = weighted_sum(normalised, weights)
+    failed = failed_completions(group, weights)
+    return _centred(_failures_last(sums, failed)) if failed else sums
 
 
 def has_signal(group: Group, loss: GRPOLoss, weights: Mapping[str, float]) -> bool:

@@ -1,17 +1,44 @@
 """The objective and its settings."""
 
-import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.errors import require, require_choice, require_count, require_flag, require_number
 from lightning_grpo.objective.surrogates import OBJECTIVES, moved_too_far
 from lightning_grpo.objective.tokens import Tokens, Totals, bounded_exp
 from lightning_grpo.records import Group
+
+_FLAGS = (
+    "use_bias_correction_kl",
+    "mask_truncated_completions",
+    "leave_one_out",
+    "sync_ref_model",
+    "vllm_importance_sampling_correction",
+)
+_NUMBERS: dict[str, dict[str, Any]] = {
+    "beta": {"at_least": 0},
+    "epsilon": {"at_least": 0},
+    "epsilon_high": {"at_least": 0, "optional": True},
+    "entropy_coef": {},  # below 0 it is a penalty
+    "top_entropy_quantile": {"above": 0, "at_most": 1},
+    "off_policy_mask_threshold": {"at_least": 0, "optional": True},
+    "ref_model_mixup_alpha": {"at_least": 0, "at_most": 1},
+    "router_aux_loss_coef": {"at_least": 0},
+    "sapo_temperature_pos": {"above": 0},
+    "sapo_temperature_neg": {"above": 0},
+    "vespo_k_pos": {"at_least": 0},
+    "vespo_lambda_pos": {"at_least": 0},
+    "vespo_k_neg": {"at_least": 0},
+    "vespo_lambda_neg": {"at_least": 0},
+    "teacher_coef": {"at_least": 0},
+    # These bound a ratio, which is 1 where nothing has changed.
+    "delta": {"at_least": 1, "optional": True},
+    "vllm_importance_sampling_clip_max": {"at_least": 1, "optional": True},
+    "vllm_importance_sampling_clip_min": {"at_least": 0, "at_most": 1, "optional": True},
+}
 
 
 class GRPOLoss:
@@ -22,7 +49,8 @@ class GRPOLoss:
         beta: Weight of the KL to the reference. At 0 no reference is kept.
         use_bias_correction_kl: Multiply the KL by the importance ratio, which makes its gradient unbiased.
         epsilon: The ratio is clipped below 1 - epsilon. For dppo, how far a probability may fall.
-        epsilon_high: And above 1 + epsilon_high; by default epsilon. For cispo, the cap; for dppo, how far it may rise.
+        epsilon_high: And above 1 + epsilon_high; by default epsilon. For dppo, how far it may rise.
+            For cispo, the cap itself; by default 5.
         delta: A cap on the ratio that also holds for negative advantages.
         importance_sampling_level: One ratio for each "token", or its geometric mean over the "sequence".
         scale_rewards: Divide advantages by the standard deviation of the "group", of the "batch", or by "none".
@@ -102,6 +130,7 @@ class GRPOLoss:
         self.vllm_importance_sampling_clip_max = vllm_importance_sampling_clip_max
         self.vllm_importance_sampling_clip_min = vllm_importance_sampling_clip_min
         self.teacher_coef = teacher_coef
+        self.default_cap = 5.0  # cispo's, without epsilon_high; a resumed run keeps the one that it began with
         self._check()
 
     def _check(self) -> None:
@@ -115,29 +144,22 @@ class GRPOLoss:
         settings = vars(self)
         for name, known in choices.items():
             require_choice(name, settings[name], known)
-        for name in (
-            "beta",
-            "epsilon",
-            "epsilon_high",
-            "router_aux_loss_coef",
-            "teacher_coef",
-            "vllm_importance_sampling_clip_min",
-        ):
-            require(0 <= (settings[name] or 0) < math.inf, f"{name}={settings[name]} must be 0 or more.")
-        for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg", "vllm_importance_sampling_clip_max"):
-            require(settings[name] is None or settings[name] > 0, f"{name}={settings[name]} must be above 0.")
-        for name in ("top_entropy_quantile", "ref_model_mixup_alpha"):
-            require(0 <= settings[name] <= 1, f"{name}={settings[name]} must lie between 0 and 1.")
-        require_counts(ref_model_sync_steps=self.ref_model_sync_steps)
+        for name in _FLAGS:
+            require_flag(name, settings[name])
+        for name, bounds in _NUMBERS.items():
+            require_number(name, settings[name], **bounds)
+        require_count("ref_model_sync_steps", self.ref_model_sync_steps)
         require(self.beta > 0 or not self.sync_ref_model, "sync_ref_model needs a reference. Set beta above 0.")
         by_token = "dppo compares each token with the sampler. Set importance_sampling_level to token."
         require(self.loss_type != "dppo" or self.importance_sampling_level == "token", by_token)
-        if self.loss_type == "cispo" and self.upper_epsilon < 1:
-            warnings.warn("cispo caps the weight at epsilon_high itself, and 5.0 is usual. Set it.", stacklevel=3)
+        no_weight = "cispo caps each token's weight at epsilon_high, so at 0 nothing is learnt. Raise it, or drop it."
+        require(self.loss_type != "cispo" or self.epsilon_high != 0, no_weight)
 
     @property
     def upper_epsilon(self) -> float:
-        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return self.default_cap if self.loss_type == "cispo" else self.epsilon
 
     @property
     def needs_zero_advantages(self) -> bool:

@@ -7,46 +7,17 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from lightning_grpo.errors import require
+from lightning_grpo.data.reasoning import after_reasoning
+from lightning_grpo.errors import require, require_flag, require_text
 from lightning_grpo.rewards import bounded
+from lightning_grpo.rewards.final_answer import final_answer, marked_answer
 from lightning_grpo.rewards.numbers import as_typed, in_digits, plain_number
+from lightning_grpo.rewards.quantities import ends_in_changed_number, worked_out
 
 _ANSWER_KEYS = ("ground_truth", "answer")
-_HEADING = re.compile(r"[*\s]*(?:[A-Za-z]|\d+(?:\.\d+)*[.):][*\s]+[A-Za-z])")
 _WORDS = re.compile(r"[^\W\d_]+(?:['’, ]+[^\W\d_]+)*")
 _VARIABLES = re.compile(r"[b-df-hj-np-tv-z, ]+|[a-c, ]{1,3}|a?.a?|.(?:[, ]+.)*")  # letters that are no word: xy, abc
 _EULER = re.compile(r"(?<![\d.])\d+e[-+]\d(?!\d)")  # 2e-1 may mean 2e − 1
-
-
-def after_reasoning(completion: str, prefill: Any) -> str:
-    """Nothing, while the reasoning is still open. The chat template may have opened it."""
-    _, closed, text = completion.rpartition("</think>")
-    opened = not closed and "<think>" in str(prefill).rpartition("</think>")[2]
-    return "" if opened or "<think>" in text else text
-
-
-def _last_boxed(text: str) -> tuple[int, str] | None:
-    start = text.rfind("\\boxed{")
-    depth = 0
-    for end in range(start + 6, len(text)) if start >= 0 else ():
-        depth += {"{": 1, "}": -1}.get(text[end], 0)
-        if depth == 0:
-            return start, text[start + 7 : end]
-    return None
-
-
-def _last_tagged(text: str) -> tuple[int, str] | None:
-    before, found, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return (len(before), inside) if found else None
-
-
-def _marked_answer(text: str) -> str | None:
-    """What the last `\\boxed{}`, `<answer>` or `####` holds, unless that `####` is a Markdown heading."""
-    marked = [found for found in (_last_boxed(text), _last_tagged(text)) if found]
-    hashes = [(m.start(), m[1]) for m in re.finditer(r"####\s*([^\n#]*)", text) if not _HEADING.match(m[1])]
-    has_value = r"[^A-Za-z]*" if marked else r".*"  # beside a surer mark, `#### 2.1 Check` is a heading too
-    marked += [found for found in hashes if re.search(r"[\d\\]", found[1]) and re.fullmatch(has_value, found[1])]
-    return max(marked, default=(0, None))[1]
 
 
 def _words(text: str) -> list[str] | None:
@@ -66,6 +37,7 @@ def _readings(text: str, number: Decimal | Fraction | None) -> list[str]:
 
 class _AgainstColumn:
     def __init__(self, column: str = "answer") -> None:
+        require_text("column", column)
         self.needs_columns = (column,)
 
     def expected(self, columns: Mapping[str, Any]) -> str | float | None:
@@ -96,17 +68,19 @@ class MathEquivalence(_AgainstColumn):
     def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:
         if (expected := self.expected(columns)) is None:
             return None
-        gold = as_typed(expected) if isinstance(expected, float) else _marked_answer(expected) or expected
+        gold = as_typed(expected) if isinstance(expected, float) else worked_out(marked_answer(expected) or expected)
         completion = after_reasoning(completion, prefill)
-        marked = _marked_answer(completion)
-        guess = completion if marked is None else marked
+        marked = final_answer(completion)
+        guess = worked_out(completion if marked is None else marked)
+        if ends_in_changed_number(gold) or ends_in_changed_number(guess):  # such a value is known only by its words
+            return float(gold.strip(" \n*$.").casefold() == guess.strip(" \n*$.").casefold())
         numbers = plain_number(gold), plain_number(guess)
         if None not in numbers:  # only a decimal can stand for a fraction that it does not equal, as 0.333333 does
             if numbers[0] == numbers[1] or type(numbers[0]) is type(numbers[1]):
                 return float(numbers[0] == numbers[1])
         elif (words := _words(gold)) and (said := _words(guess)):
             return float(words == said)
-        guesses = [in_digits(completion)] if marked is None and numbers[1] is None else _readings(guess, numbers[1])
+        guesses = [in_digits(guess)] if marked is None and numbers[1] is None else _readings(guess, numbers[1])
         return float(bool(guess.strip()) and bounded.holds("equivalent", _readings(gold, numbers[0]), guesses))
 
 
@@ -120,6 +94,7 @@ class ExactMatch(_AgainstColumn):
 
     def __init__(self, column: str = "answer", ignore_case: bool = False) -> None:
         super().__init__(column)
+        require_flag("ignore_case", ignore_case)
         self.ignore_case = ignore_case
 
     def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:

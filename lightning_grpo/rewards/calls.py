@@ -4,20 +4,29 @@ import asyncio
 import inspect
 import math
 import random
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_counts
+import numpy as np
+
+from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_count, require_number, visible
+from lightning_grpo.log import log
 from lightning_grpo.records import Group, own_copy
+from lightning_grpo.rewards.deadlines import Deadlines, letting_threads_run
 from lightning_grpo.rewards.function import RewardFunction
 from lightning_grpo.rewards.loop import EventLoop, call_user, together
+from lightning_grpo.rewards.threads import end_thread, start_thread, use_device
 
 Entry = tuple[Group, int]  # a completion, by its group and its place there
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
+AUTO_TIMEOUT = 300.0  # seconds, for calls that run side by side
+LONG_SILENCE = 30.0  # seconds, after which a call is named
 _JITTER = random.SystemRandom()  # the user's own generator must not move
 
 
@@ -27,10 +36,12 @@ class Call:
     entries: list[Entry]
     arguments: dict[str, Any]
     values: list[float] = field(default_factory=list)  # one for each entry, once it has succeeded
-    metrics: list[tuple[str, float]] = field(default_factory=list)  # what its last attempt logged
+    metrics: list[tuple[str, Any]] = field(default_factory=list)  # what its last attempt logged
     extras: dict[str, list[Any]] = field(default_factory=dict)
     retries: int = 0
     failure: str | None = None
+    started: float | None = None  # when the attempt under way began
+    thread: threading.Thread | None = None  # of its last attempt in a thread of its own
 
     @property
     def rows(self) -> list[str]:
@@ -57,6 +68,25 @@ class Call:
     async def awaited_attempt(self) -> Any:
         return await self.attempt()
 
+    def threaded_attempt(self) -> Any:
+        self.thread = threading.current_thread()
+        return self.attempt()
+
+    def accept(self, result: Any) -> None:
+        """Takes what an attempt returned and logged. What cannot be used is a bug, so it is never tried again."""
+        self.started = None
+        self.values = self.reward.values(result, self.rows)
+        self.metrics = [(name, self._logged_numbers(name, value)) for name, value in self.metrics]
+
+    def _logged_numbers(self, name: Any, value: Any) -> list[float]:
+        if not (isinstance(name, str) and name):
+            raise RewardError(f"{self.title} called log_metric with {name!r:.80} for a name. Give a text.")
+        items = np.array(value.tolist() if hasattr(value, "tolist") else value, object).flat
+        try:
+            return [float(item) for item in items]
+        except (TypeError, ValueError, OverflowError) as error:
+            raise RewardError(f"{self.title} gave log_metric({name!r}) no usable number: {error}.") from error
+
 
 def _retry_after(error: BaseException | None) -> float:
     """What the server asked for, where the error holds its reply, as those of openai, httpx and requests do."""
@@ -78,70 +108,119 @@ class Caller:
     """`GRPOModule` documents the settings, each with `reward_` before its name."""
 
     concurrency: int = 32
-    timeout: float | None = None
+    timeout: float | Literal["auto"] | None = "auto"
     retries: int = 0
     threads: int = 1
     calls_per_second: float | Mapping[str, float] | None = None
     on_failure: str = "raise"
     loop: EventLoop = field(default_factory=EventLoop)
     ranks: int = 1  # they share the rate limit evenly
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    _named_silences: dict[str, float] = field(default_factory=dict)  # the longest of each reward
     _next_start: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        timeout, given = self.timeout, self.calls_per_second
-        require(timeout is None or timeout > 0, f"reward_timeout={timeout} must be above 0, or None for no limit.")
-        require_counts(reward_concurrency=self.concurrency, reward_threads=self.threads)
-        require_counts(0, reward_retries=self.retries)
+        if self.timeout != "auto":
+            require_number("reward_timeout", self.timeout, above=0, at_most=10**8, optional=True)
+        require_count("reward_concurrency", self.concurrency)
+        require_count("reward_threads", self.threads)
+        require_count("reward_retries", self.retries, 0)
         require_choice("reward_on_failure", self.on_failure, ("raise", "drop"))
-        rates = given.values() if isinstance(given, Mapping) else [] if given is None else [given]
-        require(all(rate > 0 for rate in rates), f"reward_calls_per_second={given} must be above 0.")
+        if isinstance(self.calls_per_second, Mapping):
+            for name, rate in self.calls_per_second.items():
+                require_number(f"reward_calls_per_second.{name}", rate, above=0)
+        else:
+            require_number("reward_calls_per_second", self.calls_per_second, above=0, optional=True)
+
+    @property
+    def _side_by_side_timeout(self) -> float | None:
+        return AUTO_TIMEOUT if self.timeout == "auto" else self.timeout
 
     def run(self, calls: list[Call], check: Callable[[], None]) -> None:
         """Gives each call its values or its failure. `check` is called now and then, and may raise to end the work."""
-        beside = {call: call.awaited_attempt for call in calls if call.reward.is_async}
+        use_device(self.loop.device)
+        beside: dict[Call, Callable[[], Any]] = {call: call.awaited_attempt for call in calls if call.reward.is_async}
         threaded = [call for call in calls if self.threads > 1 and call.reward.per_sample and call not in beside]
-        beside |= {call: call.attempt for call in threaded}
+        beside |= {call: call.threaded_attempt for call in threaded}
         pending = [self.loop.submit(self._side_by_side(beside))] if beside else []
         try:
-            results = {call: self._in_turn(call, check) for call in calls if call not in beside}
-            if late := {call: partial(asyncio.wait_for, some, None) for call, some in results.items() if some}:
-                pending.append(self.loop.submit(self._side_by_side(late)))
-            for future in pending:
-                self.loop.result(future, self.timeout, check)
+            with self._naming_silences(calls):
+                results = {call: self._in_turn(call, check) for call in calls if call not in beside}
+                if late := {call: partial(asyncio.wait_for, some, None) for call, some in results.items() if some}:
+                    pending.append(self.loop.submit(self._side_by_side(late)))
+                for future in pending:
+                    self.loop.result(future, self._side_by_side_timeout, check)
         finally:
             for future in pending:
                 future.cancel()
+
+    @contextmanager
+    def _naming_silences(self, calls: list[Call]) -> Iterator[None]:
+        over = threading.Event()
+
+        def watch() -> None:
+            while not over.wait(LONG_SILENCE / 10):
+                for call in calls:
+                    self._name_if_silent(call)
+
+        start_thread(watch)
+        try:
+            with letting_threads_run(after=LONG_SILENCE):
+                yield
+        finally:
+            over.set()
+
+    def _name_if_silent(self, call: Call) -> None:
+        """A reward that is always slow is named again only when it takes twice as long."""
+        if (started := call.started) is None:
+            return
+        seconds = time.monotonic() - started
+        if seconds > max(LONG_SILENCE, 2 * self._named_silences.get(call.reward.name, 0)):
+            self._named_silences[call.reward.name] = seconds
+            advice = " To limit a call, set reward_timeout." if self.timeout in ("auto", None) else ""
+            log.warning("%s has been running for %.0f s.%s", visible(call.title), seconds, advice)
 
     def _in_turn(self, call: Call, check: Callable[[], None]) -> Any:
         """Returns what a plain function has left to be awaited, if anything."""
         while call.failure is None:
             _sleep(self._wait_for_start(call.reward), check)
             try:
-                with Blame(call.title):
-                    result = call.attempt()
-            except RewardError as error:
+                result = self._attempt_in_turn(call, check)
+            except (RewardError, TimeoutError) as error:
                 _sleep(self._after_failure(call, error), check)
                 continue
             if inspect.isawaitable(result):
+                call.started = None
                 return result
-            call.values = call.reward.values(result, call.rows)
+            call.accept(result)
             break
         return None
+
+    def _attempt_in_turn(self, call: Call, check: Callable[[], None]) -> Any:
+        call.started = time.monotonic()
+        if self.timeout == "auto" or self.timeout is None or call.reward.is_self_limiting:
+            with Blame(call.title):
+                return call.attempt()
+        return self.deadlines.call(call.title, call.attempt, self.timeout, check)
 
     async def _side_by_side(self, calls: Mapping[Call, Callable[[], Any]]) -> None:
         tasks, threads = asyncio.Semaphore(self.concurrency), asyncio.Semaphore(self.threads)
 
         async def settle(call: Call, work: Callable[[], Any]) -> None:
+            seconds = None if call.reward.is_self_limiting else self._side_by_side_timeout
             async with tasks if inspect.iscoroutinefunction(work) else threads:
                 while call.failure is None:
                     await asyncio.sleep(self._wait_for_start(call.reward))
+                    call.started = time.monotonic()
                     try:
-                        result = await call_user(call.title, work, self.timeout)
+                        result = await call_user(call.title, work, seconds)
                     except (RewardError, TimeoutError) as error:
+                        if isinstance(error, TimeoutError) and call.thread is not None:
+                            end_thread(call.thread)
                         await asyncio.sleep(self._after_failure(call, error))
-                        work = call.awaited_attempt if call.reward.is_async else call.attempt
+                        work = call.awaited_attempt if call.reward.is_async else call.threaded_attempt
                         continue
-                    call.values = call.reward.values(result, call.rows)
+                    call.accept(result)
                     break
 
         await together(settle(*pair) for pair in calls.items())
@@ -156,11 +235,14 @@ class Caller:
 
     def _after_failure(self, call: Call, error: Exception) -> float:
         """Returns the pause before the next attempt, or gives the call up."""
+        call.started = None
         if call.retries < self.retries:
             pause, call.retries = FIRST_PAUSE * 2 ** min(call.retries, 10), call.retries + 1
             return min(LONGEST_PAUSE, max(pause * _JITTER.uniform(0.5, 1), _retry_after(error.__cause__)))
-        late = f"{call.title} took over reward_timeout={self.timeout:g} s." if self.timeout else ""
-        call.failure = late if isinstance(error, TimeoutError) else str(error)
+        if isinstance(error, TimeoutError):
+            call.failure = f"{call.title} took over reward_timeout={self._side_by_side_timeout:g} s."
+        else:
+            call.failure = str(error)
         if isinstance(error, RewardError) and self.on_failure == "raise":
             tried = f"That was attempt {call.retries + 1}."
             error.add_note(f"{tried} For a judge that fails now and then, set reward_retries or reward_on_failure.")

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lightning_grpo.errors import require
+from lightning_grpo.data.reasoning import after_reasoning, with_think_tags
+from lightning_grpo.errors import SettingError, require, require_flag, require_number, require_text
 from lightning_grpo.rewards import bounded
-from lightning_grpo.rewards.answers import after_reasoning
 
 
 class RegexMatch:
@@ -19,10 +19,12 @@ class RegexMatch:
     """
 
     def __init__(self, pattern: str, full: bool = False) -> None:
+        require_text("pattern", pattern)
+        require_flag("full", full)
         try:
             self.pattern, self.full = re.compile(pattern, re.DOTALL), full
         except re.error as error:
-            raise ValueError(f"pattern={pattern!r} is not a regular expression: {error}.") from error
+            raise SettingError(f"pattern={pattern!r} is not a regular expression: {error}.") from error
 
     def __call__(self, completion: str) -> float:
         return float(bounded.holds("matches", self.pattern, completion.strip() if self.full else completion, self.full))
@@ -32,14 +34,20 @@ class ReasoningFormat:
     """1 for one block of reasoning and then an answer. The opening tag may be missing: many templates write it.
 
     Args:
-        opening: Starts the reasoning.
+        opening: Starts the reasoning. With the default tags, a model's own marks for reasoning count too.
         closing: Ends it.
     """
 
     def __init__(self, opening: str = "<think>", closing: str = "</think>") -> None:
-        self.opening, self.closing = opening, closing
+        require_text("opening", opening)
+        require_text("closing", closing)
+        require(opening != closing, f"opening and closing are both {opening!r}. Give two different tags.")
+        self.opening = opening
+        self.closing = closing
 
     def __call__(self, completion: str) -> float:
+        if (self.opening, self.closing) == ("<think>", "</think>"):
+            completion = with_think_tags(completion)
         body = completion.lstrip().removeprefix(self.opening)
         reasoning, _, answer = body.partition(self.closing)
         once = self.opening not in body and self.closing not in answer
@@ -56,11 +64,15 @@ class JSONSchema:
     def __init__(self, schema: dict[str, Any] | str | None = None) -> None:
         from jsonschema import SchemaError, validators  # slow to import
 
-        loaded = json.loads(Path(schema).read_bytes()) if isinstance(schema, str) else schema or {}
+        try:
+            loaded = json.loads(Path(schema).read_bytes()) if isinstance(schema, str | Path) else schema or {}
+        except (OSError, ValueError) as error:
+            raise SettingError(f"schema={schema!r} is not a readable JSON file: {error}") from error
+        require(isinstance(loaded, dict | bool), f"schema={schema!r:.80} must be a mapping, or a file with one.")
         try:
             validators.validator_for(loaded).check_schema(loaded)
         except SchemaError as error:
-            raise ValueError(f"schema is not a valid JSON Schema: {error.message}") from error
+            raise SettingError(f"schema is not a valid JSON Schema: {error.message}") from error
         self.schema = loaded
 
     def __call__(self, completion: str, prefill: str = "") -> float:
@@ -84,7 +96,9 @@ class LengthPenalty:
     """
 
     def __init__(self, soft_limit: int, hard_limit: int) -> None:
-        require(0 <= soft_limit < hard_limit, f"soft_limit={soft_limit} must lie below hard_limit={hard_limit}.")
+        require_number("soft_limit", soft_limit, at_least=0)
+        require_number("hard_limit", hard_limit)
+        require(soft_limit < hard_limit, f"soft_limit={soft_limit} must lie below hard_limit={hard_limit}.")
         self.soft_limit, self.hard_limit = soft_limit, hard_limit
 
     def __call__(self, completion: str, completion_ids: list[int]) -> float:

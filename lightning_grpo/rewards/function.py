@@ -18,6 +18,7 @@ from lightning_grpo.rewards.model import RewardModel
 
 PER_RUN = ("trainer_state", "log_metric", "log_extra")
 PLURALS = {"prompt": "prompts", "completion": "completions", "environment": "environments"}
+LARGEST_SCORE = float(np.finfo(np.float32).max)  # advantages and logs are float32
 
 
 def resolve(given: Any) -> Callable[..., Any]:
@@ -57,6 +58,12 @@ class RewardFunction:
         self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("lightning_grpo.")
+        self.is_self_limiting = str(getattr(function, "__module__", "")).startswith("lightning_grpo.rewards.")
+
+    @property
+    def reward_model(self) -> RewardModel | None:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return function if isinstance(function, RewardModel) else None
 
     def check_columns(self, columns: Mapping[str, Any], where: str) -> None:
         own = PLURALS.keys() if self.per_sample else PLURALS.values()
@@ -86,7 +93,7 @@ class RewardFunction:
         return {**arguments, **chosen} if self.takes_all else chosen
 
     def values(self, result: Any, rows: Sequence[str]) -> list[float]:
-        """One number for each row of a call, with NaN where there is none."""
+        """One number for each row of a call, with NaN where there is none. It may be infinite."""
         if isinstance(result, Tensor | np.ndarray):
             result = result.tolist()
         if self.per_sample:
@@ -104,4 +111,9 @@ class RewardFunction:
             value = value.item()
         if value is not None and not isinstance(value, numbers.Real):
             raise RewardError(f"The reward {self.name} returned {value!r:.80} for {row}. Return a number or None.")
-        return float(value) if value is not None and math.isfinite(value) else math.nan
+        if value is None:
+            return math.nan
+        size: Any = abs(value)  # a float cannot hold every integer
+        if LARGEST_SCORE < size < math.inf:
+            raise RewardError(f"The reward {self.name} returned a number beyond ±3e38 for {row}. Scale or clip it.")
+        return float(value)

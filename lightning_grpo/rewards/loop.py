@@ -7,10 +7,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, TypeVar
 
-from lightning_grpo.errors import Blame, RewardError
+import torch
+
+from lightning_grpo.errors import INTERRUPTIONS, Blame, RewardError
+from lightning_grpo.rewards.threads import run_into, start_thread, use_device
 
 T = TypeVar("T")
 _POLL, _CLEAN_UP = 0.05, 3.0  # seconds
@@ -30,6 +34,7 @@ class EventLoop:
     def __init__(self) -> None:
         self._loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a forked rank needs its own
         self._thread = threading.Thread()
+        self.device: torch.device | None = None  # of its thread, and of those that it starts
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EventLoop, ()
@@ -37,12 +42,18 @@ class EventLoop:
     @property
     def _loop(self) -> asyncio.AbstractEventLoop:
         if os.getpid() not in self._loops:
-            self._loops[os.getpid()] = asyncio.new_event_loop()
+            loop = asyncio.new_event_loop()
+            loop.set_default_executor(ThreadPoolExecutor(initializer=lambda: use_device(self.device)))
+            self._loops[os.getpid()] = loop
         return self._loops[os.getpid()]
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        use_device(self.device)
+        loop.run_forever()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._thread.is_alive():
-            self._thread = threading.Thread(target=self._loop.run_forever, name="lightning_grpo", daemon=True)
+            self._thread = threading.Thread(target=self._run, args=(self._loop,), name="lightning_grpo", daemon=True)
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -108,15 +119,7 @@ def _in_thread(title: str, work: Callable[[], T]) -> Future[T]:
     """A daemon thread of its own: one that hangs can be left behind, and does not block the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            with Blame(title):
-                future.set_result(work())
-        except RewardError as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    start_thread(partial(run_into, future, title, work))
     return future
 
 
@@ -130,7 +133,7 @@ async def call_user(
 
     async def run() -> Any:
         result = None if inspect.iscoroutinefunction(work) else await asyncio.wrap_future(_in_thread(title, work))
-        with Blame(title):
+        with Blame(title, lets_pass=(*INTERRUPTIONS, asyncio.CancelledError, GeneratorExit)):
             result = work() if inspect.iscoroutinefunction(work) else result
             return await result if inspect.isawaitable(result) else result
 

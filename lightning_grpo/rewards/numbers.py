@@ -6,27 +6,27 @@ from fractions import Fraction
 
 import numpy as np
 
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,|,\\!)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
-_GAP = r"(?:\s|\\[,;:! ]|~){0,4}"
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,|,\\!)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+GAP = r"(?:\s|\\[,;:! ]|~){0,4}"
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _POWER = r"[-+−]?\d{1,15}(?!\.?\d)"
 _TEN = rf"10(?:(?:\^|\*\*)(?:\{{ ?{_POWER} ?\}}|\({_POWER}\)|{_POWER})|[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]{{1,15}})"
 _SCALED = (
-    rf"[eE](?P<e>{_POWER})|{_GAP}(?:\\times|\\cdot|[×·*x]){_GAP}(?P<ten>{_TEN})"
-    rf"|{_GAP}(?P<text>\\text\{{ ?)?(?P<word>(?i:{'|'.join(_SCALES)}))\b(?(text)[a-z ]{{0,20}}\}})"
+    rf"[eE](?P<e>{_POWER})|{GAP}(?:\\times|\\cdot|[×·*x]){GAP}(?P<ten>{_TEN})"
+    rf"|{GAP}(?P<text>\\text\{{ ?)?(?P<word>(?i:{'|'.join(SCALES)}))\b(?(text)[a-z ]{{0,20}}\}})"
 )
 # A number, perhaps in bold or in dollars, perhaps followed by a unit in plain words.
 _PLAIN = re.compile(
-    rf"[*$\s]*(?P<sign>[-+−]?)(?:\\?\$)?(?P<digits>{_DIGITS})(?:/(?P<below>[1-9]\d*)|{_SCALED})?"
-    rf"\**(?:\s+(?!(?i:{'|'.join(_SCALES)}))[A-Za-z]{{3,}})*[.*$\s]*"
+    rf"[*$\s]*(?P<sign>[-+−]?)(?:\\?\$)?(?P<digits>{DIGITS})(?:/(?P<below>[1-9]\d*)|{_SCALED})?"
+    rf"\**(?:\s+(?!(?i:{'|'.join(SCALES)}))[A-Za-z]{{3,}})*[.*$\s]*"
 )
-_IN_TEXT = re.compile(rf"(?<![\w.,^/}}])(?P<digits>{_DIGITS})(?:{_SCALED})")
+_IN_TEXT = re.compile(rf"(?<![\w.,^/}}])(?P<digits>{DIGITS})(?:{_SCALED})")
 _TO_ASCII = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻−", "0123456789+--")
 _MAX_CHARACTERS = 500
 
 
 def _decimal(match: re.Match[str], sign: str = "") -> Decimal:
-    power = match["e"] or (match["ten"] or "")[2:] or str(_SCALES.get((match["word"] or "").lower(), 0))
+    power = match["e"] or (match["ten"] or "")[2:] or str(SCALES.get((match["word"] or "").lower(), 0))
     digits, power = re.sub(r"[^\d.]", "", match["digits"]), re.sub(r"[^-\d]", "", power.translate(_TO_ASCII))
     return Decimal(f"{sign.translate(_TO_ASCII)}{digits}e{power}")
 

@@ -2,14 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_grpo.errors import require, require_choice, visible
+import torch
+
+from lightning_grpo.errors import require, require_choice, require_number, visible
 from lightning_grpo.records import Completion, Group, Row
 from lightning_grpo.rewards.calls import Call, Caller, Entry
 from lightning_grpo.rewards.function import PLURALS, RewardFunction
+from lightning_grpo.rewards.model import RewardModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +46,10 @@ class Scorer:
         pass_at_k_reward: str | None = None,
     ) -> None:
         weights = [1.0] * len(rewards) if weights is None else weights
+        require(isinstance(weights, Collection), f"reward_weights={weights!r} must be a list of numbers.")
         require(len(weights) == len(rewards), f"reward_weights has {len(weights)} entries for {len(rewards)} rewards.")
-        require(all(map(math.isfinite, weights)), f"reward_weights={weights} must be finite numbers.")
+        for index, weight in enumerate(weights):
+            require_number(f"reward_weights[{index}]", weight.item() if isinstance(weight, torch.Tensor) else weight)
         self.functions: list[RewardFunction] = []
         for given in (*rewards, *metrics):
             self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
@@ -57,6 +62,17 @@ class Scorer:
             require_choice("a name in reward_calls_per_second", name, names)
         self._warned: set[str] = set()
 
+    @property
+    def reward_models(self) -> list[RewardModel]:
+        return [function.reward_model for function in self.functions if function.reward_model is not None]
+
+    def place(self, device: torch.device) -> None:
+        """Puts the reward models on the run's device, and makes it that of the threads in which users' code runs."""
+        if device != self.caller.loop.device:
+            self.caller.loop.device = device
+            for reward_model in self.reward_models:
+                reward_model.place(device)
+
     def check_columns(self, row: Row, with_metrics: bool) -> None:
         for function in self._active(with_metrics):
             function.check_columns(row.columns, row.where)
@@ -67,15 +83,19 @@ class Scorer:
     def score(
         self, groups: list[Group], state: TrainerState, with_metrics: bool, check: Callable[[], None]
     ) -> list[Call]:
-        """Fills in each group's `scores`. `check` is called now and then, and may raise to end the work."""
+        """Fills in each group's `scores` and `failed`. `check` is called often, and may raise to end the work."""
         rewards = self._active(with_metrics)
         calls = [call for reward in rewards for call in self._calls(reward, groups, state)]
         self.caller.run(calls, check)
         for group in groups:
             group.scores = {reward.name: [math.nan] * len(group.completions) for reward in rewards}
+            group.failed = {}
         for call in (call for call in calls if call.failure is None):
             for place, (group, index) in enumerate(call.entries):
-                group.scores[call.reward.name][index] = call.values[place]
+                if math.isinf(call.values[place]):
+                    group.failed.setdefault(call.reward.name, []).append(index)
+                else:
+                    group.scores[call.reward.name][index] = call.values[place]
                 for column, values in call.extras.items():
                     group.extras.setdefault(column, [None] * len(group.completions))[index] = values[place]
         for call in (call for call in calls if call.failure is not None):
@@ -84,13 +104,20 @@ class Scorer:
 
     def _give_up(self, call: Call) -> None:
         drops = self.caller.on_failure == "drop" and call.reward.name in self.weights
-        for group, index in call.entries if drops else ():
-            group.completions[index].error = call.failure
-            for scores in group.scores.values():
-                scores[index] = math.nan
+        for group, index in call.entries:
+            group.failed.setdefault(call.reward.name, []).append(index)
+            if drops:
+                group.completions[index].error = call.failure
+                for scores in group.scores.values():
+                    scores[index] = math.nan
         if call.reward.name not in self._warned:
             self._warned.add(call.reward.name)
-            result = "Its completion is left out" if drops else "It counts as None"
+            if drops:
+                result = "Its completion is left out"
+            elif self.weights.get(call.reward.name):
+                result = "Its completion ranks last in its group"
+            else:
+                result = "It has no score"
             warnings.warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.", stacklevel=1)
 
     def _calls(self, reward: RewardFunction, groups: list[Group], state: TrainerState) -> Iterator[Call]:

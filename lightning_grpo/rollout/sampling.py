@@ -1,9 +1,10 @@
 """How completions are drawn."""
 
-import math
+import numbers
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from lightning_grpo.errors import require, require_counts
+from lightning_grpo.errors import require, require_count, require_counts, require_number
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,23 @@ class Sampling:
     stop_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:
-        require_counts(num_generations=self.num_generations, max_new_tokens=self.max_new_tokens)
+        require_count("num_generations", self.num_generations)
+        require_count("max_new_tokens", self.max_new_tokens)
         require_counts(0, top_k=self.top_k)
-        require(0 <= self.temperature < math.inf, f"temperature={self.temperature} must be 0 or more.")
-        require(self.top_p is None or 0 < self.top_p <= 1, f"top_p={self.top_p} must be above 0 and at most 1.")
-        require(0 <= (self.min_p or 0) <= 1, f"min_p={self.min_p} must lie between 0 and 1.")
-        require(all(isinstance(s, str) and s for s in self.stop_strings), f"stop={self.stop!r} must be non-empty text.")
+        require_number("temperature", self.temperature, at_least=0)
+        require_number("top_p", self.top_p, above=0, at_most=1, optional=True)
+        require_number("min_p", self.min_p, at_least=0, at_most=1, optional=True)
+        not_text = f"stop={self.stop!r} must be non-empty text, or a list of such."
+        require(isinstance(self.stop, Collection | None), not_text)
+        require(all(isinstance(stop, str) and stop for stop in self.stop_strings), not_text)
+        not_ids = f"stop_token_ids={self.stop_token_ids!r:.80} must be a list of whole numbers of at least 0."
+        require(isinstance(self.stop_token_ids, Collection | None), not_ids)
+        for token in self.stop_token_ids or ():
+            require(isinstance(token, numbers.Integral) and not isinstance(token, bool) and token >= 0, not_ids)
+
+    def check_vocabulary(self, size: int) -> None:
+        for token in self.stop_token_ids or ():
+            require(token < size, f"stop_token_ids has {token}, but the model's ids end at {size - 1}. Remove it.")
 
     @property
     def stop_strings(self) -> list[str]:

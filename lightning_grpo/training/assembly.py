@@ -163,6 +163,8 @@ def build_step(
 ) -> Step:
     """Checks the prompts, then the model's paths, then starts the engine."""
     base, episodes, ranks = policy.network.base, args.episodes, Ranks(trainer.global_rank, trainer.world_size)
+    args.check_vocabulary(anatomy.vocabulary_of(base))
+    args.scorer.place(policy.network.device)  # before the engine and the tuner see what is free
     stop_ids = _stop_ids(base, anatomy.tokenizer_of(args.processor))
     schemas = episodes.schemas if episodes else ()
     encoder = PromptEncoder(args.processor, base, stop_ids, schemas)

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import torch
 
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Outcome, PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Engine, Runner, Start
 from lightning_grpo.errors import EngineError, require
-from lightning_grpo.objective.advantages import has_signal, weighted_sum
+from lightning_grpo.objective.advantages import has_signal, rewards_of
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row, Serial
 from lightning_grpo.rewards.calls import first_failures
@@ -77,6 +78,8 @@ class Collector:
         """By the weights of this moment."""
         job = Job(stage, self.state())
         self.generate(job, rows, sampling, seed, metrics)
+        if self.args.scorer.reward_models:  # they need the room that generation holds
+            self.rest()
         self.score(job, metrics)
         return self.finish(job, metrics)
 
@@ -149,6 +152,7 @@ class Collector:
         return results
 
     def score(self, job: Job, metrics: Metrics) -> None:
+        self.args.scorer.place(self.policy.network.device)  # a callback may have brought a new scorer
         with metrics.timing("wait_reward"):
             job.scored = self.stages.score(partial(self._score, job, self.args.scorer))
 
@@ -156,7 +160,7 @@ class Collector:
         ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
 
         groups, metrics = [group for group in job.groups if not group.scores], job.reward_metrics
-        with metrics.timing("reward"):
+        with metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
             calls = scorer.score(groups, job.state, job.stage == "val", self.stages.rewards.check)
         job.failures = first_failures(calls)
         for call in calls:
@@ -180,10 +184,7 @@ class Collector:
         if job.skipped:
             metrics.add("skipped_prompts", job.skipped, "sum")
         for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
-            weights = self.args.scorer.weights
-            group.rewards = (
-                weighted_sum(group.scores, weights).tolist() if weights else [math.nan] * len(group.completions)
-            )
+            group.rewards = rewards_of(group, self.args.scorer.weights)
         self._failures.observe(groups, job.failures, self.ranks, job.state.global_step)
         for group in groups:
             measure_group(group, self.args, job.stage, metrics)
@@ -199,6 +200,7 @@ class Collector:
 
     def close(self) -> None:
         self.stages.close(self.args.rollout.cancel)
+        self.args.scorer.caller.deadlines.close()
         if self.runner is not None:
             self.runner.close()
 

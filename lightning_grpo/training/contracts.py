@@ -78,6 +78,10 @@ class Arguments:
         self.rollout.check(self.val_sampling, False)
         self.rollout.check(self.sampling, training and self.loss.vllm_importance_sampling_correction)
 
+    def check_vocabulary(self, size: int) -> None:
+        self.sampling.check_vocabulary(size)
+        self.val_sampling.check_vocabulary(size)
+
     def follow(self, module: Any) -> None:
         """Takes over what a callback has changed since the last step, or refuses it."""
         now = self.of(module)

@@ -46,12 +46,10 @@ class Diagnostics:
         } | {
             "Most groups have no signal: all their completions get the same reward. The prompts may be too easy or too "
             "hard. Raise num_generations or the temperature, or set dynamic_sampling_rounds.": flat,
-            "Most completions are truncated at max_new_tokens. Raise it, or check that the model has a chat "
-            "template, which chat=False leaves out, and that it can stop.": always(
-                "truncated", lambda share: share > 0.5
-            ),
+            "Most completions are truncated at max_new_tokens. Raise it, or read some to see why the model does not "
+            "stop: it may reason at length, or lack a stop token.": always("truncated", lambda share: share > 0.5),
             "Entropy has collapsed: the model hardly explores any more. Unless the task is solved, lower the learning "
-            "rate, or set epsilon_high, entropy_coef or beta.": collapsed,
+            "rate, or set entropy_coef or beta.": collapsed,
         }
         for message, found in findings.items():
             if found and message not in self._said:

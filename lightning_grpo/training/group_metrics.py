@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.objective.advantages import failed_completions, has_signal
 from lightning_grpo.records import Group
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.training.contracts import Arguments
@@ -23,18 +23,27 @@ def _known(values: list[float]) -> list[float]:
 def _judged(group: Group, scorer: Scorer) -> list[float]:
     """The scores that count for pass@k: of the reward that was named, or of the first that applies to this row."""
     names = [scorer.pass_at_k_reward] if scorer.pass_at_k_reward else scorer.weights
-    return next(filter(None, (_known(group.scores[name]) for name in names)), [])
+    kept = [index for index, completion in enumerate(group.completions) if completion.error is None]
+    overran = {index for index in kept if group.completions[index].overran}
+    for name in names:
+        wrong = overran.union(group.failed.get(name, ()))
+        scores = [0.0 if index in wrong else group.scores[name][index] for index in kept]
+        if _known(group.scores[name]) or name in group.failed:
+            return _known(scores)
+    return [0.0] * len(overran)
 
 
 def measure_group(group: Group, args: Arguments, stage: str, metrics: Metrics) -> None:
     weights, source, rewards = args.scorer.weights, group.prompt.row.source, _known(group.rewards)
     kept = [completion for completion in group.completions if completion.error is None]
+    failures = len(group.completions) - len(kept) + len(failed_completions(group, weights))
     means = {
         "reward": rewards,
         "reward_std": [float(np.std(rewards, ddof=1)) if len(rewards) > 1 else 0.0],
         "frac_reward_zero_std": [float(not has_signal(group, args.loss, weights))],
         "completion_length": [float(sum(completion.loss_mask)) for completion in kept],
         "truncated": [float(completion.truncated) for completion in kept],
+        "failed_share": [1.0] * failures + [0.0] * (len(group.completions) - failures),
     }
     if not weights:  # only a teacher
         del means["reward_std"], means["frac_reward_zero_std"]

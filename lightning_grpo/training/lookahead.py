@@ -161,6 +161,11 @@ class Lookahead:
         fits = len(lengths) == args.sampling.num_generations and longest <= args.sampling.max_new_tokens
         if group is None or not fits or step - group.policy_version > args.max_staleness:
             return None
-        if group.scores.keys() != args.scorer.weights.keys():
-            group.scores, group.extras = {}, {}
+        same_columns = rollouts.has_same_columns(entry, row)
+        if same_columns is False and (has_agent or self._has_environments):  # they read the columns as they played
+            return None
+        # An environment cannot be asked again, so its scores stand unless the row is known to have changed.
+        scores_stand = same_columns or self._has_environments
+        if not scores_stand or group.scores.keys() != args.scorer.weights.keys():
+            rollouts.forget_scores(group)
         return group if group.scores or not self._has_environments else None

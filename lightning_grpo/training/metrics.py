@@ -20,7 +20,7 @@ BUILT_IN = """
     time/rollout time/reward time/sync time/reference time/update time/wait_rollout time/wait_reward staleness
     sampler/gap sampler/weight sampler/weight_max sampler/capped
     episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts episode/failed
-    episode/branches retried_rewards failed_rewards learning_rate teacher_kl time/teacher
+    episode/branches retried_rewards failed_rewards failed_share learning_rate teacher_kl time/teacher
     curriculum/skipped curriculum/resting
 """.split()  # noqa: SIM905
 

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers import SchedulerType, get_scheduler
 
-from lightning_grpo.errors import SettingError, require, require_choice
+from lightning_grpo.errors import SettingError, require, require_choice, require_number
 from lightning_grpo.log import log
+from lightning_grpo.training.schedule_options import check_options
 
 _PLATEAU = "reduce_lr_on_plateau"
 _NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")  # the last three follow the device
@@ -36,6 +37,7 @@ class NamedSchedule:
 
     def __post_init__(self) -> None:
         require_choice("lr_scheduler_type", self.kind, [kind.value for kind in SchedulerType if kind != "greedy"])
+        require_number("warmup_steps", self.warmup, at_least=0)
         usable = 0 <= self.warmup < 1 or (self.warmup >= 1 and float(self.warmup).is_integer())
         require(usable, f"warmup_steps={self.warmup} must be a number of steps, or a share of the run below 1.")
         require(not (self.warmup and self.kind == _PLATEAU), f"{_PLATEAU} has no warm-up. Drop warmup_steps.")
@@ -50,6 +52,7 @@ class NamedSchedule:
         return 0 < self.warmup < 1 or not self.kind.startswith(("constant", "inverse_sqrt", _PLATEAU))
 
     def make(self, optimizer: Optimizer, length: Callable[[], int]) -> LRScheduler:
+        check_options(self.options, max(float(group["lr"]) for group in optimizer.param_groups))
         steps = length() if self.needs_length else 0
         warmup = math.ceil(self.warmup * steps) if self.warmup < 1 else int(self.warmup)
         kind = "constant_with_warmup" if self.kind == "constant" else self.kind  # which would ignore the warm-up

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.data.feed import Feed, PromptBatch
+from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
 from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
 from lightning_grpo.rollout.sampling import Sampling
@@ -95,7 +96,9 @@ class Step:
         return self.updater.backward(self._mini_batch, scale) + self.updater.policy.anchor()
 
     def validate(self, rows: list[Row], sampling: Sampling, seed: int) -> list[Group]:
-        groups = self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
+        # Lightning sets its precision around validation. In training, rewards and environments run outside it.
+        with torch.autocast(self.updater.policy.network.device.type, enabled=False), default_float32():
+            groups = self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
         if self.updater.teacher is not None:
             self.collector.rest()
             self.updater.measure_teacher_kl(groups, sampling.temperature, self._val_metrics)

@@ -136,4 +136,4 @@ def test_a_checkpoint_of_format_2_still_brings_its_rollouts_in_flight():
     assert [group.policy_version for group in groups.values()] == [0, 0, 1, 1]
     for serial, group in groups.items():
         assert [token for completion in group.completions for token in completion.ids] == saved[serial]["ids"].tolist()
-        assert group.scores == saved[serial]["scores"]
+        assert group.scores == {"varied": [harness.varied("", completion.ids) for completion in group.completions]}

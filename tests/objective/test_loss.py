@@ -110,6 +110,20 @@ def test_the_forms_of_the_samplers_correction(mode, expected):
     assert GRPOLoss(vllm_importance_sampling_mode=mode).sampler_weights(tokens).tolist() == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_cispo_caps_the_weight_at_5_unless_it_is_told_otherwise():
+    def weights(loss):
+        tokens, totals = tokens_with(torch.tensor([1.0, 3.0, 9.0]).log())
+        return (3 * torch.autograd.grad(loss(tokens, totals), tokens.logprobs)[0]).tolist()
+
+    resumed = GRPOLoss("cispo")
+    assert weights(resumed) == pytest.approx([1, 3, 5])
+    assert weights(GRPOLoss("cispo", epsilon_high=2)) == pytest.approx([1, 2, 2])
+    resumed.default_cap = 0.2
+    assert weights(resumed) == pytest.approx([0.2] * 3)
+    assert GRPOLoss().upper_epsilon == 0.2
+
+
 def test_the_default_correction_keeps_a_long_completion_with_noisy_log_probs():
     noise = torch.randn(8000, generator=torch.Generator().manual_seed(0)) * 0.03 - 0.001
     weights = GRPOLoss().sampler_weights(tokens_with(torch.zeros(8000), sampler_logprobs=noise)[0])

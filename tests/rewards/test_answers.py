@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_grpo.data.reasoning import opened_reasoning
 from lightning_grpo.rewards import ExactMatch, JSONSchema, MathEquivalence, ReasoningFormat, RegexMatch, bounded
 
 math = MathEquivalence()
@@ -44,6 +45,92 @@ math = MathEquivalence()
 )
 def test_maths(completion, answer, expected):
     assert math(completion, answer=answer) == expected
+
+
+@pytest.mark.parametrize("frame", ["#### %s", r"\boxed{%s}", "So the answer is %s."])
+@pytest.mark.parametrize(
+    ("said", "right", "wrong"),
+    [
+        ("3 dozen", "36", "3"),
+        ("3 Dozen eggs", "36", "3"),
+        (r"3 \text{ dozen}", "36", "3"),
+        ("5 squared", "25", "5"),
+        ("2 cubed", "8", "2"),
+        ("7 and one half", "7.5", "7"),
+        ("2 and a half dozen", "30", "2"),
+        ("2 thirds", "2/3", "2"),
+        ("5 hundred thousand", "500000", "500"),
+        ("4 lakh", "400000", "4"),
+        ("negative 4", "-4", "4"),
+        ("5 times two", None, "5"),
+        ("5 factorial", None, "5"),
+        ("5 or more", None, "5"),
+        ("7 hours and a half", None, "7"),
+        ("3 quarters", "0.75", "3"),
+        ("22 quarters", "22", "5.5"),
+        ("3 apples", "3", "36"),
+        ("5 times", "5", "10"),
+        ("5 meters squared", "5", "25"),
+        ("3 fifth graders", "3", "0.6"),
+        ("18 dollars over two weeks", "18", "9"),
+    ],
+)
+def test_words_that_change_a_number_are_no_units(frame, said, right, wrong):
+    assert math(frame % said, answer=wrong) == 0
+    assert right is None or math(frame % said, answer=right) == 1
+
+
+@pytest.mark.parametrize(
+    ("completion", "right", "wrong"),
+    [
+        ("\\boxed{1234}? No.\nAnswer: 34", "34", "1234"),
+        ("\\boxed{1234}? No. Answer: 34", "34", "1234"),
+        ("#### 12\nWait.\n**Final Answer:** $34$", "34", "12"),
+        ("<answer>12</answer> No, the answer is 34, since 17 + 17 is that.", "34", "12"),
+        ("\\boxed{1} is wrong. The correct answer is \\(\\frac{1}{2}\\).", "0.5", "1"),
+        ("The final answer is 12. No.\nAnswer: 34", "34", "12"),
+        ("\\boxed{yes}? No.\nAnswer: no", "no", "yes"),
+        ("\\boxed{12}, or rather \\boxed {34}", "34", "12"),
+        ("Answer: 12? No. \\boxed{34}", "34", "12"),
+        ("\\boxed{34}\nThe answer is correct, as step 2 shows.", "34", "2"),
+        ("\\boxed{34}\nThe answer is in the box.", "34", "2"),
+        ("\\boxed{34}\nThe answer is 100% right.", "34", "100"),
+        ("\\boxed{34}\nAnswer:\n1. Add them.", "34", "1"),
+        ("The answer is \\boxed{34}, which is 2 more than 32.", "34", "32"),
+    ],
+)
+def test_the_last_answer_counts(completion, right, wrong):
+    assert [math(completion, answer=answer) for answer in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<think>", "</think>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<seed:think>", "</seed:think>"),
+        ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>"),
+    ],
+)
+def test_each_models_reasoning_is_read_as_think_tags_are(opening, closing):
+    def scores(completion, prefill=""):
+        against_answer = [reward(completion, prefill, answer="5") for reward in (math, ExactMatch())]
+        return [*against_answer, JSONSchema({"const": 5})(completion, prefill), ReasoningFormat()(completion)]
+
+    assert scores(f"{opening}Is it \\boxed{{7}}?{closing}5") == [1] * 4
+    assert scores(f"{opening}It is \\boxed{{5}}") == [0] * 4
+    prefill = opened_reasoning(f"A question.{opening}")
+    assert scores(f"Is it \\boxed{{7}}?{closing}5", prefill) == [1] * 4
+    assert scores("5", prefill) == [0] * 4
+
+
+def test_only_the_final_channel_is_an_answer():
+    assert ExactMatch()("<|channel|>final<|message|>5<|return|>", answer="5") == 1
+    assert math("<|channel|>analysis<|message|>So</think>5<|end|>", answer="5") == 0
+    assert math("<|channel|>commentary to=functions.add <|constrain|>json<|message|>5", answer="5") == 0
 
 
 def test_reasoning_that_the_template_opened_must_be_closed():

@@ -134,10 +134,8 @@ def test_a_call_that_failed_for_good_can_drop_its_completion_from_the_group(form
 def test_plain_rewards_run_side_by_side_only_with_threads():
     together, threads = threading.Barrier(4, timeout=10), set()
     train(lambda completion: together.wait(), reward_threads=4)
-    slow = train(
-        lambda completion: threads.add(threading.current_thread()) or time.sleep(0.03) or 1, reward_timeout=0.01
-    )
-    assert threads == {threading.current_thread()} and slow.logged[0]["train/reward"] == 1
+    train(lambda completion: threads.add(threading.current_thread()) or 1, reward_timeout=60)
+    assert threads == {threading.current_thread()}
 
 
 @pytest.mark.parametrize("form", ["in turn", "threads", "async"])

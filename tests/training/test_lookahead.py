@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import traceback
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import dense
 import harness
 import launch
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from harness import Counter, Scripted, adapted
@@ -28,7 +30,8 @@ from tiny_vlms import tiny_vlm
 from torch.utils.data import DataLoader
 
 from lightning_grpo import EngineError, Episodes, GRPOLoss, PromptDataModule, RewardError, Sampling
-from lightning_grpo.records import Group
+from lightning_grpo.checkpoint import rollouts
+from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rollout import TransformersRollout
 
 ROWS = harness.rows(*range(3, 10))
@@ -237,6 +240,73 @@ def test_with_random_delays_a_run_repeats_and_so_does_one_that_is_resumed(name, 
     assert [c.turns for c in resumed.seen.groups[2][0].completions] == [
         c.turns for c in whole.seen.groups[2][0].completions
     ]
+
+
+def through_a_checkpoint(group):
+    torch.save(rollouts.stored(group, scored=True), "entry.pt")
+    return rollouts.restored(torch.load("entry.pt", weights_only=True), group.prompt, None)
+
+
+def group_with_extra(value):
+    completions = [Completion([5], [-1.0], True, overran=True)]
+    prompt = Prompt(Row("here", "w10"), [10])
+    return Group(prompt, completions, {"judge": [1.0]}, extras={"seen": [value]}, failed={"judge": [0]})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.False_, np.int64(3), np.float32(0.1), np.str_("a"), np.eye(2), torch.ones(2), (1, [2]), {1: {"a"}}, None],
+    ids=repr,
+)
+def test_a_stored_rollout_gives_back_the_same_values(value):
+    group = group_with_extra(value)
+    assert repr(through_a_checkpoint(group)) == repr(group)
+
+
+def test_a_group_with_an_extra_that_cannot_be_stored_is_left_to_be_scored_again():
+    again = through_a_checkpoint(group_with_extra(Decimal(1)))
+    assert (again.scores, again.extras) == ({}, {})
+
+
+@pytest.mark.filterwarnings("ignore:.*Its completion is left out")
+def test_a_resume_scores_again_only_the_rows_that_were_corrected():
+    def reward(completion, completion_ids, number, answer):
+        called.append(number)
+        return len(completion_ids) / answer
+
+    class Scored(L.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            module.prepare().collector.stages.rewards.latest.result()
+
+    def run(answer_of, **options):
+        rows = [row | {"answer": answer_of(row["number"])} for row in ROWS]
+        options |= dict(rollout=Scripted(), sampling=Sampling(4, 12), reward_on_failure="drop")
+        return train(k=1, steps=2, rows=rows, rewards=[reward], **options)
+
+    called = []
+    wrong = run(lambda number: 1).seen.groups[1][0].prompt.row.columns["number"]
+    first = run(lambda number: int(number != wrong), callbacks=[Scored(), saver()])
+    assert all(completion.error for completion in first.seen.groups[1][0].completions)
+    called.clear()
+    resumed = run(lambda number: -1 if number == wrong else 1, ckpt_path="saved/step=1.ckpt")
+    assert called == [wrong] * 4
+    assert [group.rewards for group in resumed.seen.groups[1]] == [[-1, -12, -7, -3], [1, 12, 7, 3]]
+    assert [group.policy_version for group in resumed.seen.groups[1]] == [0, 0]
+
+
+def test_an_episode_whose_row_was_corrected_is_played_again():
+    options = dict(engine="default", k=1, steps=2, episodes=Episodes(environment=Counter), sampling=Sampling(2, 12))
+    first = train(callbacks=[saver()], **options)
+    changed = first.seen.groups[1][0].prompt.row.columns["number"]
+    rows = [row | {"number": float(changed)} if row["number"] == changed else row for row in ROWS]
+
+    class Rounding(Counter):
+        def reset(self, number):
+            return super().reset(int(number))
+
+    options["episodes"] = Episodes(environment=Rounding)
+    resumed = train(rows=rows, ckpt_path="saved/step=1.ckpt", **options)
+    assert [group.policy_version for group in resumed.seen.groups[1]] == [1, 0]
 
 
 def until_killed():
