@@ -65,6 +65,7 @@ class Sizes:
     micro_batch_tokens: int = 2048
     head_tile: tuple[int, int] = (1024, 2048)
     generation_batch: int = 64
+    cache_tokens: int | None = None  # in the shared decoder's pool; None for no limit
     copy_weights: bool = True  # generation may keep its own copies, which are cast, folded or packed
     gather_weights: bool = False  # under FSDP2, once a rollout and not once a token
     prefill_tokens: int = 2048

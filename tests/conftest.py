@@ -10,6 +10,8 @@ pytest_plugins = ["combinations"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", HF_HUB_OFFLINE="1")
+if os.environ.get("TEST_DEVICE", "cpu") != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, and then runs kernels on the CPU
 
 
 @pytest.fixture(autouse=True)

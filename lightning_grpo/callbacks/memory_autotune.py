@@ -97,8 +97,8 @@ def _yaml(module: GRPOModule) -> str:
     model = {"micro_batch_tokens": values["micro_batch_tokens"], "memory": {name: values[name] for name in memory}}
     settings: dict[str, Any] = {"model": model}
     if isinstance(module.rollout, TransformersRollout):
-        batch = {"max_batch_size": values["generation_batch"]}
-        model["rollout"] = {"class_path": "TransformersRollout", "init_args": batch}
+        widths = {"max_batch_size": values["generation_batch"], "cache_tokens": values["cache_tokens"]}
+        model["rollout"] = {"class_path": "TransformersRollout", "init_args": widths}
     if values["vision_pixels"] is not None:
         pixels = {"max_pixels": values["vision_pixels"]}
         chunking = {"class_path": "lightning_grpo.callbacks.VisionChunking", "init_args": pixels}

@@ -19,6 +19,7 @@ from lightning_grpo.records import MicroBatch, Prompt
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.checks import forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.settings import Sizes
 
 PROBE_TILE = (64, 2048)
@@ -49,6 +50,7 @@ class GenerationCost:
     state_per_sequence: float  # of recurrent layers
     prefill_per_token: float
     fixed: float
+    pools: dict[int | None, float] | None = None  # of a paged cache: each window's share of a token's bytes
 
 
 def load(network: Network, batch: MicroBatch, layout: Layout, stores_scores: bool) -> np.ndarray:
@@ -152,15 +154,20 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
             seen.append((meter.live, meter.peak))
             return numbers.long(), numbers
 
-        whole, meter = _for_probes(network).sized(prefill_tokens=length), Meter(network.device)
-        with shadow(sampler, draw=note_and_draw), whole.running(decoder.attention), meter:
+        whole = _for_probes(network).sized(prefill_tokens=length, generation_batch=1, cache_tokens=None)
+        meter = Meter(network.device)
+        with shadow(sampler, draw=note_and_draw), shadow(decoder, page_size=1), whole.running(decoder.attention), meter:
             decoder.run(whole, [[forced(probe_run(network, length, 1)[0])]], sampler)
         decoder.drop()
         return seen[0]
 
     (held, peak), (held_twice, peak_twice) = policy.inference(lambda: (read(n), read(2 * n)))
     cache = (held_twice - held) / n
-    return GenerationCost(cache, max(0, held - n * cache), max(1, (peak_twice - held_twice) / (2 * n)), peak - held)
+    cost = GenerationCost(cache, max(0, held - n * cache), max(1, (peak_twice - held_twice) / (2 * n)), peak - held)
+    if not isinstance(decoder, SharedDecoder):
+        return cost
+    by_window = decoder.layers(network).token_bytes()
+    return replace(cost, pools={window: size / sum(by_window.values()) for window, size in by_window.items()})
 
 
 def measure_inference(policy: Policy) -> float:

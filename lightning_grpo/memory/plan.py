@@ -13,12 +13,14 @@ from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
 from lightning_grpo.policy.layouts import Layout, pack
 from lightning_grpo.records import Prompt, Row, Sample
+from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.settings import Sizes
 
 MLP_SLICE = 1024
+PAGE = SharedDecoder.page_size
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
 _LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
-_SCORE_COPIES, _MASK_BYTES = 3, 8  # in the shared decoder's attention, for each row and key
+_SCORE_COPIES, _MASK_BYTES = 3, 8  # in the shared decoder's plain attention, for each row and key
 
 
 @dataclass(frozen=True)
@@ -125,17 +127,37 @@ def largest(fits: Callable[[int], bool], low: int, high: int) -> int:
     return low
 
 
-def generation_peak(
-    network: Network, work: Workload, cost: GenerationCost, shared: bool, batch: int, prefill: int
-) -> float:
-    """`shared` says that a group keeps one copy of its prompt's keys."""
-    prompts = min(work.prompts, -(-batch // work.generations) + 1) + (0 if shared else batch)
-    cache = cost.cache_per_token * (prompts * work.prompt + batch * work.completion) + batch * cost.state_per_sequence
-    logits = batch * anatomy.vocabulary_of(network.base) * 4 * _LOGIT_COPIES
+def paged_tokens(work: Workload, rows: int, window: int | None = None) -> int:
+    """The most that a pool comes to hold, if nothing limits it."""
+    own = work.completion if window is None else min(work.completion, window + 2 * PAGE)
+    prompts = work.prompts if rows >= work.completions else rows  # a group that starts in parts may share nothing
+    return prompts * (work.prompt + PAGE // 2) + rows * (own + 2 * PAGE)
+
+
+def generation_peak(network: Network, work: Workload, cost: GenerationCost, sizes: Sizes, kernel: bool) -> float:
+    """`kernel` says that attention over a paged cache takes the Triton kernel, which needs next to no scratch space."""
+    rows = min(sizes.generation_batch, work.completions)
+    logits = rows * anatomy.vocabulary_of(network.base) * 4 * _LOGIT_COPIES
+    if cost.pools is None:  # each row has its own copy of its prompt
+        prompts = min(work.prompts, -(-rows // work.generations) + 1)
+        cache = cost.cache_per_token * (prompts * work.prompt + rows * work.sequence)
+        scratch, read_at_once = 0.0, work.prompt
+    else:
+        limit = math.inf if sizes.cache_tokens is None else max(sizes.cache_tokens, work.sequence)
+        tokens = sum(share * min(limit, paged_tokens(work, rows, window)) for window, share in cost.pools.items())
+        cache = cost.cache_per_token * tokens
+        attended = min(rows * work.sequence, rows * work.prompt + limit)
+        scratch = 0.0 if kernel else _plain_attention_bytes(network, attended, cache)
+        read_at_once = work.prompt * min(work.prompts, rows)
+    reading = min(sizes.prefill_tokens, read_at_once) * cost.prefill_per_token
+    return cache + rows * cost.state_per_sequence + max(cost.fixed + max(logits, scratch), reading)
+
+
+def _plain_attention_bytes(network: Network, attended: float, cache: float) -> float:
+    """A layer's scores for so many pairs of a row and a key, and a gathered copy of its keys."""
     heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
-    scores = batch * work.sequence * (heads * 4 * _SCORE_COPIES + _MASK_BYTES) if shared else 0
-    reading = min(prefill, work.prompt * (prompts if shared else 1)) * cost.prefill_per_token
-    return cache + max(cost.fixed + max(logits, scores), reading)
+    scores = attended * (heads * 4 * _SCORE_COPIES + _MASK_BYTES)
+    return scores + cache / (2 * max(1, anatomy.attention_layers(network.base)))
 
 
 def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> dict[str, Any]:
@@ -147,6 +169,9 @@ def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> di
     if phase == "generation":
         wanted["copy_weights"] = False
         wanted["generation_batch"] = max(1, min(sizes.generation_batch, work.completions) // 2)
+        if sizes.cache_tokens is not None:
+            in_use = min(sizes.cache_tokens, paged_tokens(work, min(sizes.generation_batch, work.completions)))
+            wanted["cache_tokens"] = min(sizes.cache_tokens, max(in_use // 2, work.sequence))
         wanted["prefill_tokens"] = min(sizes.prefill_tokens, max(64, min(sizes.prefill_tokens, work.prompt) // 2))
     else:
         tile = next((tile for tile in _TILES if tile < tuple(sizes.head_tile)), sizes.head_tile)

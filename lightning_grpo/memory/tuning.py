@@ -1,7 +1,6 @@
 """Measures each phase, and finds those of its sizes that the user has not set, to fit `room` bytes."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from lightning_grpo.errors import is_out_of_memory
 from lightning_grpo.memory import costs, plan
@@ -10,11 +9,12 @@ from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Prompt
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local.shared import SharedDecoder
+from lightning_grpo.rollout.local.speedups import KERNEL
 from lightning_grpo.rollout.local.weights import copied_bytes
 from lightning_grpo.settings import Sizes
 
-WIDTHS = ("generation_batch", "copy_weights", "gather_weights", "prefill_tokens", "micro_batch_tokens", "head_tile")
+_OF_GENERATION = ("generation_batch", "cache_tokens", "copy_weights", "gather_weights", "prefill_tokens")
+WIDTHS = (*_OF_GENERATION, "micro_batch_tokens", "head_tile")
 _NONE = {"gradient_checkpointing": False, "mlp_slice_tokens": None, "offload_activations": False}
 _RECOMPUTED = _NONE | {"gradient_checkpointing": True}
 _SLICED = _RECOMPUTED | {"mlp_slice_tokens": plan.MLP_SLICE}
@@ -33,12 +33,13 @@ def tune_generation(
     """For the largest of these rollouts. Also returns the predicted peak."""
     policy, network, ranks = rollout.context.policy, rollout.context.policy.network, rollout.context.ranks
     cost = ranks.gather(costs.measure_generation(rollout.context, rollout.decoder))[0]  # all must choose alike
-    shared, most = isinstance(rollout.decoder, SharedDecoder), max(work.completions for work in rollouts)
+    kernel = KERNEL in rollout.speedups.active
+    most = max(work.completions for work in rollouts)
     sizes = sizes.suggested(prefill_tokens=plan.largest(lambda n: n * cost.prefill_per_token <= room / 4, 64, 8192))
 
-    def peak(batch: int) -> float:
-        of = partial(plan.generation_peak, network, cost=cost, shared=shared, prefill=sizes.prefill_tokens)
-        return max(of(work, batch=min(batch, work.completions)) for work in rollouts)
+    def peak(rows: int, cache_tokens: int | None = None) -> float:
+        tried = sizes.suggested(generation_batch=rows, cache_tokens=cache_tokens)
+        return max(plan.generation_peak(network, work, cost, tried, kernel) for work in rollouts)
 
     weights = 0
     if isinstance(policy, ShardedPolicy):  # a gather for each token costs more than any width gains
@@ -47,8 +48,15 @@ def tune_generation(
     copies = copied_bytes(network, max(work.completion for work in rollouts))
     sizes = sizes.suggested(copy_weights=copies <= max((room - weights) / 4, room - weights - peak(most), 0))
     weights += copies * sizes.copy_weights
-    sizes = sizes.suggested(generation_batch=plan.largest(lambda batch: weights + peak(batch) <= room, 1, most))
-    return sizes, weights + peak(sizes.generation_batch)
+    room -= weights
+    rows = plan.largest(lambda rows: peak(rows) <= room, 1, most)  # each of these may reach max_new_tokens
+    cache_tokens = None
+    if cost.pools:  # rows wait for pages, so only their logits and recurrent states limit them
+        rows = max(rows, plan.largest(lambda rows: peak(rows, 0) <= room / 2, 1, most))
+        # Prompts and chats may be longer than those seen. A pool that nothing fills is never made.
+        ample = max(int(room / 2 / max(1.0, cost.cache_per_token)), *(plan.paged_tokens(w, rows) for w in rollouts))
+        cache_tokens = plan.largest(lambda tokens: peak(rows, tokens) <= room, 1, ample)
+    return sizes.suggested(generation_batch=rows, cache_tokens=cache_tokens), weights + peak(rows, cache_tokens)
 
 
 def tune_teacher(teacher: Teacher, sizes: Sizes, work: plan.Workload, room: float) -> float:

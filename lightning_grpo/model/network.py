@@ -16,6 +16,7 @@ from lightning_grpo.model import anatomy, attention, compat, lean, savings
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.vision import Vision
+from lightning_grpo.ops.compiling import repeatable_compile
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Sizes
@@ -72,7 +73,7 @@ class Network:
         self.autocast, self.gathered_dtype = autocast, gathered
 
     def compile_layers(self) -> None:
-        self.compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in self.layers}
+        self.compiled = {layer: repeatable_compile(layer.forward, dynamic=True) for layer in self.layers}
 
     def keep_mlps_whole(self) -> None:
         self.mlps = []

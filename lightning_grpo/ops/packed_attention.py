@@ -1,5 +1,6 @@
 """Attention over a pack, node by node, through the layer's own kernel. It is right for any rule, on any device."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,6 +49,14 @@ class Rule:
         """Evaluates the rule on two index tensors of two axes that broadcast together."""
         zero = queries.new_zeros((1, 1, 1, 1))
         return self.function(zero, zero, queries[None, None], keys[None, None])[0, 0]
+
+    def slides(self, device: torch.device) -> bool:
+        """Whether it is causal with at most a sliding window. Transformers gives chunked attention a window too."""
+        window = self.window or 8
+        places = torch.tensor([0, 1, window - 1, window, window + 1, 2 * window], device=device)
+        distance = places[:, None] - places[None]
+        expected = (distance >= 0) & (distance < (self.window or math.inf))
+        return bool((self.allows(places[:, None], places[None]) == expected).all())
 
 
 def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
+from lightning_grpo.ops.compiling import repeatable_compile
 from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
@@ -105,7 +106,7 @@ class _Compiled:
         from torch._dynamo.exc import TorchDynamoException
         from torch.fx.experimental import _config as shapes
 
-        self.fused = self.fused or torch.compile(self.plain, dynamic=True)
+        self.fused = self.fused or repeatable_compile(self.plain, dynamic=True)
         try:
             # Without this, a square first tile would tie the two sides together.
             with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]

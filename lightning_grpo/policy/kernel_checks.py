@@ -4,7 +4,6 @@ Each is compared with its plain form on made-up tensors of the model's shapes, i
 and backward. One operation's rounding is far smaller than a fault, which is not so for a whole model's.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -80,15 +79,6 @@ def check_half_attention(network: Network) -> None:
     verdict(all(results.values()), f"its attention in {network.compute_dtype} differs from plain attention")
 
 
-def _slides(rule: Rule, device: torch.device) -> bool:
-    """Transformers gives chunked attention a window's size too."""
-    window = rule.window or 8
-    places = torch.tensor([0, 1, window - 1, window, window + 1, 2 * window], device=device)
-    distance = places[:, None] - places[None]
-    expected = (distance >= 0) & (distance < (rule.window or math.inf))
-    return bool((rule.allows(places[:, None], places[None]) == expected).all())
-
-
 def check_varlen(network: Network) -> bool:
     """Against attention node by node, on a tree of three levels, with a window that cuts through it and without."""
     nodes = PrefixTree.of([([0] * 20 + [n] * 5, (9, 1, 4)) for n in (1, 2)], share=True).joined()
@@ -97,7 +87,7 @@ def check_varlen(network: Network) -> bool:
     obstacles: list[str | None] = []
 
     def fault(kernel: Kernel, rule: Rule, *given: Tensor) -> str | None:
-        if not _slides(rule, network.device):
+        if not rule.slides(network.device):
             return "its mask is neither causal nor a sliding window"
         inputs = _made_up_heads(kernel, given, (tokens,) * 3)
         for window in (None, 7):

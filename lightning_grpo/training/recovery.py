@@ -15,7 +15,7 @@ from lightning_grpo.training.contracts import GRPOCallback
 T = TypeVar("T")
 
 _SETTINGS = {
-    "generation": "the rollout's max_batch_size, memory.prefill_tokens or VisionChunking's max_pixels",
+    "generation": "the rollout's max_batch_size or cache_tokens, memory.prefill_tokens or VisionChunking's max_pixels",
     "log-probs": "micro_batch_tokens or memory.head_tile",
     "update": "micro_batch_tokens, or set memory.gradient_checkpointing or memory.mlp_slice_tokens",
     "start-up": "the model's size, with LoRA, 4-bit weights or FSDP2",

@@ -161,4 +161,4 @@ class Sizing(GRPOCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Without the tuner, the ways to save memory are the user's to set and to unset.
-        self._saved = {name: state_dict["sizes"][name] for name in tuning.WIDTHS}
+        self._saved = {name: size for name, size in state_dict["sizes"].items() if name in tuning.WIDTHS}

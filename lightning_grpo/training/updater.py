@@ -25,6 +25,7 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Group, MicroBatch, Prompt, Sample, Serial, Trajectory
+from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.training.contracts import Arguments
 from lightning_grpo.training.metrics import Metrics
 from lightning_grpo.training.recovery import Recovery
@@ -167,12 +168,32 @@ class Updater:
         known = self._evaluate(_flat(coupled), entropy=True) if all_coupled else {}
         work = partial(self._accumulate, _flat(active), coupled, known, totals, scale)
         loss, metrics = self.recovery.attempt("update", work)
+        is_default_engine = isinstance(self.args.rollout, TransformersRollout)
+        if is_default_engine and not (self.args.reads_sampler and all_active):  # else the loss has measured it
+            self._measure_gap(_flat(active) if all_active else self._one_evaluated(samples), metrics)
         self.metrics.absorb(metrics.states())
         if self.args.rollout.separate_weights:
             self._guard_engine(metrics.drain(self.ranks).get("sampler/gap", math.nan))
+        elif is_default_engine:
+            self.args.rollout.observe_gap(metrics.drain(self.ranks).get("sampler/gap", math.nan))
         self._measure_skipped(samples, _flat(active))
         self.metrics.add("loss", loss)
         return loss
+
+    def _one_evaluated(self, samples: list[Sample]) -> list[Sample]:
+        """For a step with nothing to train, which is just what a broken sampler may cause."""
+        first = [sample for sample in samples if sample.targets][:1]
+        for sample, scores in self._evaluate(first).items():
+            if sample.old_logprobs is None:
+                sample.old_logprobs = scores.logprobs
+        return first
+
+    def _measure_gap(self, samples: list[Sample], metrics: Metrics) -> None:
+        device = self.policy.network.device
+        trainers = _joined([sample.old_logprobs for sample in samples], device)
+        samplers = _joined([sample.sampler_logprobs for sample in samples], device)
+        if trainers is not None and samplers is not None:
+            metrics.add("sampler/gap", (trainers - samplers).abs())
 
     def _guard_engine(self, gap: float) -> None:
         """Tells it how far its log-probs are from the trainer's, less what the steps since it drew can explain."""

@@ -78,7 +78,8 @@ def test_the_users_settings_stay_and_the_report_can_be_pasted(caplog, tiny_folde
     assert yaml.safe_load(report)["model"]["micro_batch_tokens"] == 333
     (tmp_path / "pasted.yaml").write_text(report)
     pasted = cli.GRPOCommand(["--config=pasted.yaml", f"--model.model={tiny_folder}", "--data.train=a.csv"], run=False)
-    assert pasted.model.sizes.pinned(generation_batch=pasted.model.rollout.max_batch_size).values() == sizes.values()
+    widths = dict(generation_batch=pasted.model.rollout.max_batch_size, cache_tokens=pasted.model.rollout.cache_tokens)
+    assert pasted.model.sizes.pinned(**widths).values() == sizes.values()
 
 
 def test_probes_change_no_weight_gradient_or_random_state():

@@ -22,9 +22,9 @@ def completions_of(module):
     return [completion for group in module.groups for completion in group.completions]
 
 
-def request(ids, seeds=(0, 1), new=6, prefix=()):
+def request(ids, seeds=(0, 1), new=6, prefix=(), chats=0):
     prompt = ids if isinstance(ids, Prompt) else Prompt(Row("a test", ""), list(ids))
-    return Request(prompt, list(seeds), new, list(prefix))
+    return Request(prompt, list(seeds), new, list(prefix), chats)
 
 
 def assert_plain(model, asked, completions, tolerance=1e-4):

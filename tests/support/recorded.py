@@ -68,7 +68,7 @@ class Record:
         return value.dtype in (torch.long, torch.int)
 
 
-def as_on_a_gpu(monkeypatch, kind=Tape, device="cpu", **pace):
+def as_on_a_gpu(monkeypatch, kind=Tape, device="cpu", ticks=4, least_rows=8):
     """Captures with this stand-in, and looks every few tokens. Returns the list that will hold the records."""
     records = []
 
@@ -77,7 +77,5 @@ def as_on_a_gpu(monkeypatch, kind=Tape, device="cpu", **pace):
         return records[-1]
 
     monkeypatch.setitem(graphs.RECORDERS, device, record)
-    monkeypatch.setattr(
-        shared, "ON_CPU", shared.Pace(**dict(ticks=4, least_batch=8, least_width=8, fine_batch=False) | pace)
-    )
+    monkeypatch.setattr(shared, "ON_CPU", shared.Granularity(ticks, least_rows, half_sizes=False))
     return records

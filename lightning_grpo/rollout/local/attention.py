@@ -1,135 +1,133 @@
-"""Attention over the cache: for a run of tokens as a request is read, and for one token a slot in a step."""
+"""Attention in a decoding step, where each row has one new token: by the Triton kernel, or by the plain path."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from lightning_grpo.ops.matmul import float32_bmm
-from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, additive, attend
-from lightning_grpo.rollout.local.cache import Cache
+from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.ops import paged_attention
+from lightning_grpo.ops.packed_attention import Rule
+from lightning_grpo.ops.paged_attention import Tiles
+from lightning_grpo.rollout.local.cache import Cache, Layer
+from lightning_grpo.rollout.local.scheduler import Slot
 
+DECODING = "lightning_grpo_decoding"
 
-class LayerCounter:
-    """Numbers the layers of one forward pass. One that borrows an earlier layer's keys and values gets its number."""
-
-    def __init__(self) -> None:
-        self._numbers, self._count = WeakIdKeyDictionary(), 0
-
-    def __call__(self, key: Tensor, value: Tensor) -> tuple[int, bool]:
-        """The number, and whether it is new."""
-        if (number := self._numbers.get(key)) is not None and self._numbers.get(value) == number:
-            return number, False
-        self._numbers[key] = self._numbers[value] = self._count
-        self._count += 1
-        return self._count - 1, True
+_current: ContextVar["StepAttention"] = ContextVar("lightning_grpo_decoding")
 
 
-@dataclass
-class PromptAttention:
-    """For the same span of several prompts."""
+class StepAttention(ABC):
+    """For one forward pass. It knows a layer by its turn, so that one compiled graph can serve them all."""
 
-    cache: Cache
-    entries: Tensor  # [batch]
-    span: slice
-    layers: LayerCounter = field(default_factory=LayerCounter)
+    def __init__(self, cache: Cache, tables: list[list[Tensor]], lengths: Tensor) -> None:
+        self.cache = cache
+        self.tables = tables  # for each pool, what `describe` gave
+        self.lengths = lengths  # [rows]: the tokens that have keys, which is the index of the new one
+        self._layers = iter(cache.layers)
 
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        start, end = self.span.start, self.span.stop
-        keys, values = self.cache.table.of_layer(self.layers(key, value)[0], key, value)
-        key = key.to(keys.dtype)
-        keys[self.entries, :, self.span], values[self.entries, :, self.span] = key, value
-        if start:
-            key, value = keys[self.entries, :, :end], values[self.entries, :, :end]
-        return attend(kernel, rule, query, key, value, Segment(start, (end - start,)))
+    @staticmethod
+    @abstractmethod
+    def describe(cache: Cache, pool: int, slots: list[Slot], rows: int) -> list[np.ndarray]:
+        """On the host: where these slots' keys are in a pool, until the scheduler's next turn."""
 
+    @abstractmethod
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        """Stores the new key and value. Inputs and the result are [rows, heads, size]."""
 
-@dataclass
-class PrefixAttention:
-    """For what follows the prompt in some requests, such as an episode's last results. Rows are padded on the right."""
-
-    cache: Cache
-    spans: dict[int, slice]  # by slot, one for each row
-    layers: LayerCounter = field(default_factory=LayerCounter)
-
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        layer, (batch, heads, width, _) = self.layers(key, value)[0], query.shape
-        stores = self.cache.table.of_layer(layer, key, value), self.cache.own.of_layer(layer, key, value)
-        output = value.new_zeros(batch, width, heads, value.shape[3])
-        for row, (index, span) in enumerate(self.spans.items()):
-            held, count, joined = self.cache.slots[index].prompt, span.stop - span.start, []
-            assert held is not None
-            for new, table, own in zip((key, value), *stores, strict=True):
-                own[index, :, span] = new[row, :, :count]
-                joined.append(torch.cat([table[held.entry, :, : len(held.prompt.ids)], own[index, :, : span.stop]], 1))
-            segment = Segment(len(held.prompt.ids) + span.start, (count,))
-            queries = query[row : row + 1, :, :count]
-            output[row, :count] = attend(kernel, rule, queries, joined[0][None], joined[1][None], segment)[0]
-        return output
-
-
-@dataclass
-class StepAttention:
-    """The slots of a prompt are gathered on a grid of prompts × members, so that a group reads its keys only once."""
-
-    cache: Cache
-    widths: tuple[int, int]  # how many tokens of the table and of the slots are looked at
-    prompt_length: Tensor  # [slots]
-    own_length: Tensor  # [slots]: where the new token goes
-    grid: Tensor  # [prompts, members]: a slot, or 0 in an empty cell
-    cell: Tensor  # [slots]: prompt × members + member
-    layers: LayerCounter = field(default_factory=LayerCounter)
-    _indices: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def _bias(self, rule: Rule) -> Tensor:
-        if "step" not in rule.masks:
-            start = self.prompt_length[:, None]
-            now = start + self.own_length[:, None]
-            in_prompt, after = (torch.arange(width, device=now.device) for width in self.widths)
-            in_prompt, after = in_prompt.expand(len(now), -1), start + after
-            exists = torch.cat([in_prompt < start, after <= now], 1)
-            allowed = exists & rule.allows(now, torch.cat([in_prompt, after], 1))
-            rule.masks["step"] = additive(allowed, torch.float32)[:, None, None]
-        return rule.masks["step"]
-
-    def _to_grid_and_back(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Indices from slots × heads to prompts × heads × members, and the other way."""
-        if heads not in self._indices:
-            head, members, cell = torch.arange(heads, device=self.cell.device), self.grid.shape[1], self.cell[:, None]
-            there = self.grid[:, None] * heads + head[:, None]
-            back = (cell // members * heads + head) * members + cell % members
-            self._indices[heads] = there.flatten(), back.flatten()
-        return self._indices[heads]
-
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        (layer, is_new), (split, width) = self.layers(key, value), self.widths
-        (batch, heads, _, size), options = key.shape, kernel.options
-        own = [x[:batch] for x in self.cache.own.of_layer(layer, key, value)]
-        for stored, new in zip(own, (key, value), strict=True) if is_new else ():
-            stored.scatter_(2, self.own_length.view(-1, 1, 1, 1).expand_as(new), new.to(stored.dtype))
-        keys, values = (x[:, :, :width].flatten(0, 1) for x in own)
-        prompt_keys, prompt_values = (
-            x[: len(self.grid), :, :split].flatten(0, 1) for x in self.cache.table.of_layer(layer, key, value)
-        )
-        query = query.to(keys.dtype).reshape(batch * heads, -1, size)
-        there, back = self._to_grid_and_back(heads)
-
-        def on_grid(x: Tensor) -> Tensor:
-            return x.index_select(0, there).view(len(prompt_keys), -1, x.shape[2])
-
-        def by_slot(x: Tensor) -> Tensor:
-            return x.view(len(there), -1, x.shape[2]).index_select(0, back)
-
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        layer = next(self._layers)
         with torch.autocast(query.device.type, enabled=False):
-            scores = [by_slot(float32_bmm(on_grid(query), prompt_keys.mT)), float32_bmm(query, keys.mT)]
-            logits, scale = torch.cat(scores, -1).unflatten(0, (batch, heads)), options.get("scaling") or size**-0.5
-            del scores
-            if kernel.eager and (softcap := options.get("softcap")):
-                logits, scale = logits.mul_(scale / softcap).tanh_(), softcap
-            logits = torch.add(self._bias(rule), logits, alpha=scale)
-            if (sinks := options.get("s_aux")) is not None:
-                logits = torch.cat([logits, sinks.view(1, heads, -1, 1).expand(batch, -1, -1, -1)], -1)
-            weights = logits.softmax(-1).to(values.dtype).flatten(0, 1)
-            mixed = by_slot(torch.bmm(on_grid(weights[..., :split]), prompt_values))
-            return mixed.baddbmm_(weights[..., split : split + width], values).view(batch, 1, -1, values.shape[2])
+            return self.attend(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], sinks)[:, None]
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+class KernelAttention(StepAttention):
+    @staticmethod
+    def describe(cache: Cache, pool: int, slots: list[Slot], rows: int) -> list[np.ndarray]:
+        table = np.zeros((rows, paged_attention.power_of_two(cache.scheduler.longest)), np.int32)
+        for slot in slots:
+            table[slot.index, : len(slot.tables[pool])] = slot.tables[pool]
+        return [table]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        from lightning_grpo.ops import paged_kernel  # Triton is not everywhere
+
+        keys, values = self.cache.stores[layer.store]
+        (table,) = self.tables[layer.pool]
+        options = paged_kernel.Options(layer.scale, layer.rule.window, layer.softcap, layer.writes)
+        return paged_kernel.attend(query, key, value, keys, values, table, self.lengths, sinks, options)
+
+
+class PlainAttention(StepAttention):
+    def __init__(self, cache: Cache, tables: list[list[Tensor]], lengths: Tensor) -> None:
+        super().__init__(cache, tables, lengths)
+        self._places: dict[int, tuple[Tensor, Tensor]] = {}  # by pool
+        self._tiles: dict[tuple[int, Rule], list[tuple[Tiles, Tensor]]] = {}  # each with its mask
+
+    @staticmethod
+    def describe(cache: Cache, pool: int, slots: list[Slot], rows: int) -> list[np.ndarray]:
+        """For each row the pages that it is about to write, after the index of the first. Then the tiles."""
+        scheduler = cache.scheduler
+        upcoming = np.zeros((rows, 2 + scheduler.pages_for(scheduler.limits.ticks)), np.int64)
+        for slot in slots:
+            first = (slot.sequence.length - 1) // cache.page_size
+            pages = slot.tables[pool][first:]
+            upcoming[slot.index, : 1 + len(pages)] = first, *pages
+        tables = {slot.index: slot.tables[pool] for slot in slots}
+        return [upcoming, *paged_attention.plan(tables, rows, fixed_shapes=cache.stays_put)]
+
+    def _place(self, pool: int) -> tuple[Tensor, Tensor]:
+        """The page of each row's new token, and its place there."""
+        if pool not in self._places:
+            upcoming, size = self.tables[pool][0], self.cache.page_size
+            column = 1 + self.lengths // size - upcoming[:, 0]
+            self._places[pool] = upcoming.gather(1, column[:, None])[:, 0], self.lengths % size
+        return self._places[pool]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        keys, values = self.cache.stores[layer.store]
+        if layer.writes:
+            pages, offsets = self._place(layer.pool)
+            keys[pages, :, offsets] = key
+            values[pages, :, offsets] = value
+        if (kind := (layer.pool, layer.rule)) not in self._tiles:
+            found = paged_attention.tiles_in(self.tables[layer.pool][1:])
+            self._tiles[kind] = [(one, one.mask(layer.rule, self.lengths, self.cache.page_size)) for one in found]
+        return paged_attention.attend(query, keys, values, self._tiles[kind], layer.scale, layer.softcap, sinks)
+
+
+@torch.library.custom_op("lightning_grpo::decoding_attention", mutates_args=())
+def _opaque(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    """What a compiled layer calls. The compiler sees nothing of the cache, which nothing else in the layer reads."""
+    return _current.get()(query, key, value, sinks).contiguous()
+
+
+@_opaque.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    return value.new_empty(query.shape[0], 1, query.shape[1], value.shape[3])
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    # Rotary embeddings may have widened the queries and keys.
+    inputs = query.to(value.dtype), key.to(value.dtype), value, options.get("s_aux")
+    return _opaque(*inputs) if torch.compiler.is_compiling() else _current.get()(*inputs), None
+
+
+AttentionInterface.register(DECODING, _attend)
+AttentionMaskInterface.register(DECODING, AttentionMaskInterface()[ROUTED])

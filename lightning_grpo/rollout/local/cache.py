@@ -1,193 +1,177 @@
-"""What the shared decoder keeps on the device, and the host's record of it.
+"""The tensors behind the scheduler's pages and rows, and which of them each attention layer uses."""
 
-A sequence's keys are in two places: its prompt's in a table with one entry a prompt, and all that follows in a slot of
-its own. Both stay after the sequence ends, until their room is needed, so that a later request can go on from them.
-"""
-
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_grpo.ops.prefix_tree import common_length
-from lightning_grpo.records import Prompt, Request
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.network import Network
+from lightning_grpo.model.probes import probe_run
+from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
 from lightning_grpo.rollout.local.recurrent import RecurrentState
-from lightning_grpo.rollout.local.sampler import Sequence
+from lightning_grpo.rollout.local.scheduler import Read, Scheduler, Traits
 
-ALIGNMENT = 8  # tensor cores want the sides of a matmul in multiples of this
-
-
-def aligned(count: int) -> int:
-    return -(-count // ALIGNMENT) * ALIGNMENT
+GROWTH = 1.25
 
 
-def _grown(tensor: Tensor, *shape: int) -> Tensor:
+@dataclass(frozen=True)
+class Layer:
+    """One call of attention in a forward pass."""
+
+    store: int  # which keys and values it reads
+    writes: bool  # false where it borrows an earlier layer's
+    rule: Rule
+    slides: bool  # its mask is causal, with at most a sliding window
+    scale: float
+    softcap: float | None
+    has_sinks: bool
+    query_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    pool: int = 0
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * (self.key_size + self.value_size) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A model's attention layers, in the order in which they run."""
+
+    layers: list[Layer]
+    traits: Traits
+
+    @classmethod
+    def of(cls, network: Network) -> "Attention":
+        """Found by a forward pass, which needs `network.running(ROUTED)` around it."""
+        layers: list[Layer] = []
+        stores = WeakIdKeyDictionary()
+
+        def note(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            borrows = key in stores and stores.get(value) == stores[key]
+            if not borrows:
+                stores[key] = stores[value] = sum(layer.writes for layer in layers)
+            layer = Layer(
+                store=stores[key],
+                writes=not borrows,
+                rule=rule,
+                slides=rule.slides(query.device),
+                scale=kernel.options.get("scaling") or query.shape[3] ** -0.5,
+                softcap=kernel.options.get("softcap") if kernel.eager else None,  # SDPA ignores it
+                has_sinks=kernel.options.get("s_aux") is not None,
+                query_heads=query.shape[1],
+                heads=key.shape[1],
+                key_size=key.shape[3],
+                value_size=value.shape[3],
+                dtype=value.dtype,
+            )
+            layers.append(layer)
+            return attend(kernel, rule, query, key.to(value.dtype), value, Segment(0, (query.shape[2],)))
+
+        config = network.base.config
+        recurrent = RecurrentState.if_needed(config)
+        ids = torch.tensor([probe_run(network, 2, 1)[0].prompt.ids], device=network.device)
+        network.states(ids, None, note, recurrent, position_ids=torch.arange(2, device=ids.device)[None])
+
+        def window_of(store: int) -> int | None:
+            """Keys are freed only once every layer that reads them has left them behind."""
+            windows = [layer.rule.window if layer.slides else None for layer in layers if layer.store == store]
+            return None if None in windows else max(filter(None, windows))
+
+        windows = tuple(dict.fromkeys(window_of(layer.store) for layer in layers))
+        traits = Traits(windows, recurrent is not None, anatomy.rope_switch(config) is not None)
+        return cls([replace(layer, pool=windows.index(window_of(layer.store))) for layer in layers], traits)
+
+    def token_bytes(self) -> dict[int | None, int]:
+        """By window."""
+        sizes = dict.fromkeys(self.traits.windows, 0)
+        for layer in self.layers:
+            sizes[self.traits.windows[layer.pool]] += layer.token_bytes * layer.writes
+        return sizes
+
+
+def _grown(tensor: Tensor, length: int) -> Tensor:
     """Zeros, not empty memory: a masked key must still be finite."""
-    larger = tensor.new_zeros(shape)
-    larger[tuple(map(slice, tensor.shape))] = tensor
+    larger = tensor.new_zeros(length, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
     return larger
 
 
-class KeysAndValues:
-    """Two tensors of [batch, heads, width, size] for each attention layer, made when that layer first asks."""
-
-    def __init__(self) -> None:
-        self.batch = self.width = 0
-        self.tensors: list[Tensor] = []
-
-    def of_layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        if 2 * index == len(self.tensors):
-            self.tensors += [value.new_zeros(self.batch, x.shape[1], self.width, x.shape[3]) for x in (key, value)]
-        return self.tensors[2 * index : 2 * index + 2]
-
-    def reserve(self, batch: int = 0, width: int = 0) -> None:
-        if batch > self.batch or width > self.width:
-            self.batch, self.width = max(batch, self.batch), max(aligned(width), self.width)
-            for i, tensor in enumerate(self.tensors):  # one at a time, so that only one exists twice
-                self.tensors[i] = _grown(tensor, self.batch, tensor.shape[1], self.width, tensor.shape[3])
-
-    def copy(self, source: int, to: int, tokens: int) -> None:
-        for tensor in self.tensors if source != to and tokens else ():
-            tensor[to, :, :tokens] = tensor[source, :, :tokens]
-
-
-@dataclass(eq=False)
-class HeldPrompt:
-    """An entry of the table."""
-
-    prompt: Prompt
-    entry: int
-    next_position: list[int] = field(default_factory=list)  # one for each axis, once it has been read
-    last_state: Tensor | None = None  # [size], from which the head predicts the first token
-    recurrent: RecurrentState | None = None
-    last_use: int = 0
-
-
-@dataclass(eq=False)
-class Slot:
-    prompt: HeldPrompt | None = None
-    ids: list[int] = field(default_factory=list)  # the tokens after the prompt that a request can go on from
-    recurrent: RecurrentState | None = None  # after `ids`
-    sequence: Sequence | None = None  # None while it is idle
-    last_use: int = 0
-
-    def reusable(self, prefix: list[int]) -> int:
-        """A request's last token is always read, for its logits. A recurrent state cannot be cut back."""
-        common = common_length(self.ids, prefix[:-1])
-        return common if self.recurrent is None or common == len(self.ids) else 0
-
-    def worth(self, prefix: list[int]) -> int:
-        """The tokens that it saves this request, less those that another one would lose. No less than -1."""
-        return max(-1, 2 * self.reusable(prefix) - len(self.ids))
-
-
-def _key(prompt: Prompt) -> Hashable:
-    return tuple(prompt.ids) if prompt.images is None else prompt
-
-
-def _swap_forward(items: list, is_live: list[bool], tensors: list[Tensor]) -> None:
-    """Exchanges live entries at the back with idle ones at the front."""
-    count = sum(is_live)
-    holes = [i for i in range(count) if not is_live[i]]
-    movers = [i for i in range(count, len(items)) if is_live[i]]
-    for hole, mover in zip(holes, movers, strict=True):
-        items[hole], items[mover] = items[mover], items[hole]
-    if holes and tensors:
-        to, source = torch.tensor([holes + movers, movers + holes], device=tensors[0].device)
-        for tensor in tensors:
-            tensor.index_copy_(0, to, tensor.index_select(0, source))
-
-
 class Cache:
-    def __init__(self) -> None:
-        self.table, self.own = KeysAndValues(), KeysAndValues()
-        self.states: list[Tensor] = []  # of recurrent layers, each [slots, ...]
-        self.prompts: list[HeldPrompt] = []  # by entry
-        self.slots: list[Slot] = []
-        self._by_key: dict[Hashable, HeldPrompt] = {}
-        self._clock = 0
+    def __init__(self, attention: Attention, scheduler: Scheduler, stays_put: bool) -> None:
+        """With `stays_put`, each pool is made as large as it may become, since a graph holds its address."""
+        self.layers = attention.layers
+        self.scheduler = scheduler
+        self.stays_put = stays_put
+        self.page_size = scheduler.limits.page_size
+        self.pages = [0] * len(scheduler.pools)  # in each pool's tensors
+        self.rows = 0
+        self.stores: dict[int, list[Tensor]] = {}  # keys and values, each [pages, heads, page size, head size]
+        self.states: list[Tensor] = []  # of recurrent layers, each [rows, ...]
+        self.recurrent: RecurrentState | None = None  # the form in which the model takes those
 
-    @property
-    def capacity(self) -> tuple[int, ...]:
-        """The tensors stay where they are for as long as this stays the same."""
-        return self.table.batch, self.table.width, self.own.batch, self.own.width
+    def of_layer(self, layer: Layer, key: Tensor, value: Tensor) -> list[Tensor]:
+        """They are made when a layer first asks, in the dtype that it then computes in."""
+        if layer.store not in self.stores:
+            pages = self.pages[layer.pool]
+            self.stores[layer.store] = [
+                value.new_zeros(pages, x.shape[1], self.page_size, x.shape[3]) for x in (key, value)
+            ]
+        return self.stores[layer.store]
 
-    def live(self) -> list[tuple[int, HeldPrompt, Sequence]]:
-        return [(index, s.prompt, s.sequence) for index, s in enumerate(self.slots) if s.sequence and s.prompt]
+    def _stores_of(self, pool: int) -> list[list[Tensor]]:
+        return [self.stores[one.store] for one in self.layers if one.pool == pool and one.writes and self.stores]
 
-    def reserve_slots(self, count: int) -> None:
-        if count > len(self.slots):
-            self.slots += [Slot() for _ in range(count - len(self.slots))]
-            self.own.reserve(batch=count)
-            self.states = [_grown(state, count, *state.shape[1:]) for state in self.states]
+    def grow(self, rows: int = 0) -> bool:
+        """Makes room for the pages that the scheduler has handed out. Returns whether any tensor has moved."""
+        has_moved = False
+        for index, pool in enumerate(self.scheduler.pools):
+            if pool.size < self.pages[index]:
+                continue
+            self.pages[index] = 1 + (pool.limit if self.stays_put else min(pool.limit, math.ceil(GROWTH * pool.size)))
+            for tensors in self._stores_of(index):
+                for which in (0, 1):  # one at a time, so that only one exists twice
+                    tensors[which] = _grown(tensors[which], self.pages[index])
+                has_moved = True
+        if rows > self.rows:
+            self.rows = rows
+            self.states = [_grown(state, rows) for state in self.states]
+            has_moved |= bool(self.states)
+        return has_moved
 
-    def find(self, prompt: Prompt) -> HeldPrompt:
-        return self._by_key[_key(prompt)]
+    def copy_last_pages(self, reads: list[Read]) -> None:
+        """From the first slot of each read to its others, where the read ends inside a page."""
+        for pool in range(len(self.pages)):
+            pairs = [
+                (read.slots[0].tables[pool][-1], slot.tables[pool][-1])
+                for read in reads
+                for slot in read.slots[1:]
+                if len(read.ids) % self.page_size
+            ]
+            _copy([tensor for tensors in self._stores_of(pool) for tensor in tensors], pairs)
 
-    def enter(self, prompts: list[Prompt], keep: bool) -> list[HeldPrompt]:
-        """Gives each of these an entry, and returns those that are new. The entries longest unused make room.
+    def set_state(self, rows: list[int], state: RecurrentState) -> None:
+        values = list(state.recurrent_tensors())
+        if self.recurrent is None:
+            self.recurrent = state
+            self.states = [value.new_zeros(self.rows, *value.shape[1:]) for value in values]
+        index = torch.tensor(rows, device=values[0].device)
+        for own, value in zip(self.states, values, strict=True):
+            own[index] = value
 
-        With `keep`, an entry stays for as long as a slot goes on from it.
-        """
-        self._clock += 1
-        wanted = {_key(prompt): prompt for prompt in prompts}
-        seated = [slot.prompt for slot in self.slots if slot.prompt and (keep or slot.sequence)]
-        for held in [*seated, *filter(None, map(self._by_key.get, wanted))]:
-            held.last_use = self._clock
-        unused = sorted((held for held in self.prompts if held.last_use < self._clock), key=lambda h: -h.last_use)
-        new = []
-        for key, prompt in wanted.items():
-            if key not in self._by_key:
-                entry = self._evict(unused.pop()) if unused else len(self.prompts)
-                new.append(HeldPrompt(prompt, entry, last_use=self._clock))
-                self.prompts[entry : entry + 1], self._by_key[key] = new[-1:], new[-1]
-        self.table.reserve(len(self.prompts), max(len(prompt.ids) for prompt in wanted.values()))
-        return new
+    def move_states(self, moves: list[tuple[int, int]]) -> None:
+        _copy(self.states, moves)
 
-    def _evict(self, held: HeldPrompt) -> int:
-        del self._by_key[_key(held.prompt)]
-        self.slots = [Slot() if slot.prompt is held else slot for slot in self.slots]
-        return held.entry
 
-    def holds_part_of(self, request: Request) -> bool:
-        held = self._by_key.get(_key(request.prompt)) if request.prefix else None
-        return held is not None and any(s.prompt is held and s.worth(request.prefix) > 0 for s in self.slots)
-
-    def seat(self, sequence: Sequence, held: HeldPrompt) -> tuple[int, int]:
-        """Takes the idle slot that is worth most to the request, or else the longest unused. Also says how much."""
-        prefix = sequence.request.prefix
-        _, _, back = max(
-            (slot.worth(prefix) if slot.prompt is held else -bool(slot.ids), -slot.last_use, -index)
-            for index, slot in enumerate(self.slots)
-            if slot.sequence is None
-        )
-        reused = self.slots[-back].reusable(prefix) if self.slots[-back].prompt is held else 0
-        recurrent = self.slots[-back].recurrent if reused else held.recurrent
-        self.slots[-back] = Slot(held, list(prefix), recurrent and recurrent.clone() if prefix else recurrent, sequence)
-        return -back, reused
-
-    def load_state(self, index: int) -> None:
-        """Sets a slot's recurrent layers to their state after its request."""
-        if (recurrent := self.slots[index].recurrent) is not None:
-            values = list(recurrent.recurrent_tensors())
-            self.states = self.states or [value.new_zeros(len(self.slots), *value.shape[1:]) for value in values]
-            for state, value in zip(self.states, values, strict=True):
-                state[index : index + 1] = value
-
-    def retire(self) -> None:
-        """Frees the slots of sequences that have ended."""
-        self._clock += 1
-        for slot in self.slots:
-            if slot.sequence is not None and slot.sequence.done:
-                if slot.recurrent is None:  # a recurrent state has gone on past the sequence's end
-                    slot.ids += slot.sequence.ids[:-1]
-                slot.sequence, slot.last_use = None, self._clock
-
-    def compact(self) -> None:
-        """Brings what is live to the front, so that a smaller shape covers it."""
-        _swap_forward(self.slots, [slot.sequence is not None for slot in self.slots], self.own.tensors + self.states)
-        in_use = {held for _, held, _ in self.live()}
-        _swap_forward(self.prompts, [held in in_use for held in self.prompts], self.table.tensors)
-        for entry, held in enumerate(self.prompts):
-            held.entry = entry
+def _copy(tensors: list[Tensor], pairs: list[tuple[int, int]]) -> None:
+    """Along the first axis, from the first index of each pair to the second."""
+    if tensors and pairs:
+        source, target = torch.tensor(pairs, device=tensors[0].device).T
+        for tensor in tensors:
+            tensor.index_copy_(0, target, tensor.index_select(0, source))

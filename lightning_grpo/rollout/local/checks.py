@@ -7,6 +7,7 @@ import torch
 
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.model.probes import exactly, probe_run
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.checks import plain_logprobs
 from lightning_grpo.policy.fallbacks import require_close
 from lightning_grpo.policy.kernel_checks import check_half_attention
@@ -16,7 +17,8 @@ from lightning_grpo.records import Request, Sample
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder
 from lightning_grpo.rollout.local.recurrent import RecurrentState
-from lightning_grpo.rollout.local.sampler import ForcedSampler, Sampler, Sequence
+from lightning_grpo.rollout.local.sampler import ForcedSampler, Sampler
+from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.rollout.sampling import Sampling
 
@@ -25,9 +27,9 @@ def forced_sampler(context: RolloutContext) -> Sampler:
     return ForcedSampler(Sampling(), replace(context, stop_ids=frozenset(), progress=lambda tokens: None))
 
 
-def forced(sample: Sample, given: int = 0) -> Sequence:
+def forced(sample: Sample, given: int = 0, chats: int = 0) -> Sequence:
     """A sequence that a `ForcedSampler` leads through this sample, after `given` tokens that are in its request."""
-    request = Request(sample.prompt, [], len(sample.ids) - given, sample.ids[:given])
+    request = Request(sample.prompt, [], len(sample.ids) - given, sample.ids[:given], chats)
     return Sequence(request, chain(map(float, sample.ids[given:]), repeat(0.0)).__next__)
 
 
@@ -42,12 +44,13 @@ def _check_applies(policy: Policy, decoder: Decoder) -> None:
 
 
 def check_decoder(context: RolloutContext, decoder: Decoder) -> Decoder:
-    """Leads it through known tokens, with a sliced prefill, completions that end and a second turn, in float32."""
-    network, sampler = context.policy.network.sized(prefill_tokens=12, generation_batch=3), forced_sampler(context)
+    """Leads it through known tokens, with small pages, a sliced prefill and a second turn, in float32."""
+    network = context.policy.network.sized(prefill_tokens=12, generation_batch=3, cache_tokens=None)
+    sampler = forced_sampler(context)
     _check_applies(context.policy, decoder)
     runs = [probe_run(network, 21, 2, 4), probe_run(network, 5, 9, seed=1)]
-    groups = [[forced(sample) for sample in run] for run in runs]
-    with exactly(network, decoder.attention):
+    groups = [[forced(sample, chats=3) for sample in run] for run in runs]
+    with exactly(network, decoder.attention), shadow(decoder, page_size=4):
         decoder.run(network, groups, sampler)
         decoder.run(network, second_turns := [[forced(runs[0][1], given=3)], [forced(runs[1][0], given=7)]], sampler)
     decoder.drop()

@@ -12,7 +12,8 @@ from transformers import GenerationConfig
 from lightning_grpo.model.cache import DifferentiableCache
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.rollout.local.sampler import Sampler, Sequence
+from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.sequence import Sequence
 
 
 def prefill_spans(network: Network, start: int, end: int, whole: bool = False) -> list[slice]:

@@ -1,28 +1,31 @@
 """Generation with the model in training itself."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import require_choice, require_counts
-from lightning_grpo.model.probes import probe_run
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.errors import UnsupportedModelError, require_choice, require_counts
+from lightning_grpo.log import log
+from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together
 from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.base import Rollout, RolloutContext
-from lightning_grpo.rollout.local import experts, graphs, weights
-from lightning_grpo.rollout.local.checks import check_decoder, forced, forced_sampler
+from lightning_grpo.rollout.local import experts, fusion, graphs, kernel_check, weights
+from lightning_grpo.rollout.local.cache import Attention
+from lightning_grpo.rollout.local.checks import check_decoder
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
-from lightning_grpo.rollout.local.sampler import Sampler, Sequence
+from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.local.shared import SharedDecoder
+from lightning_grpo.rollout.local.speedups import EXPERTS, FUSED, KERNEL, WEIGHTS, Forwards, Speedups
 from lightning_grpo.rollout.sampling import Sampling
+
+SUSPICIOUS_GAP = 1e-3  # nats a token; float32 stays far below it
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,19 @@ class _Session:
 
     version: int  # of the weights
     sampler: Sampler
-    forwards: dict[nn.Module, Callable[..., Tensor]]
+    forwards: Forwards
 
 
 class TransformersRollout(Rollout):
     """Samples from the policy's own weights, so nothing can go stale.
 
     Args:
-        max_batch_size: Completions decoded at once. By default the whole rollout, or as much of it as fits.
-        decoder: "shared" (fixed shapes, and one copy of a prompt's keys for its group), "cached" (the model's own
-            cache), "generate" or "uncached". "auto" takes the first that gives the log-probs of a plain forward pass.
+        max_batch_size: Completions decoded at once. By default the whole rollout.
+        decoder: "shared" (a paged cache, in which a group shares its prompt's keys), "cached" (the model's own cache),
+            "generate" or "uncached". "auto" takes the first that gives the log-probs of a plain forward pass.
+        cache_tokens: The size of the shared decoder's cache. By default what fits. When it is full, completions wait.
+        attention: The shared decoder's: "triton" or "plain". "auto" takes the Triton kernel on CUDA.
+        compile: Fuse the layers of the shared decoder with torch.compile. None means on CUDA only.
     """
 
     decoder: Decoder = UncachedDecoder()
@@ -50,66 +56,124 @@ class TransformersRollout(Rollout):
         self,
         max_batch_size: int | None = None,
         decoder: Literal["auto", "shared", "cached", "generate", "uncached"] = "auto",
+        cache_tokens: int | None = None,
+        attention: Literal["auto", "triton", "plain"] = "auto",
+        compile: bool | None = None,
     ) -> None:
-        require_counts(max_batch_size=max_batch_size)
+        require_counts(max_batch_size=max_batch_size, cache_tokens=cache_tokens)
         require_choice("decoder", decoder, ("auto", "shared", "cached", "generate", "uncached"))
-        self.max_batch_size, self.wanted = max_batch_size, decoder
+        require_choice("attention", attention, ("auto", "triton", "plain"))
+        self.max_batch_size = max_batch_size
+        self.wanted = decoder
+        self.cache_tokens = cache_tokens
+        self.attention = attention
+        self.compile = compile
 
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
-        context.policy.network.resize(context.policy.network.sizes.pinned(generation_batch=self.max_batch_size))
-        self._choose(context.ranks)
+        network = context.policy.network
+        network.resize(network.sizes.pinned(generation_batch=self.max_batch_size, cache_tokens=self.cache_tokens))
+        self._explained_gap = SUSPICIOUS_GAP
+        self._unexplained_gap: float | None = None
+        self._choose_together(context.ranks)
 
-    def _choose(self, ranks: Ranks) -> None:
-        policy, check = self.context.policy, partial(check_decoder, self.context)
+    def _choose_together(self, ranks: Ranks) -> None:
+        def choose() -> None:
+            self._choose_decoder(ranks)
+            self.speedups.checked_forwards(0, False, self.context.policy.shard_ranks)
+
+        with torch.inference_mode(False), torch.no_grad():
+            self.context.policy.probe(choose)
+        self._checked = {(self.context.policy.is_whole, False)}
+
+    def _choose_decoder(self, ranks: Ranks) -> None:
+        check = partial(check_decoder, self.context)
         fallbacks: Fallbacks = [
-            ("shared", lambda: self._try_capture(check(SharedDecoder()))),
+            ("shared", partial(check, SharedDecoder())),
             ("cached", partial(check, CachedDecoder(mix=True))),
             ("cached", partial(check, CachedDecoder(mix=False))),
             ("generate", partial(check, GenerateDecoder())),
             ("uncached", UncachedDecoder),
         ]
-        choose = partial(first_that_holds, "rollout.decoder", self.wanted, fallbacks)
-        with torch.inference_mode(False), torch.no_grad(), together(ranks):
-            self.decoder, self._chosen = policy.probe(choose)
-        self._chosen_for = policy.layout
-
-    def _try_capture(self, decoder: Decoder) -> Decoder:
-        """Decodes a few tokens as a rollout will, so that the start-up line can say whether that is captured."""
+        with together(ranks):
+            self.decoder, self._chosen = first_that_holds("rollout.decoder", self.wanted, fallbacks)
+        self._chosen_for = self.context.policy.layout
+        self.speedups = Speedups(self.context, self.decoder, [WEIGHTS])
         network = self.context.policy.network
-        session = self._new_session(forced_sampler(self.context), new_tokens=0, may_copy=False)
-        group = [forced(sample) for sample in probe_run(network, 4, 3, 3)]
-        with self._decoding(decoder, session):
-            decoder.run(network.sized(generation_batch=2), [group], session.sampler)
-        decoder.drop()
-        return decoder
+        if network.device.type in graphs.RECORDERS and any(experts.experts_of(network.layers)):
+            self.speedups.active.insert(0, EXPERTS)
+        if isinstance(self.decoder, SharedDecoder):
+            self._add_kernel(self.decoder, ranks)
+            self._add_fusion(self.decoder)
 
-    def _new_session(self, sampler: Sampler, new_tokens: int, may_copy: bool) -> _Session:
-        policy, network = self.context.policy, self.context.policy.network
-        forwards = weights.forwards(network, new_tokens, may_copy) if policy.is_whole else {}
-        if policy.is_whole and network.device.type in graphs.RECORDERS:
-            forwards |= experts.forwards(network.layers)
-        return _Session(network.version, sampler, forwards)
+    def _add_kernel(self, decoder: SharedDecoder, ranks: Ranks) -> None:
+        network = self.context.policy.network
+        by_default = self.attention == "auto" and network.device.type in kernel_check.KERNEL_DEVICES
+        if not (by_default or self.attention == "triton"):
+            return
+        with network.running(ROUTED):
+            attention = Attention.of(network)  # in the dtypes that it will run in
+        obstacles = ranks.gather(kernel_check.obstacle(attention, decoder.page_size, network.device))
+        obstacle = next(filter(None, obstacles), None)
+        if obstacle is None:
+            self.speedups.active.insert(0, KERNEL)
+        elif by_default:
+            self.speedups.drop(KERNEL, obstacle)
+        else:
+            raise UnsupportedModelError(f'The attention kernel cannot run here: {obstacle}. Set attention="auto".')
 
-    @contextmanager
-    def _decoding(self, decoder: Decoder, session: _Session) -> Iterator[None]:
-        policy = self.context.policy
-        with ExitStack() as stack:
-            for module, forward in session.forwards.items():
-                if "forward" not in vars(module):
-                    stack.enter_context(shadow(module, forward=forward))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(policy.network.running(decoder.attention))
-            if isinstance(decoder, SharedDecoder):
-                stack.enter_context(shadow(decoder.capture, allowed=policy.is_whole))
-            yield
+    def _add_fusion(self, decoder: SharedDecoder) -> None:
+        network = self.context.policy.network
+        if network.device.type in fusion.FUSED_DEVICES if self.compile is None else self.compile:
+            # A recurrent layer finds its state by its own number, so each would need a graph of its own.
+            modules = network.mlps if decoder.layers(network).traits.recurrent else network.layers
+            self.speedups.fused = fusion.FusedLayers(modules)
+            self.speedups.active.insert(0, FUSED)
+            if self.context.ranks.rank == 0:
+                log.info(
+                    "Compiling the layers for decoding takes about a minute. The rollout's compile=False skips it."
+                )
 
     def sync(self) -> None:
         self.rest()
         policy = self.context.policy
         if isinstance(self._chosen_for, SharedLayout) and policy.layout is not self._chosen_for:
             # A longer pack failed the layout's check. Only under FSDP2 does that happen on all ranks at once.
-            self._choose(policy.shard_ranks)
+            self._choose_together(policy.shard_ranks)
+
+    def observe_gap(self, gap: float) -> None:
+        """Half precision, 4-bit weights and mixtures have honest gaps. So a large one only repeats the checks."""
+        if math.isfinite(gap) and gap > self._explained_gap:
+            self._unexplained_gap = gap
+
+    def _recheck_decoder(self) -> None:
+        """On the weights of now: an adapter that began as zero hid any fault in its own path."""
+        self._checked = set()
+        if isinstance(self.decoder, UncachedDecoder):
+            return
+        again: Fallbacks = [("again", partial(check_decoder, self.context, self.decoder)), ("none", lambda: None)]
+        if first_that_holds("rollout.decoder", "auto", again)[0] is None:
+            self._choose_decoder(Ranks())
+
+    def _new_session(self, sampling: Sampling, new_tokens: int) -> _Session:
+        """The first rollout that runs in another way than the start-up's, such as on copied weights, is checked too."""
+        policy, decoder = self.context.policy, self.decoder
+        may_copy = policy.network.sizes.copy_weights
+        if (gap := self._unexplained_gap) is not None:
+            self._recheck_decoder()
+        way = policy.is_whole, may_copy and policy.is_whole and weights.copied_bytes(policy.network, new_tokens) > 0
+        if way in self._checked:
+            forwards = self.speedups.forwards(new_tokens, may_copy)
+        else:
+            dropped = len(self.speedups.dropped)
+            forwards = self.speedups.checked_forwards(new_tokens, may_copy, Ranks())
+            self._checked.add(way)
+            if len(self.speedups.dropped) > dropped or self.decoder is not decoder:
+                log.warning("Generation failed a check, and is now: %s.", self.describe())
+            elif gap is not None:
+                self._explained_gap = 2 * gap
+        self._unexplained_gap = None
+        return _Session(policy.network.version, Sampler(sampling, self.context), forwards)
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         network, groups = self.context.policy.network, [Sequence.group(request) for request in requests]
@@ -117,10 +181,9 @@ class TransformersRollout(Rollout):
         if session is None or session.version != network.version or session.sampler.sampling != sampling:
             self.decoder.drop()
             del session  # before its copies are made again
-            new_tokens = sampling.max_new_tokens if groups else 0
             with torch.no_grad():
-                session = self._new_session(Sampler(sampling, self.context), new_tokens, network.sizes.copy_weights)
-        with self._decoding(self.decoder, session):
+                session = self._new_session(sampling, sampling.max_new_tokens if groups else 0)
+        with self.speedups.decoding(session.forwards):
             self.decoder.run(network, [group for group in groups if group], session.sampler)
         self._session = session
         return [[Completion(s.ids, s.logprobs, not s.stopped) for s in group] for group in groups]
@@ -134,13 +197,22 @@ class TransformersRollout(Rollout):
         self.rest()
 
     def describe(self) -> str:
-        if not isinstance(self.decoder, SharedDecoder):
-            return self._chosen
-        policy, why_not = self.context.policy, self.decoder.capture.why_not
+        speedups = self.speedups
+        parts = [self._describe_capture(self.decoder) if isinstance(self.decoder, SharedDecoder) else self._chosen]
+        if KERNEL in speedups.active:
+            parts.append(f"with {KERNEL}")
+        if FUSED in speedups.active and speedups.fused is not None and speedups.fused.seconds:
+            parts.append(f"with {FUSED}, compiled in {speedups.fused.seconds:.0f} s")
+        return " ".join([", ".join(parts), *(f"(not with {name}: {why})" for name, why in speedups.dropped.items())])
+
+    def _describe_capture(self, decoder: SharedDecoder) -> str:
+        policy, why_not = self.context.policy, decoder.capture.why_not
         if policy.network.device.type not in graphs.RECORDERS:
             return f"shared (a GPU could not capture it: {why_not})" if why_not else "shared"
+        mixtures = experts.experts_of(policy.network.layers)
+        is_grouped = all(experts.groups_on_device(found.down_proj) for found in mixtures)
+        if not is_grouped and decoder.capture.failure is None and None in decoder.capture.obstacles.values():
+            return "shared (captured only for a few completions: more need grouped_mm, in bf16 on Hopper or later)"
         if why_not:
             return f"shared (not captured: {why_not})"
-        if not all(experts.groups_on_device(found.down_proj) for found in experts.experts_of(policy.network.layers)):
-            return "shared (captured only for a few completions: more need grouped_mm, in bf16 on Hopper or later)"
         return "shared, captured while the weights are gathered" if policy.sharded else "shared, captured"

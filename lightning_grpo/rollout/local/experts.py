@@ -1,13 +1,12 @@
 """Chooses, among transformers' kernels for a mixture of experts, one that a graph can hold."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from lightning_grpo.ops.shadow import shadow
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 _INTERCHANGEABLE = ("auto", "eager", "grouped_mm", "batched_mm")
 
@@ -31,9 +30,10 @@ def _forward(experts: Any, states: Tensor, chosen: Tensor, *args: Any, **kwargs:
         name = "grouped_mm"
     elif chosen.numel() < len(experts.down_proj):  # it copies an expert's weights for every token
         name = "batched_mm"
-    with shadow(experts.config, _experts_implementation_internal=name):
+    if name not in ("grouped_mm", "batched_mm"):
         return type(experts).forward(experts, states, chosen, *args, **kwargs)
+    return ALL_EXPERTS_FUNCTIONS[name](experts, states, chosen, *args, **kwargs)
 
 
 def forwards(layers: list[nn.Module]) -> dict[nn.Module, Callable[..., Tensor]]:
-    return {experts: partial(_forward, experts) for experts in experts_of(layers) if "forward" not in vars(experts)}
+    return {found: MethodType(_forward, found) for found in experts_of(layers) if "forward" not in vars(found)}

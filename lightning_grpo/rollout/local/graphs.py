@@ -104,15 +104,16 @@ class Replayed:
             (self.replay or self.step)()
 
     def _second_token(self) -> None:
-        step, capture, batch = self.step, self.capture, self.step.shape.batch
+        step, capture, batch = self.step, self.capture, self.step.rows
         record, known = RECORDERS.get(step.network.device.type), capture.why_not
-        before = [tensor.clone() for tensor in step.changes] if record else []
-        if batch in capture.obstacles or (record is None and capture.obstacles):
-            step()
-        else:
+        is_new = batch not in capture.obstacles and (record is not None or not capture.obstacles)
+        before = [tensor.clone() for tensor in step.changes] if record or is_new else []
+        if is_new:
             with Obstacles(step.network.device) as obstacles:
-                step()
+                step(fused=False)  # compiled code hides its operations
             capture.obstacles[batch] = obstacles.found
+            _assign(step.changes, before)
+        step()
         if record is not None and capture.obstacles[batch] is None:
             capture.failure = self._record(record, before)
             if capture.failure is not None:

@@ -1,22 +1,20 @@
 """Reads requests into the cache, going on from whatever it already holds of them."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lightning_grpo.model import anatomy
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.prefix_tree import MIN_SHARED, common_length, cuts
-from lightning_grpo.rollout.local.attention import PrefixAttention, PromptAttention
-from lightning_grpo.rollout.local.cache import Cache, HeldPrompt
+from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
+from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.decoders import prefill_spans
 from lightning_grpo.rollout.local.recurrent import RecurrentState
+from lightning_grpo.rollout.local.scheduler import Read
 
-MAX_WAVES = 3  # ahead of the last. Each is a pass, and serves one level of prefixes within prefixes
-MAX_PADDING = 1.25
-AMPLE_ON_CPU = 512  # tokens; a larger pass only takes more memory
+AMPLE_ON_CPU = 512  # tokens of several reads in one pass; more would only take more memory
 
 
 def position_ids(positions: Tensor) -> Tensor:
@@ -24,111 +22,138 @@ def position_ids(positions: Tensor) -> Tensor:
     return positions if len(positions) > 1 else positions[0]
 
 
-def _pass_budget(network: Network) -> int:
-    tokens = network.sizes.prefill_tokens
-    return min(tokens, AMPLE_ON_CPU) if network.device.type == "cpu" else tokens
+@dataclass(frozen=True)
+class Span:
+    """The part of a read that one forward pass takes."""
+
+    read: Read
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def has_images(self) -> bool:
+        return self.start == 0 and self.read.slots[0].sequence.request.prompt.images is not None
 
 
-def read_prompts(network: Network, cache: Cache, new: list[HeldPrompt], blank: RecurrentState | None) -> None:
-    # Padding would enter a recurrent state, and under longrope a key depends on the length of its sequence.
-    by_itself = blank is not None or anatomy.rope_switch(network.base.config) is not None
-    plain = [held for held in new if not by_itself and held.prompt.images is None]
-    for held in new:
-        if held not in plain:
-            held.recurrent = blank and blank.clone()
-            _read(network, cache, [held], 0)
-    # One of each kind goes ahead, so that the others find in it the system prompt or the examples that they share.
-    plain.sort(key=lambda held: held.prompt.ids)
-    parts = cuts([held.prompt.ids for held in plain])
-    leaders = {owner for index, own in enumerate(parts) for _, owner in own if owner != index}
-    waves: dict[int, list[HeldPrompt]] = {}
-    for index, held in enumerate(plain):
-        earlier = {owner for _, owner in parts[index]} - {index}
-        waves.setdefault(min(len(earlier), MAX_WAVES) if index in leaders else MAX_WAVES, []).append(held)
-    for wave in sorted(waves):
-        starts = {held: _copy_common_start(cache, held) for held in waves[wave]}
-        for batch in _batches(starts, _pass_budget(network)):
-            _read(network, cache, batch, min(starts[held] for held in batch))
+class PrefillAttention:
+    """For spans that stand end to end in one sequence. A layer stores all their keys first, so they can share pages."""
 
-
-def _copy_common_start(cache: Cache, held: HeldPrompt) -> int:
-    sources = [other for other in cache.prompts if other.next_position and other.prompt.images is None]
-    found = ((common_length(other.prompt.ids, held.prompt.ids[:-1]), other.entry) for other in sources)
-    tokens, entry = max(found, default=(0, 0))
-    if tokens < MIN_SHARED:
-        return 0
-    cache.table.copy(entry, held.entry, tokens)
-    return tokens
-
-
-def _batches(starts: dict[HeldPrompt, int], budget: int) -> Iterator[list[HeldPrompt]]:
-    """Prompts of about one length go together: on a GPU, a pass over a short prompt is all launches."""
-    batch: list[HeldPrompt] = []
-    for held in sorted(starts, key=lambda held: len(held.prompt.ids)):
-        wider = [*batch, held]
-        padded = len(wider) * (len(held.prompt.ids) - min(starts[other] for other in wider))
-        if batch and padded > min(budget, MAX_PADDING * sum(len(other.prompt.ids) - starts[other] for other in wider)):
-            yield batch
-            wider = [held]
-        batch = wider
-    if batch:
-        yield batch
-
-
-def _read(network: Network, cache: Cache, batch: list[HeldPrompt], start: int) -> None:
-    """The longest is last. The others are padded on the right, where no real token looks."""
-    longest, recurrent, device = batch[-1].prompt, batch[-1].recurrent, network.device
-    width, entries = len(longest.ids), torch.tensor([held.entry for held in batch], device=device)
-    ids = torch.tensor([held.prompt.ids + [0] * (width - len(held.prompt.ids)) for held in batch], device=device)
-    positions = network.positions(longest, 1).view(-1, 1, width + 1)
-    on_device = position_ids(positions.to(device).expand(-1, len(batch), -1))
-    for span in prefill_spans(network, start, width, whole=longest.images is not None):
-        handler = PromptAttention(cache, entries, span)
-        states, _ = network.states(ids[:, span], longest, handler, recurrent, position_ids=on_device[..., span])
-        if recurrent is not None:
-            recurrent.begun = True
-    for held, own in zip(batch, states, strict=True):
-        held.last_state = own[len(held.prompt.ids) - 1 - span.start].clone()
-        held.next_position = positions[:, 0, len(held.prompt.ids)].tolist()
-
-
-def read_prefixes(network: Network, cache: Cache, seats: list[tuple[int, int]]) -> list[Tensor]:
-    """Reads what follows the prompt in these slots' requests, each from the token given with it.
-
-    Returns the states that predict their first tokens.
-    """
-    slots, by_itself = cache.slots, anatomy.rope_switch(network.base.config) is not None
-    last_states: dict[int, Any] = {index: slots[index].prompt.last_state for index, _ in seats}  # type: ignore[union-attr]
-    batches: list[dict[int, slice]] = []
-    for index, start in sorted(seats, key=lambda seat: seat[1] - len(slots[seat[0]].ids)):  # the longest first
-        spans = prefill_spans(network, start, len(slots[index].ids)) if slots[index].ids else []
-        if by_itself or slots[index].recurrent is not None or len(spans) != 1:
+    def __init__(self, cache: Cache, spans: list[Span], device: torch.device) -> None:
+        self.cache = cache
+        self.spans = spans
+        self._layers = iter(cache.layers)
+        self._offsets = torch.cat([torch.arange(span.start, span.stop) % cache.page_size for span in spans]).to(device)
+        self._pages: list[Tensor] = []  # by pool: each token's
+        self._contexts: list[list[tuple[int, Tensor]]] = []  # by pool and span: the first token seen, and the pages
+        for index, pool in enumerate(cache.scheduler.pools):
+            written, contexts = [], []
             for span in spans:
-                last_states |= _read_spans(network, cache, {index: span})
-        elif batches and _has_room(network, batches[-1], spans[0]):
-            batches[-1][index] = spans[0]
-        else:
-            batches.append({index: spans[0]})
-    for batch in batches:
-        last_states |= _read_spans(network, cache, batch)
-    for index, _ in seats:
-        cache.load_state(index)
-    return list(last_states.values())
+                table = torch.tensor(span.read.slots[0].tables[index][: cache.scheduler.pages_for(span.stop)])
+                first = cache.scheduler.first_page_seen(pool, span.start)
+                written.append(table[torch.arange(span.start, span.stop) // cache.page_size])
+                contexts.append((first * cache.page_size, table[first:].to(device) if span.start else table))
+            self._pages.append(torch.cat(written).to(device))
+            self._contexts.append(contexts)
+
+    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        layer = next(self._layers)
+        stores = self.cache.of_layer(layer, key, value)
+        key = key.to(stores[0].dtype)
+        if layer.writes:
+            for store, new in zip(stores, (key, value), strict=True):
+                store[self._pages[layer.pool], :, self._offsets] = new[0].transpose(0, 1)
+        lengths = list(map(len, self.spans))
+        parts = zip(*(x.split(lengths, 2) for x in (query, key, value)), strict=True)
+        outputs = []
+        for span, (first, pages), (queries, keys, values) in zip(
+            self.spans, self._contexts[layer.pool], parts, strict=True
+        ):
+            if span.start:
+                by_head = (store.transpose(0, 1).index_select(1, pages).flatten(1, 2) for store in stores)
+                keys, values = (x[None, :, : span.stop - first] for x in by_head)
+            outputs.append(attend(kernel, rule, queries, keys, values, Segment(span.start - first, (len(span),))))
+        return torch.cat(outputs, 1)
 
 
-def _has_room(network: Network, batch: dict[int, slice], span: slice) -> bool:
-    lengths = [some.stop - some.start for some in (*batch.values(), span)]
-    return len(lengths) * lengths[0] <= min(_pass_budget(network), MAX_PADDING * sum(lengths))
+def _spans(network: Network, read: Read) -> Iterator[Span]:
+    prompt = read.slots[0].sequence.request.prompt
+    cuts = {read.start, len(read.ids)}
+    if read.save_at is not None:
+        cuts.add(read.save_at[0])
+    if prompt.images is not None and read.start == 0:
+        cuts.add(len(prompt.ids))
+    for start, stop in pairwise(sorted(cuts)):
+        for part in prefill_spans(network, start, stop, whole=start == 0 and prompt.images is not None):
+            yield Span(read, part.start, part.stop)
 
 
-def _read_spans(network: Network, cache: Cache, spans: dict[int, slice]) -> dict[int, Tensor]:
-    slots: list[Any] = [cache.slots[index] for index in spans]
-    rows = [slot.ids[span] for slot, span in zip(slots, spans.values(), strict=True)]
-    width, axes = max(map(len, rows)), max(len(slot.prompt.next_position) for slot in slots)
-    ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=network.device)
-    firsts = torch.tensor([slot.prompt.next_position * (axes // len(slot.prompt.next_position)) for slot in slots]).T
-    # Padding repeats the last position, since the next may be past the model's context.
-    offsets = torch.stack([torch.arange(s.start, s.start + width).clamp(max=s.stop - 1) for s in spans.values()])
-    positions = position_ids((firsts[..., None] + offsets).to(ids.device))
-    states, _ = network.states(ids, None, PrefixAttention(cache, spans), slots[0].recurrent, position_ids=positions)
-    return {index: own[len(row) - 1].clone() for index, own, row in zip(spans, states, rows, strict=True)}
+def _passes(network: Network, cache: Cache, reads: list[Read]) -> Iterator[list[Span]]:
+    """Short spans go together: on a GPU, a pass over one short prompt is all launches."""
+    traits, budget = cache.scheduler.traits, network.sizes.prefill_tokens
+    if network.device.type == "cpu":
+        budget = min(budget, AMPLE_ON_CPU)
+    if traits.recurrent or traits.keys_follow_length:
+        budget = 0
+    spans: list[Span] = []
+    for span in (span for read in reads for span in _spans(network, read)):
+        if spans and (span.has_images or spans[0].has_images or sum(map(len, spans)) + len(span) > budget):
+            yield spans
+            spans = []
+        spans.append(span)
+    if spans:
+        yield spans
+
+
+def _positions(network: Network, read: Read) -> Tensor:
+    """[axes, tokens]. Also tells the read's slots where their positions go on."""
+    prompt = read.slots[0].sequence.request.prompt
+    positions = network.positions(prompt, len(read.ids) - len(prompt.ids) + 1).view(-1, len(read.ids) + 1)
+    offsets = (positions[:, -1] - len(read.ids)).tolist()
+    for slot in read.slots:
+        slot.position_offsets = offsets
+    return positions
+
+
+def run(network: Network, cache: Cache, reads: list[Read]) -> Tensor:
+    """Returns, for each slot of each read, the state from which the head predicts its next token."""
+    positions = {read: _positions(network, read) for read in reads}
+    last_states: list[Tensor] = []
+    recurrent = None
+    for spans in _passes(network, cache, reads):
+        first = spans[0]
+        if cache.scheduler.traits.recurrent and first.start == first.read.start:
+            saved = first.read.state
+            recurrent = saved.clone() if isinstance(saved, RecurrentState) else RecurrentState(network.base.config)
+        states = _forward(network, cache, spans, positions, recurrent)
+        for span, own in zip(spans, states.split(list(map(len, spans))), strict=True):
+            if span.stop == len(span.read.ids):
+                last_states += [own[-1].clone()] * len(span.read.slots)
+        if recurrent is not None:
+            _keep_state(cache, first, recurrent)
+    cache.copy_last_pages(reads)
+    return torch.stack(last_states)
+
+
+def _forward(
+    network: Network, cache: Cache, spans: list[Span], positions: dict[Read, Tensor], recurrent: RecurrentState | None
+) -> Tensor:
+    ids = torch.tensor([[token for span in spans for token in span.read.ids[span.start : span.stop]]])
+    # Beside a prompt with images, a text prompt needs its position on every axis.
+    axes = max(len(positions[span.read]) for span in spans)
+    places = torch.cat([positions[span.read][:, span.start : span.stop].expand(axes, -1) for span in spans], 1)
+    images_of = spans[0].read.slots[0].sequence.request.prompt if spans[0].has_images else None
+    device = network.device
+    handler = PrefillAttention(cache, spans, device)
+    places = position_ids(places[:, None].to(device))
+    return network.states(ids.to(device), images_of, handler, recurrent, position_ids=places)[0][0]
+
+
+def _keep_state(cache: Cache, span: Span, recurrent: RecurrentState) -> None:
+    recurrent.begun = True
+    if span.read.save_at is not None and span.stop == span.read.save_at[0]:
+        cache.scheduler.save_state(span.read.save_at[1], recurrent.clone())
+    if span.stop == len(span.read.ids):
+        cache.set_state([slot.index for slot in span.read.slots], recurrent)

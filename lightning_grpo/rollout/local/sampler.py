@@ -1,49 +1,27 @@
 """Draws the next token of each unfinished completion."""
 
 import math
-import random
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from lightning_grpo.errors import NonFiniteError
-from lightning_grpo.records import Request
+from lightning_grpo.ops.nucleus import least_kept
 from lightning_grpo.rollout.base import RolloutContext
+from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.sampling import Sampling
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    """A completion in the making. With numbers of its own, it does not depend on which others share its batch."""
-
-    request: Request
-    next_number: Callable[[], float]  # one for each token
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False
-
-    @staticmethod
-    def group(request: Request) -> list["Sequence"]:
-        return [Sequence(request, random.Random(seed).random) for seed in request.seeds]
-
-    @property
-    def tokens_left(self) -> int:
-        return 0 if self.stopped else self.request.max_new_tokens - len(self.ids)
-
-    @property
-    def done(self) -> bool:
-        return self.tokens_left <= 0
 
 
 def _filter(probs: Tensor, sampling: Sampling) -> None:
     """Zeroes what top-k, top-p and min-p leave out, in that order."""
-    if sampling.top_k or (sampling.top_p or 1) < 1:
-        ranked = probs.topk(min(sampling.top_k or probs.shape[1], probs.shape[1])).values
+    top_p = sampling.top_p or 1
+    if sampling.top_k:
+        ranked = probs.topk(min(sampling.top_k, probs.shape[1])).values
         before = ranked.cumsum(1) - ranked
-        kept = (before < (sampling.top_p or 1) * ranked.sum(1, keepdim=True)).sum(1, keepdim=True)
+        kept = (before < top_p * ranked.sum(1, keepdim=True)).sum(1, keepdim=True)
         probs.masked_fill_(probs < ranked.gather(1, (kept - 1).clamp(min=0)), 0)
+    elif top_p < 1:
+        probs.masked_fill_(probs < least_kept(probs, top_p), 0)
     if sampling.min_p:
         probs.masked_fill_(probs < sampling.min_p * probs.amax(1, keepdim=True), 0)
 
@@ -67,6 +45,7 @@ class Sampler:
         self.sampling, self.context = sampling, context
         self.stop_ids = context.stop_ids | set(sampling.stop_token_ids or ())
         self.stop_strings = sampling.stop_strings
+        self._characters: dict[int, frozenset[str]] = {}  # of the tokens drawn so far
         self._device = context.policy.network.device
         self._stop_ids = torch.tensor(sorted(self.stop_ids), dtype=torch.long, device=self._device)
         self._banned: Tensor | None = None
@@ -114,12 +93,19 @@ class Sampler:
 
     def _ends_in_stop_string(self, sequence: Sequence) -> bool:
         stops = [*self.stop_strings, *sequence.request.stop]
-        if not stops:
+        if not stops or not self._may_complete(sequence.ids[-1], stops):
             return False
         # A token has at least one byte, so this many hold any stop string that the last of them completes.
         tail = max(len(stop.encode()) for stop in stops) + 2
         text = self.context.tokenizer.decode(sequence.ids[-tail:])
         return any(stop in text for stop in stops)
+
+    def _may_complete(self, token: int, stops: list[str]) -> bool:
+        """Only a token with a stop string's last character can, or one with a part of a character."""
+        if token not in self._characters:  # twice, since a tokenizer may drop the space that a text begins with
+            self._characters[token] = frozenset(self.context.tokenizer.decode([token, token]))
+        own = self._characters[token]
+        return any(stop[-1] in own or ("\ufffd" in own and not stop[-1].isascii()) for stop in stops)
 
 
 class ForcedSampler(Sampler):

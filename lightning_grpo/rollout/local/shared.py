@@ -1,136 +1,141 @@
-"""Decoding in fixed shapes, with one copy of each prompt's keys. A completion that ends gives up its slot."""
+"""Decoding over a paged cache, in which sequences share the pages of their common prefix."""
 
-from collections import Counter, deque
 from dataclasses import dataclass
 
-import torch
-
+from lightning_grpo.model import anatomy
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.network import Network
-from lightning_grpo.rollout.local import prefill
-from lightning_grpo.rollout.local.cache import Cache, aligned
+from lightning_grpo.ops.paged_attention import power_of_two
+from lightning_grpo.rollout.local import experts, graphs, prefill
+from lightning_grpo.rollout.local.attention import KernelAttention, PlainAttention
+from lightning_grpo.rollout.local.cache import Attention, Cache
 from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.graphs import Capture, Replayed
-from lightning_grpo.rollout.local.recurrent import RecurrentState
-from lightning_grpo.rollout.local.sampler import Sampler, Sequence
-from lightning_grpo.rollout.local.step import DecodingStep, Shape
+from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.scheduler import Limits, Scheduler
+from lightning_grpo.rollout.local.sequence import Sequence
+from lightning_grpo.rollout.local.step import DecodingStep, StepParts
 
 
 @dataclass(frozen=True)
-class Pace:
-    """How often the host looks, and how coarse the shapes are."""
-
-    ticks: int  # tokens between two looks
-    least_batch: int
-    least_width: int
-    fine_batch: bool
+class Granularity:
+    ticks: int  # tokens between two looks of the host
+    least_rows: int
+    half_sizes: bool  # batches also come in sizes between two powers of two
 
 
-# A CPU pays for every idle slot and nothing for a look. An accelerator pays for every look and every capture.
-ON_CPU = Pace(ticks=1, least_batch=1, least_width=32, fine_batch=True)
-ON_ACCELERATOR = Pace(ticks=16, least_batch=64, least_width=128, fine_batch=False)
+# A CPU pays for every idle row and nothing for a look. An accelerator pays for every look and every capture, and
+# multiplies 16 rows as fast as one.
+ON_CPU = Granularity(ticks=1, least_rows=1, half_sizes=True)
+ON_ACCELERATOR = Granularity(ticks=16, least_rows=16, half_sizes=False)
 
 
-def bucket(count: int, least: int = 1, fine: bool = False) -> int:
-    """The next power of two, or with `fine` and from 24 up, the size half-way to it."""
-    power = 1 << (max(count, least) - 1).bit_length()
-    return power * 3 // 4 if fine and power > 16 and max(count, least) <= power * 3 // 4 else power
+def granularity(network: Network) -> Granularity:
+    return ON_CPU if network.device.type == "cpu" else ON_ACCELERATOR
+
+
+def batch_size(count: int, least: int, half_sizes: bool) -> int:
+    """The rows of the step that decodes so many sequences."""
+    count = max(count, least)
+    power = power_of_two(count)
+    return power * 3 // 4 if half_sizes and power > 16 and count <= power * 3 // 4 else power
 
 
 class Batch:
     """Sequences that decode together, and their cache. `submit` may be called between any two calls of `advance`."""
 
-    def __init__(self, network: Network, sampler: Sampler, capture: Capture) -> None:
-        self.network, self.sampler, self.capture = network, sampler, capture
-        self.pace = ON_CPU if network.device.type == "cpu" else ON_ACCELERATOR
-        self.cache = Cache()
-        self._blank = RecurrentState.if_needed(network.base.config)
-        self._waiting: deque[Sequence] = deque()
-        self._steps: dict[Shape, Replayed] = {}
-        self._shape: Shape | None = None
-        self._capacity = self.cache.capacity
+    def __init__(self, network: Network, sampler: Sampler, decoder: "SharedDecoder") -> None:
+        self.network = network
+        self.sampler = sampler
+        self.capture = decoder.capture
+        self.granularity = grain = granularity(network)
+        layers, sizes = decoder.layers(network), network.sizes
+        limits = Limits(decoder.page_size, grain.ticks, sizes.generation_batch, sizes.cache_tokens)
+        self.scheduler = Scheduler(limits, layers.traits)
+        stays_put = self.capture.allowed and network.device.type in graphs.RECORDERS
+        self.cache = Cache(layers, self.scheduler, stays_put)
+        attention = KernelAttention if decoder.kernel else PlainAttention
+        fused = decoder.fused if self.capture.allowed else None
+        self._parts = StepParts(network, self.cache, sampler, attention, fused, anatomy.text_configs(network.base))
+        # A mixture reads more experts for more rows. The compiler would make a graph of its own for one row.
+        self._least_rows = min(grain.least_rows, 2) if any(experts.experts_of(network.layers)) else grain.least_rows
+        self._fewest_rows = 1 if fused is None else 2
+        self._steps: dict[tuple[object, ...], Replayed] = {}
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """Those that go on from a slot come first, before another request can take it."""
-        self._waiting += sorted(sequences, key=lambda sequence: not self.cache.holds_part_of(sequence.request))
+        self.scheduler.submit(sequences)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self.cache.live())
+        return self.scheduler.busy
 
     def advance(self) -> None:
-        """Fills the idle slots, decodes for a few tokens, and looks at the result."""
-        while self._admit():
-            self.cache.retire()  # a first token may be the last
-        if live := self.cache.live():
-            replayed = self._step_for(self._fitting_shape())
-            replayed.step.load()
-            for _ in range(min(self.pace.ticks, max(sequence.tokens_left for *_, sequence in live))):
-                replayed()
-            replayed.step.read()
-            self.cache.retire()
+        """Reads the requests that there is room for, decodes a few tokens, and looks at the result."""
+        scheduler = self.scheduler
+        while reads := scheduler.admit():
+            self._grow(max(self._rows(), *(slot.index + 1 for slot in scheduler.running)))
+            states = prefill.run(self.network, self.cache, reads)
+            sequences = [slot.sequence for read in reads for slot in read.slots]
+            self.sampler(sequences, self.network.head.logits(states, 1.0))
+            scheduler.retire()  # a first token may be the last
+        scheduler.reserve()
+        if scheduler.running:
+            self._decode()
+            scheduler.retire()
 
-    def _admit(self) -> bool:
-        network, cache, running = self.network, self.cache, len(self.cache.live())
-        count = min(len(self._waiting), network.sizes.generation_batch - running)
-        if count <= 0:
-            return False
-        sequences = [self._waiting.popleft() for _ in range(count)]
-        chats = max(sequence.request.chats for sequence in sequences)  # each keeps its slot between its turns
-        cache.reserve_slots(max(running + count, min(chats, network.sizes.generation_batch)))
-        cache.own.reserve(width=max(len(sequence.request.prefix) for sequence in sequences) + 1)
-        prompts = {sequence.request.prompt: None for sequence in sequences}
-        prefill.read_prompts(network, cache, cache.enter(list(prompts), keep=chats > 0), self._blank)
-        held = {prompt: cache.find(prompt) for prompt in prompts}
-        seats = [cache.seat(sequence, held[sequence.request.prompt]) for sequence in sequences]
-        states = prefill.read_prefixes(network, cache, seats)
-        self.sampler(sequences, network.head.logits(torch.stack(states), 1.0))
-        return True
+    def _rows(self) -> int:
+        rows = batch_size(len(self.scheduler.running), self._least_rows, self.granularity.half_sizes)
+        return max(self._fewest_rows, min(rows, self.scheduler.limits.rows))
 
-    def _fitting_shape(self) -> Shape:
-        """The shape in use is kept unless it is outgrown, or a smaller bucket of slots or tokens would do."""
-        cache, pace, live = self.cache, self.pace, self.cache.live()
-        limit = max(len(s.request.prefix) + s.request.max_new_tokens for *_, s in live)
-        tokens = max(len(s.request.prefix) + len(s.ids) + min(pace.ticks, s.tokens_left) for *_, s in live)
-        wanted = Shape(
-            batch=min(len(cache.slots), bucket(len(live), pace.least_batch, pace.fine_batch)),
-            width=min(aligned(limit), bucket(tokens, pace.least_width, fine=True)),
-            prompts=min(len(cache.prompts), bucket(len({held for _, held, _ in live}))),
-            prompt_width=min(cache.table.width, bucket(max(len(held.prompt.ids) for _, held, _ in live), 32, True)),
-            members=bucket(max(Counter(held for _, held, _ in live).values())),
-            axes=max(len(held.next_position) for _, held, _ in live),
-        )
-        old = self._shape
-        fits = old is not None and old[:2] == wanted[:2] and all(a >= b for a, b in zip(old, wanted, strict=True))
-        shape = old if old is not None and fits else wanted
-        if any(index >= shape.batch or held.entry >= shape.prompts for index, held, _ in live):
-            cache.compact()
-        cache.own.reserve(width=shape.width)
-        self._shape = shape
-        return shape
+    def _grow(self, rows: int) -> None:
+        if self.cache.grow(rows):
+            self._steps = {}  # graphs share a workspace, so they are freed together, never one by one
 
-    def _step_for(self, shape: Shape) -> Replayed:
-        if self._capacity != self.cache.capacity:  # the tensors have moved
-            self._steps, self._capacity = {}, self.cache.capacity
-        if shape not in self._steps:
-            step = DecodingStep(self.network, self.cache, self.sampler, shape, self.pace.ticks)
-            self._steps[shape] = Replayed(step, self.capture, list(self._steps.values()))
-        return self._steps[shape]
+    def _decode(self) -> None:
+        scheduler, slots, rows = self.scheduler, self.scheduler.running, self._rows()
+        self._grow(rows)
+        self.cache.move_states(scheduler.compact(rows))
+        pools = range(len(scheduler.pools))
+        tables = [self._parts.attention.describe(self.cache, pool, slots, rows) for pool in pools]
+        axes = max(len(slot.position_offsets) for slot in slots)
+        shapes = [array.shape for arrays in tables for array in arrays] if self.cache.stays_put else []
+        if (key := (rows, axes, *shapes)) not in self._steps:
+            step = DecodingStep(self._parts, rows, axes)
+            self._steps[key] = Replayed(step, self.capture, list(self._steps.values()))
+        replayed = self._steps[key]
+        replayed.step.load(slots, tables)
+        for _ in range(min(scheduler.limits.ticks, max(slot.sequence.tokens_left for slot in slots))):
+            replayed()
+        replayed.step.read(slots)
 
 
 class SharedDecoder(Decoder):
     """Its cache and its graphs last from one run to the next, until `drop`."""
 
     attention = ROUTED
+    page_size = 32  # tokens
 
     def __init__(self) -> None:
         self.capture = Capture()
+        self.kernel = False  # whether attention takes the Triton kernel
+        self.fused: FusedLayers | None = None
+        self._layers: Attention | None = None
         self._batch: Batch | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Lightning pickles the module to spawn ranks, and the layers' masks are closures."""
+        return vars(self) | {"_layers": None, "_batch": None}
+
+    def layers(self, network: Network) -> Attention:
+        if self._layers is None:
+            self._layers = Attention.of(network)
+        return self._layers
 
     def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
         batch, self._batch = self._batch, None  # one that fails half-way is not kept
         if batch is None or batch.sampler is not sampler:
-            batch = Batch(network, sampler, self.capture)
+            batch = Batch(network, sampler, self)
         batch.submit([sequence for group in groups for sequence in group])
         while batch.busy:
             batch.advance()

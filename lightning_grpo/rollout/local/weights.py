@@ -4,7 +4,7 @@ All of that is done to copies, which last for one rollout. The training weights 
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from lightning_grpo.ops import matmul
 Forward = Callable[..., Tensor]
 # Folding and packing cost about what they save in 30 tokens, and many completions end before their limit.
 MIN_TOKENS_TO_FOLD = 64
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # a wrong guess costs only time
 
 
 def _linears(network: Network) -> Iterator[tuple[nn.Module, Any, lean.Adapter | None]]:
@@ -49,42 +50,101 @@ def copied_bytes(network: Network, new_tokens: int) -> int:
     return sum(base.weight.numel() for base in copied) * dtype.itemsize
 
 
-def _with_adapter(base: Forward, down: Tensor, up: Tensor, scale: float, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    return base(rows).addmm_(linear(rows, down), up, alpha=scale).view(*x.shape[:-1], up.shape[1])
+class _Adapters:
+    """The adapters of projections that read the same input, as two matmuls for all of them."""
+
+    def __init__(self, adapters: list[lean.Adapter], dtype: torch.dtype) -> None:
+        self.down = torch.cat([adapter.down.weight for adapter in adapters]).to(dtype)
+        self.up = torch.block_diag(*(adapter.up.weight * adapter.scale for adapter in adapters)).to(dtype)
+        self.widths = [len(adapter.up.weight) for adapter in adapters]
+        self.input: Tensor | None = None
+        self.unclaimed: dict[int, Tensor] = {}  # by projection: what each adds for that input
+
+    def delta(self, index: int, x: Tensor) -> Tensor:
+        if self.input is not x or index not in self.unclaimed:
+            self.input = x
+            deltas = linear(linear(x.to(self.down.dtype), self.down), self.up)
+            self.unclaimed = dict(enumerate(deltas.split(self.widths, -1)))
+        delta = self.unclaimed.pop(index)
+        if not self.unclaimed:
+            self.input = None
+        return delta
 
 
-def _linear(base: Any, adapter: lean.Adapter | None, dtype: torch.dtype, copied: bool) -> Forward:
-    forward: Forward = base
-    if lean.is_bare(base):
-        weight, bias = base.weight, base.bias
-        if copied and adapter is not None and dtype == torch.float32:
-            weight, adapter = torch.addmm(weight, adapter.up.weight, adapter.down.weight, alpha=adapter.scale), None
-        elif copied:
-            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        if dtype == torch.float32 and matmul.suits_onednn(weight):
-            forward = partial(matmul.onednn_linear, weight=matmul.pack(weight) if copied else weight, bias=bias)
-        else:
-            forward = partial(linear, weight=weight, bias=bias)
-    if adapter is None:
-        return forward
-    down, up = adapter.down.weight.to(dtype), adapter.up.weight.to(dtype).T
-    return partial(_with_adapter, forward, down, up, adapter.scale)
+@dataclass(frozen=True)
+class _Product:
+    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.weight, self.bias)
 
 
-def _forward(module: nn.Module, dtype: torch.dtype, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Steps aside where the model runs this layer in another dtype, as in a block that overflows in fp16."""
-    device = x.device.type
-    if args or kwargs or dtype != (torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype):
-        return type(module).forward(module, x, *args, **kwargs)
-    return forward(x if x.dtype == dtype else x.to(dtype))
+@dataclass(frozen=True)
+class _Projection:
+    """Its `forward` stands in for a linear layer's.
+
+    The compiler looks into a bound method. It would know a closure or a `partial` by identity, and compile each layer.
+    """
+
+    module: nn.Module
+    base: Forward
+    dtype: torch.dtype
+    adapters: _Adapters | None = None
+    index: int = 0  # among those adapters
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        if args or kwargs or dtype != self.dtype:  # as in a block that overflows in fp16, and so runs in float32
+            return type(self.module).forward(self.module, x, *args, **kwargs)
+        output = self.base(x if x.dtype == dtype else x.to(dtype))
+        return output if self.adapters is None else output.add_(self.adapters.delta(self.index, x))
 
 
-def forwards(network: Network, new_tokens: int, may_copy: bool) -> dict[nn.Module, Forward]:
+def _base(base: Any, folded: lean.Adapter | None, dtype: torch.dtype, copied: bool, onednn: bool) -> Forward:
+    if not lean.is_bare(base):
+        return base
+    weight, bias = base.weight, base.bias
+    if folded is not None:
+        weight = torch.addmm(weight, folded.up.weight, folded.down.weight, alpha=folded.scale)
+    elif copied:
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if onednn and dtype == torch.float32 and matmul.suits_onednn(weight):
+        return _Product(matmul.onednn_linear, matmul.pack(weight) if copied else weight, bias).forward
+    return _Product(linear, weight, bias).forward
+
+
+def _stacked(
+    network: Network, adapters: dict[nn.Module, lean.Adapter], dtype: torch.dtype
+) -> dict[nn.Module, tuple[_Adapters, int]]:
+    """For each adapted module, its adapter among those of its siblings."""
+    groups = {module: [module] for module in adapters}
+    for parent in (module for layer in network.layers for module in layer.modules()):
+        children = dict(parent.named_children())
+        for names in _SAME_INPUT:
+            siblings = [children[name] for name in names if children.get(name) in adapters]
+            if len({adapters[sibling].down.weight.shape[1] for sibling in siblings}) == 1:
+                groups |= dict.fromkeys(siblings, siblings)
+    found = {}
+    for module, group in groups.items():
+        if module not in found:
+            stack = _Adapters([adapters[member] for member in group], dtype)
+            found |= {member: (stack, index) for index, member in enumerate(group)}
+    return found
+
+
+def forwards(network: Network, new_tokens: int, may_copy: bool, onednn: bool) -> dict[nn.Module, Forward]:
     """For a rollout of up to `new_tokens` a completion. They hold the weights as they are now."""
-    dtype, found = network.compute_dtype, dict[nn.Module, Forward]()
+    dtype, bases, unfolded = network.compute_dtype, dict[nn.Module, Forward](), dict[nn.Module, lean.Adapter]()
     with torch.autocast(network.device.type, enabled=False):
         for module, base, adapter in _linears(network):
             copied = may_copy and _is_copied(base, adapter is not None, dtype, new_tokens)
-            found[module] = partial(_forward, module, dtype, _linear(base, adapter, dtype, copied))
-    return found
+            folded = adapter if copied and dtype == torch.float32 else None
+            bases[module] = _base(base, folded, dtype, copied, onednn)
+            if adapter is not None and folded is None:
+                unfolded[module] = adapter
+        stacked = _stacked(network, unfolded, dtype)
+    projections = [_Projection(module, base, dtype, *stacked.get(module, ())) for module, base in bases.items()]
+    return {projection.module: projection.forward for projection in projections}

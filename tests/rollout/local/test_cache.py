@@ -13,16 +13,17 @@ from tiny_models import tiny_model
 from lightning_grpo import Sampling
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.local import shared
-from lightning_grpo.rollout.local.graphs import Capture
-from lightning_grpo.rollout.local.sampler import Sampler, Sequence
+from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.sequence import Sequence
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
 ENDLESS = Sampling(top_k=20)
 
 
-def engine_for(family, slots=8, **overrides):
+def engine_for(family, slots=8, cache_tokens=None, **overrides):
     model = tiny_model(family, **overrides)
-    engine = validated(model, harness.rows(3), rollout=TransformersRollout(slots)).rollout
+    engine = validated(model, harness.rows(3), rollout=TransformersRollout(slots, cache_tokens=cache_tokens)).rollout
+    engine.decoder.page_size = 4
     return model, engine, passes_of(model)
 
 
@@ -45,7 +46,7 @@ def test_what_is_sampled_does_not_depend_on_how_often_the_host_looks(family, tic
         ]
 
     expected = drawn(rollout=TransformersRollout(decoder="uncached"))
-    monkeypatch.setattr(shared, "ON_CPU", shared.Pace(ticks, 2, 8, False))
+    monkeypatch.setattr(shared, "ON_CPU", shared.Granularity(ticks, 2, False))
     assert drawn(rollout=TransformersRollout(5)) == expected
     assert any(30 <= ids[-1] < 40 and not truncated for ids, truncated in expected)
 
@@ -54,23 +55,23 @@ def test_a_group_keeps_one_copy_of_its_prompt_and_a_borrowing_layer_none():
     _, engine, _ = engine_for("gemma4_text")
     engine.generate([request(tokens(40), range(8))], ENDLESS)
     cache = engine.decoder._batch.cache
-    assert [tuple(x.shape[::2]) for x in cache.table.tensors] == [(1, 40)] * 4  # two of its four layers borrow
-    assert [tuple(x.shape[::2]) for x in cache.own.tensors] == [(8, 8)] * 4
+    assert len(cache.stores) == 2  # of four layers
+    assert max(pool.size for pool in cache.scheduler.pools) <= 40 // 4 + 8 * 2
 
 
 @pytest.mark.parametrize("family", ["qwen3", "lfm2", "qwen3_5_text"])
 def test_a_later_call_goes_on_from_what_the_cache_holds(family):
     model, engine, passes = engine_for(family)
-    asked = [request(tokens(30, seed)) for seed in (1, 2)]
+    asked = [request(tokens(30, seed), chats=4) for seed in (1, 2)]
     turns = [
         (one.prompt, c.ids) for one, some in zip(asked, engine.generate(asked, ENDLESS), strict=True) for c in some
     ]
     for turn in range(3):
         passes.clear()
-        asked = [request(prompt, [turn], prefix=ids + tokens(5, turn)) for prompt, ids in reversed(turns)]
+        asked = [request(prompt, [turn], prefix=ids + tokens(5, turn), chats=4) for prompt, ids in reversed(turns)]
         results = engine.generate(asked, ENDLESS)
-        # The last sampled token has no keys yet. A recurrent state is kept from before the turn's own tokens.
-        assert read(passes) <= 4 * (5 + (1 if family == "qwen3" else 6))
+        # Only full pages are kept. A recurrent state is kept from before the turn's own tokens.
+        assert read(passes) <= 4 * (5 + 4 + (0 if family == "qwen3" else 7))
         assert family != "qwen3" or sum(shape[1] > 1 for shape in passes) == 1  # for all four
         for one, completions in zip(asked, results, strict=True):
             assert_plain(model, one, completions)
@@ -81,7 +82,7 @@ def test_prompts_that_begin_alike_read_that_part_once():
     model, engine, passes = engine_for("gemma2")
     asked = [request([*tokens(60), 20 + n, *tokens(3, n)]) for n in range(3)] + [request(tokens(60)[:40])]
     results = engine.generate(asked, ENDLESS)
-    assert read(passes) == 64 + 2 * 4
+    assert read(passes) == 64 + 3 * 4
     for one, completions in zip(asked, results, strict=True):
         assert_plain(model, one, completions)
 
@@ -91,7 +92,7 @@ def test_requests_join_a_batch_that_is_running():
     network, asked = engine.context.policy.network, [request(tokens(5 + 9 * n, n), new=9) for n in range(3)]
     groups = [Sequence.group(one) for one in asked]
     with torch.no_grad(), network.running(engine.decoder.attention):
-        batch = shared.Batch(network, Sampler(ENDLESS, engine.context), Capture())
+        batch = shared.Batch(network, Sampler(ENDLESS, engine.context), engine.decoder)
         for group in groups:
             batch.submit(group)
             batch.advance()
@@ -110,10 +111,10 @@ REQUESTS = st.tuples(
 
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
 def test_any_run_of_requests_gives_plain_log_probs(family, monkeypatch):
-    """With few slots, so that entries and slots are taken over, moved and grown, under graphs that must keep up."""
-    as_on_a_gpu(monkeypatch, least_batch=1, ticks=3)
+    """With few rows and pages, so that they are taken over, moved and grown, under graphs that must keep up."""
+    as_on_a_gpu(monkeypatch, least_rows=1, ticks=3)
     model, engine, _ = engine_for(
-        family, slots=4, num_hidden_layers=2, layer_types=tiny_model(family).config.layer_types[:2]
+        family, slots=4, cache_tokens=64, num_hidden_layers=2, layer_types=tiny_model(family).config.layer_types[:2]
     )
 
     @settings(max_examples=8)
@@ -163,3 +164,26 @@ def test_a_hybrid_that_reads_its_place_from_the_cache_takes_another_decoder():
     model = tiny_model("lfm2")
     model.model.layers[-1].register_forward_pre_hook(by_cache_length, with_kwargs=True)
     assert validated(model).rollout.describe().startswith("cached (not shared: its log-probs differ")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "lfm2"])
+def test_a_full_pool_pauses_rows_and_changes_no_token(family):
+    def drawn(cache_tokens):
+        model, engine, _ = engine_for(family, cache_tokens=cache_tokens)
+        results = engine.generate(asked, ENDLESS)
+        for one, completions in zip(asked, results, strict=True):
+            assert_plain(model, one, completions)
+        return [c.ids for some in results for c in some], engine.decoder._batch.scheduler.pauses
+
+    asked = [request(tokens(9, seed), range(3), new=24) for seed in range(2)]
+    (tight, pauses), (ample, no_pauses) = drawn(80), drawn(None)
+    assert tight == ample
+    assert pauses > 0 == no_pauses
+
+
+def test_no_text_is_decoded_for_tokens_that_cannot_end_a_stop_string(monkeypatch):
+    _, engine, _ = engine_for("llama")
+    texts, decode = [], engine.context.tokenizer.decode
+    monkeypatch.setattr(engine.context.tokenizer, "decode", lambda ids: texts.append(ids) or decode(ids))
+    (completions,) = engine.generate([request(tokens(5), range(8), new=60)], Sampling(top_k=3, stop=["</answer>"]))
+    assert len(texts) <= len({token for c in completions for token in c.ids}) + 8

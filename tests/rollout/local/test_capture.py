@@ -34,14 +34,12 @@ def captured_and_eager(monkeypatch, make, **arguments):
         return validated(make(), sampling=SAMPLING, rollout=TransformersRollout(12), **arguments)
 
     # The start-up's own capture takes the quicker stand-in.
-    made = as_on_a_gpu(
-        monkeypatch, lambda step, _: (Record if step.shape.batch > 2 else Tape)(step, _), least_width=16, least_batch=16
-    )
+    made = as_on_a_gpu(monkeypatch, lambda step, _: (Record if step.rows == 12 else Tape)(step, _), least_rows=16)
     captured, records = run(), [record for record in made if isinstance(record, Record)]
     assert captured.rollout.describe() == "shared, captured"
-    assert sum(record.replays - 1 for record in records) > 8  # the first of each repeats an eager step
+    assert sum(record.replays - 1 for record in records) > 4  # the first of each repeats an eager step
     assert not [name for record in records for name in record.forbidden()]
-    as_on_a_gpu(monkeypatch, lambda step, sibling: step, least_width=16, least_batch=16)
+    as_on_a_gpu(monkeypatch, lambda step, sibling: step, least_rows=16)
     assert completions_of(captured) == completions_of(run())
     return captured
 
@@ -103,10 +101,10 @@ def test_experts_that_loop_on_the_host_are_grouped_instead(monkeypatch):
 def test_without_a_grouped_kernel_only_a_few_rows_of_experts_are_captured(monkeypatch, caplog):
     for owner in (experts, graphs):
         monkeypatch.setattr(owner, "groups_on_device", lambda weight: False)
-    records, model = as_on_a_gpu(monkeypatch, least_batch=1), tiny_model("mixtral", num_local_experts=8)
+    records, model = as_on_a_gpu(monkeypatch, least_rows=1), tiny_model("mixtral", num_local_experts=8)
     module = validated(model, sampling=SAMPLING)
     assert "generation shared (captured only for a few completions" in caplog.text
-    assert "At 12 completions decoding is not captured, and so is slower: its _grouped_mm waits" in caplog.text
+    assert "completions decoding is not captured, and so is slower: its _grouped_mm waits" in caplog.text
     assert records and not any("grouped_mm" in str(func) for record in records for func, *_ in record.calls)
     assert_plain(module, model)
 

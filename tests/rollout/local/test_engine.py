@@ -41,7 +41,8 @@ def test_finished_rows_leave_the_batch_and_waiting_ones_take_their_place():
     model, sizes = tiny_model("llama"), []
     model.model.norm.register_forward_hook(lambda _, args, output: sizes.append(tuple(output.shape[:2])))
     groups = sample(model, harness.rows(14, 15, 16), TransformersRollout(5), stop_token_ids=list(range(30)))
-    steps = [rows for rows, width in sizes[sizes.index((2, 15)) :] if width == 1]
+    first_read = next(index for index, size in enumerate(sizes) if size == (1, 14 + 15))
+    steps = [rows for rows, width in sizes[first_read:] if width == 1]
     needed = sum(len(ids) - 1 for ids in ids_of(groups))
     assert needed <= sum(steps) <= needed + steps.count(4)  # three rows run in the bucket of four
     assert steps == sorted(steps, reverse=True) and steps[0] == 5

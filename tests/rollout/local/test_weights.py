@@ -31,6 +31,8 @@ class Operations(TorchDispatchMode):
 
 def operations_of(engine, new_tokens):
     asked = request(range(10, 30), range(4), new=3)
+    engine.generate([asked], Sampling(max_new_tokens=new_tokens))  # the first on copied weights is checked
+    engine.rest()
     with Operations() as operations:
         (completions,) = engine.generate([asked], Sampling(max_new_tokens=new_tokens))
     return operations, asked, completions
@@ -45,7 +47,7 @@ def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_i
     before = copy.deepcopy(model.state_dict())
     operations, asked, completions = operations_of(module.rollout, new_tokens)
     assert_plain(model, asked, completions)
-    assert bool(operations.named("addmm_")) != folded
+    assert bool(operations.named("block_diag")) != folded
     if matmul.suits_onednn(torch.zeros(1024, 64)):
         assert {tensors[1].is_mkldnn for tensors in operations.named("_linear_pointwise")} == {folded}
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -55,9 +57,9 @@ def test_a_half_precision_adapter_is_not_folded_and_nothing_is_cast_again_for_ea
     module = validated(model := adapted(tiny_model("llama")), trainer={"precision": "bf16-mixed"})
     operations, asked, completions = operations_of(module.rollout, 64)
     assert_plain(model, asked, completions, tolerance=0.1)
-    assert len(operations.named("addmm_")) == 3 * 2 * 7
+    assert len(operations.named("block_diag")) == 2 * 4  # q, k and v; o; gate and up; down
     cast = [id(x) for x, *_ in operations.named("_to_copy") if isinstance(x, torch.nn.Parameter)]
-    assert len(cast) == len(set(cast)) == 2 * 7 * 3 + 1
+    assert len(cast) == len(set(cast)) == 2 * 7 + 1
 
 
 def test_attention_scores_are_not_rounded_to_half_precision():

@@ -1,0 +1,35 @@
+"""A completion in the making."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lightning_grpo.records import Request
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """It has random numbers of its own, so it does not depend on which others share its batch."""
+
+    request: Request
+    next_number: Callable[[], float]  # one for each token
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+    @staticmethod
+    def group(request: Request) -> list["Sequence"]:
+        return [Sequence(request, random.Random(seed).random) for seed in request.seeds]
+
+    @property
+    def length(self) -> int:
+        """The tokens of the request, and those sampled so far."""
+        return len(self.request.prompt.ids) + len(self.request.prefix) + len(self.ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return 0 if self.stopped else self.request.max_new_tokens - len(self.ids)
+
+    @property
+    def done(self) -> bool:
+        return self.tokens_left <= 0

@@ -1,0 +1,104 @@
+"""Every part of the path that really runs is checked, and a faulty one costs only speed."""
+
+import harness
+import pytest
+import torch
+from decoding import assert_plain, request, validated
+from harness import adapted, fit
+from recorded import as_on_a_gpu
+from tiny_models import tiny_model
+
+from lightning_grpo import Sampling
+from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.rollout.local import experts, fusion, weights
+
+pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
+
+
+def gaps_of(model, steps=3, callbacks=(), trainer=None, **arguments):
+    gaps = []
+    note = harness.L.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, module, *__: gaps.append(module.logged["sampler/gap"])
+    )
+    options = {"max_steps": steps} | (trainer or {})
+    return gaps, fit(model, callbacks=[note, *callbacks], trainer=options, **arguments).module.rollout
+
+
+def test_the_gap_is_logged_in_every_step_even_with_nothing_to_train():
+    for options in ({}, {"rewards": [lambda completion: 0.0]}, {"steps_per_generation": 2}):
+        gaps, _ = gaps_of(tiny_model("llama"), **options)
+        assert len(gaps) == 3 and max(gaps) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_wrong_copies_of_the_weights_are_not_sampled_from(precision, monkeypatch, caplog):
+    def wrong(base, folded, dtype, copied, onednn, right=weights._base):
+        forward = right(base, folded, dtype, copied, onednn)
+        return (lambda x: forward(x) * 1.2) if copied else forward
+
+    monkeypatch.setattr(weights, "_base", wrong)
+    options = dict(sampling=Sampling(2, 64), trainer={"precision": precision})
+    gaps, rollout = gaps_of(adapted(tiny_model("llama")), steps=1, **options)
+    assert "not with prepared weights: the log-probs were" in caplog.text
+    assert gaps[0] < (1e-5 if precision == "32-true" else 0.03)
+
+
+@pytest.mark.parametrize("kernel", ["grouped_mm", "batched_mm"])
+def test_a_wrong_kernel_for_the_experts_is_not_sampled_from(kernel, monkeypatch):
+    right = dict(experts.ALL_EXPERTS_FUNCTIONS)
+    monkeypatch.setattr(experts, "ALL_EXPERTS_FUNCTIONS", right | {kernel: lambda *args: right[kernel](*args) * 2})
+    monkeypatch.setattr(experts, "groups_on_device", lambda weight: kernel == "grouped_mm")
+    as_on_a_gpu(monkeypatch, lambda step, sibling: step)
+    model = tiny_model("mixtral", num_local_experts=8, experts_implementation="eager")
+    engine = validated(model).rollout
+    assert "not with the experts' kernels" in engine.describe() and "weights" not in engine.describe()
+    assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling())[0])
+
+
+def test_a_fault_that_a_fresh_adapter_hides_is_found_by_the_gap(monkeypatch, caplog):
+    delta = weights._Adapters.delta
+    monkeypatch.setattr(weights._Adapters, "delta", lambda *args: -delta(*args))
+    gaps, _ = gaps_of(adapted(tiny_model("llama"), init_lora_weights=True), steps=4)
+    assert gaps[0] < 1e-5 and gaps[1] > 1e-3 and max(gaps[2:]) < 1e-5
+    assert caplog.text.count("Generation failed a check, and is now: shared (not with prepared weights") == 1
+
+
+def test_an_honest_gap_repeats_the_check_and_changes_nothing(monkeypatch, caplog):
+    checks, recheck = [], TransformersRollout._recheck_decoder
+    monkeypatch.setattr(TransformersRollout, "_recheck_decoder", lambda self: checks.append(recheck(self)))
+    model = adapted(tiny_model("qwen3_moe").bfloat16(), target_modules=["q_proj", "v_proj"])
+    gaps, rollout = gaps_of(model, steps=5, trainer={"precision": "bf16-mixed"})
+    assert min(gaps) > 1e-3
+    assert 1 <= len(checks) <= 2
+    assert rollout.describe() == "shared" and "failed a check" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "lfm2", "qwen3_moe"])
+def test_compiled_layers_share_a_graph_for_any_rows_and_any_rollout(family, caplog, monkeypatch):
+    as_on_a_gpu(monkeypatch, lambda step, sibling: step, least_rows=2)
+    model = tiny_model(family).bfloat16()
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    options = dict(rollout=TransformersRollout(compile=True), sampling=Sampling(4, 20, stop_token_ids=list(range(20))))
+    targets = ["q_proj", "k_proj", "o_proj"] if family == "qwen3_moe" else "all-linear"
+    gaps, rollout = gaps_of(adapted(model, target_modules=targets), trainer={"precision": "bf16-mixed"}, **options)
+    assert max(gaps) < 0.05
+    assert counts["unique_graphs"] - before == 1
+    assert "with fused layers, compiled in" in caplog.text and "not with" not in rollout.describe()
+
+
+@pytest.mark.slow
+def test_compiled_layers_give_plain_log_probs():
+    engine = validated(model := adapted(tiny_model("qwen3")), rollout=TransformersRollout(compile=True)).rollout
+    assert "with fused layers" in engine.describe() and "not with" not in engine.describe()
+    assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling(max_new_tokens=6))[0])
+
+
+def test_layers_that_do_not_compile_run_as_they_are(monkeypatch):
+    monkeypatch.setattr(fusion, "FUSED_DEVICES", ("cpu",))
+    model = tiny_model("llama")
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    engine = validated(model).rollout
+    assert engine.describe().startswith("shared (not with fused layers: they do not compile: ")
+    assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling())[0])
