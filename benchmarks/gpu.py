@@ -1,4 +1,4 @@
-"""Runs the tests that need a GPU, then times whole steps on random weights of Qwen3-0.6B's shape.
+"""Runs the tests that need a GPU, then times whole steps and rollouts of unequal lengths, on random weights.
 
 It needs no network. Each part runs in a process of its own, and a failure does not stop the others.
 """
@@ -7,23 +7,23 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 
+import rollouts
 import torch
 import trainers
 import transformers
 from measure import GIB, SUPPORT, apart, clock, print_row
+from workloads import ON_A_GPU, QWEN3_0_6B, SHAPES, Workload, limit_bytes, weight_bytes
 
 ROOT = SUPPORT.parents[1]
-TEST_SECONDS = 200  # on Hopper or later
+TEST_SECONDS = 400  # on Hopper or later
 OLDER_TEST_SECONDS = 900  # an older card often comes with two cores to compile on
-QWEN3_0_6B = dict(
-    vocab_size=151_936, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16,
-    num_key_value_heads=8, head_dim=128, tie_word_embeddings=True, max_position_embeddings=40_960,
-)  # fmt: skip
 SMALL = QWEN3_0_6B | dict(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, head_dim=8)
 
 
@@ -36,16 +36,33 @@ def load(shape: dict, device: str):
     return model.bfloat16(), word_tokenizer()
 
 
-def reading_seconds(shape: dict, device: str) -> float:
-    """To read the weights once, at the speed of a large copy, which reads and writes each byte."""
-    weights = sum(weight.nbytes for weight in load(shape, "meta")[0].parameters())
-    source = torch.ones(max(weights, 1 << 26), dtype=torch.uint8, device=device)
+def bandwidth(device: str) -> float:
+    """Bytes a second in a large copy, which reads and writes each byte."""
+    source = torch.ones(1 << (26 if device == "cpu" else 30), dtype=torch.uint8, device=device)
     target, seconds = torch.empty_like(source), []
     for _ in range(5):
         start = clock(device)
         target.copy_(source)
         seconds.append(clock(device) - start)
-    return min(seconds) / 2 * weights / len(source)
+    return 2 * len(source) / min(seconds)
+
+
+def vllm_seconds(shape: dict, work: Workload) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.Qwen3Config(**shape, architectures=["Qwen3ForCausalLM"]).save_pretrained(folder)
+        options = dict(load_format="dummy", skip_tokenizer_init=True)
+        return rollouts.vllm_with(sys.executable, folder, work, "bfloat16", **options)
+
+
+def time_rollouts(attempt: Callable, workloads: list[tuple[dict, Workload]], speed: float, device: str) -> None:
+    """The workloads of `roofline.py`."""
+    print("\n128 completions of log-normal lengths, in seconds.\n")
+    print_row("model; median and cap", "ours", "vLLM", "reading the weights and keys", header=True)
+    for shape, work in workloads:
+        ours = attempt(f"our rollout of {work}", rollouts.ours, partial(load, shape, device), work, device)
+        theirs = find_spec("vllm") and attempt(f"vLLM's rollout of {work}", vllm_seconds, shape, work)
+        figures = ours, theirs, speed and limit_bytes(shape, work) / speed
+        print_row(work, *(f"{figure:.2f}" if figure else "" for figure in figures))
 
 
 def run_tests(device: str) -> bool:
@@ -66,6 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="a tiny model and job, to try this script on a CPU")
+    parser.add_argument("--workloads", type=int, default=len(ON_A_GPU), help="how many of the rollouts to time")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -84,7 +102,8 @@ def main() -> None:
         print(f"\n{part} failed:\n{''.join(traceback.format_exception(error))[-3000:]}", flush=True)
 
     shape, prompt, new, widths = (SMALL, 12, 8, [2]) if options.small else (QWEN3_0_6B, 128, 256, [8, 32])
-    limit, paths = attempt("the weight-reading limit", reading_seconds, shape, options.device), {}
+    speed, paths = attempt("the memory's speed", bandwidth, options.device), {}
+    limit = speed and weight_bytes(shape) / speed
     print(f"\nbf16, LoRA r=16, prompts of {prompt} tokens, {new} new ones. The second step is timed.\n")
     if options.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         print("This card emulates bf16, so a real run in 16-mixed is faster than these figures.\n")
@@ -106,6 +125,10 @@ def main() -> None:
                 print_row(trainer, 8 * prompts, *figures, f"{timing.step:.2f}", f"{timing.peak / GIB:.2f}")
                 paths = timing.details.get("paths", {}) | timing.details.get("sizes", {}) or paths
     print("", *(f"{name}: {value}" for name, value in paths.items()), sep="\n")
+    workloads = [(SHAPES[work.model], work) for work in ON_A_GPU[: options.workloads]]
+    if options.small:
+        workloads = [(SMALL, Workload("tiny", 4, 16, prompt_tokens=12))]
+    time_rollouts(attempt, workloads, speed, options.device)
     sys.exit(f"\nFailed: {', '.join(failed)}." if failed else 0)
 
 

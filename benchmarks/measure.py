@@ -21,6 +21,12 @@ SUPPORT = Path(__file__).parents[1] / "tests" / "support"
 QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
 
 
+def is_kernel(operation: Any) -> bool:
+    """Whether it is more than a view or a bare allocation."""
+    free = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "detach")
+    return not operation.is_view and operation.overloadpacket.__name__ not in free
+
+
 def clock(device: str = "cpu") -> float:
     if device != "cpu":
         torch.accelerator.synchronize()

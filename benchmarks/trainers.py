@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import lightning as L
+import torch
 import transformers
 from measure import QUIET, Peak, clock
 from peft import LoraConfig
@@ -69,7 +70,7 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
     precision = "bf16-mixed" if job.bf16 else "32-true"
     options = dict(accelerator=job.device, devices=1, precision=precision, gradient_clip_val=1.0, **QUIET)
     trainer, peak = L.Trainer(max_steps=job.steps, callbacks=[Watch(), *callbacks], **options), Peak(job.device)
-    trainer.fit(module, PromptDataModule(job.rows, batch_size=len(job.rows)))
+    trainer.fit(module, PromptDataModule(job.rows, batch_size=len(job.rows), chat=False))
     timing.rollout, timing.peak = module.logged["time/rollout"], peak()
     timing.details = {
         "prompts": [len(group.prompt.ids) for group in module.groups],
@@ -80,7 +81,9 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
     return timing
 
 
-def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: Any) -> Timing:
+def trl(
+    job: Job, rows_a_pass: int, checkpointing: bool = False, rollout_only: bool = False, **arguments: Any
+) -> Timing:
     import datasets
     from trl import GRPOConfig, GRPOTrainer
 
@@ -100,6 +103,9 @@ def trl(job: Job, rows_a_pass: int, checkpointing: bool = False, **arguments: An
             return result
 
         def training_step(self, *args: Any, **kwargs: Any) -> Any:
+            if rollout_only:
+                self._prepare_inputs(args[1])
+                return torch.zeros((), device=job.device)
             with ExitStack() as self.update:
                 return super().training_step(*args, **kwargs)
 

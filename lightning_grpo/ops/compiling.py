@@ -19,5 +19,7 @@ NO_TIMING = {
 }
 
 
-def repeatable_compile(function: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
-    return torch.compile(function, options=dict(NO_TIMING), **arguments)
+def repeatable_compile(
+    function: Callable[..., Any], options: dict[str, Any] | None = None, **arguments: Any
+) -> Callable[..., Any]:
+    return torch.compile(function, options=NO_TIMING | (options or {}), **arguments)

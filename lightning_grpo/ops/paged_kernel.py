@@ -216,23 +216,14 @@ def launches(
         common | {"GROUP_BLOCK": 16, "TOKEN_BLOCK": token_block},  # tensor cores take no fewer than 16 queries
         {"num_warps": 4 if key_bytes <= 512 else 8, "num_stages": 2},
     )
-    tensors = (
-        query,
-        key,
-        value,
-        keys,
-        values,
-        table,
-        lengths,
-        partial,
-        partial_lse,
-        output if sinks is None else sinks,
-    )
+    if sinks is None:
+        sinks = output  # it is never read
+    tensors = (query, key, value, keys, values, table, lengths, partial, partial_lse, sinks)
     second = Launch(
         merge_and_store,
         (rows, query_heads),
         (*tensors, output, *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], table.stride(0)),
-        common | {"HAS_SINKS": sinks is not None, "WRITES": options.writes},
+        common | {"HAS_SINKS": sinks is not output, "WRITES": options.writes},
         {"num_warps": 4, "num_stages": 1},
     )
     return output, [first, second]

@@ -1,6 +1,7 @@
 """Ties a run to its job's folders, on rank 0 and for all ranks at once."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,4 +71,7 @@ class Locks:
 
     def release(self) -> None:
         while self._held:
-            self._held.pop().release()
+            held = self._held.pop()
+            with suppress(OSError):
+                Path(held.lock_file).unlink()  # while it is held, so that it is not the next run's
+            held.release()

@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import torch
 import varlen
-from decoding import completions_of, validated
+from decoding import assert_plain, completions_of, request, validated
 from harness import Scripted, adapted, error_of, fit
 from recorded import as_on_a_gpu
 from tiny_models import tiny_model
@@ -35,16 +35,28 @@ def test_captured_against_eager(family, monkeypatch):
     def run():
         model = adapted(tiny_model(family).bfloat16(), target_modules=["q_proj", "v_proj"])
         sampling = dict(max_new_tokens=40, top_p=0.9, stop_token_ids=[5, 6, 7])
-        return validated(model, sampling=sampling, rollout=TransformersRollout(8), trainer=BF16)
+        return validated(model, sampling=sampling, rollout=TransformersRollout(8, compile=False), trainer=BF16)
 
     captured = run()
     described = captured.to(harness.DEVICE).rollout.describe()
     if family == "qwen3_moe" and not experts.groups_on_device(captured.model.get_input_embeddings().weight):
         assert described.startswith("shared")  # without Hopper's grouped kernel, only a small batch can be captured
     else:
-        assert described == "shared, captured"
+        assert described.startswith("shared, captured")
     monkeypatch.setitem(graphs.RECORDERS, harness.DEVICE, lambda step, sibling: step)
     assert completions_of(captured) == completions_of(run())
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
+def test_the_kernel_and_the_fused_layers_on_a_pool_that_runs_full(family):
+    model = adapted(tiny_model(family, max_position_embeddings=1024), target_modules=["q_proj", "v_proj"])
+    rollout = TransformersRollout(cache_tokens=512)
+    module = validated(model, harness.rows(300, 20), sampling=dict(max_new_tokens=70), rollout=rollout)
+    if harness.DEVICE == "cuda":
+        assert "with fused layers" in (described := module.to("cuda").rollout.describe())
+        assert ("not with" in described) == (torch.cuda.get_device_capability()[0] < 8)
+    for group in module.groups:
+        assert_plain(model.cpu(), request(group.prompt), group.completions, tolerance=1e-3)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.08)])

@@ -110,8 +110,7 @@ def test_a_prompt_is_computed_once_in_generation_and_once_in_training():
     run, (generation, training) = tokens_through_first_layer(tiny_model("llama"))
     everything = sum(len(g.prompt.ids) + sum(len(c.ids) for c in g.completions) for g in run.groups[0])
     assert training == [(1, everything)]
-    # The two longer prompts are read together, and one is padded by 7. A last token is never fed back.
-    assert sum(rows * width for rows, width in generation) == everything + 7 - 12
+    assert sum(rows * width for rows, width in generation) == everything - 12  # a last token is never fed back
 
 
 @pytest.mark.parametrize("layout", ["shared", "cached", "padded"])
@@ -127,7 +126,7 @@ def test_checkpointing_really_recomputes(layout):
 
 def test_generation_keeps_its_cache_under_checkpointing():
     _, (generation, _) = tokens_through_first_layer(tiny_model("llama"), memory={"gradient_checkpointing": True})
-    assert [shape for shape in generation if shape[1] > 1] == [(1, 5), (2, 21)]
+    assert [shape for shape in generation if shape[1] > 1] == [(1, 5 + 14 + 21)]
 
 
 def test_a_group_without_signal_is_skipped_but_its_tokens_count():

@@ -92,9 +92,9 @@ def test_a_router_loss_still_counts_every_prompts_tokens(caplog):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_the_prefill_reads_each_of_two_system_prompts_once(family):
     engine = validated(model := tiny_model(family), harness.rows(3)).rollout
-    systems, passes = torch.randint(10, 120, (2, 40)).tolist(), passes_of(model)
+    systems, passes = torch.randint(10, 120, (2, 64)).tolist(), passes_of(model)
     asked = [request([*systems[n % 2], 10 + n, 11, 12]) for n in range(6)]
     results = engine.generate(asked, Sampling(top_k=20))
-    assert sum(rows * width for rows, width in passes if width > 1) == 2 * 40 + 6 * 3
+    assert sum(rows * width for rows, width in passes if width > 1) == 2 * 64 + 6 * 3
     for one, completions in zip(asked, results, strict=True):
         assert_plain(model, one, completions)

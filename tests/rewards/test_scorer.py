@@ -181,7 +181,8 @@ def test_a_logged_name_of_ours_is_kept_apart():
 
     _, logged = scored(reward, loss={"beta": 0.1})
     assert (logged["train/reward"], logged["train/custom/reward"]) == (3.5, 1000)
-    assert {name.removeprefix("train/") for name in logged} - set(BUILT_IN) == {"custom/reward", "rewards/reward"}
+    others = {name.removeprefix("train/") for name in logged} - {*BUILT_IN, "step", "epoch"}
+    assert others == {"custom/reward", "rewards/reward"}
 
 
 def test_pass_at_k_counts_every_row_and_the_reward_that_is_named():

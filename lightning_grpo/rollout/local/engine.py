@@ -130,9 +130,7 @@ class TransformersRollout(Rollout):
             self.speedups.fused = fusion.FusedLayers(modules)
             self.speedups.active.insert(0, FUSED)
             if self.context.ranks.rank == 0:
-                log.info(
-                    "Compiling the layers for decoding takes about a minute. The rollout's compile=False skips it."
-                )
+                log.info("Compiling the layers for decoding takes about a minute. To skip it, set compile=False.")
 
     def sync(self) -> None:
         self.rest()

@@ -15,6 +15,7 @@ from lightning_grpo.ops.compiling import repeatable_compile
 from lightning_grpo.ops.shadow import shadow
 
 FUSED_DEVICES = ("cuda",)
+OPTIONS = {"force_pointwise_cat": True}  # so that a rotation's two halves need no kernel of their own
 
 
 def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -31,7 +32,7 @@ class FusedLayers:
         self._passes = 0
         # The compiler keeps its graphs by code object, and only a few. A copy of the code gives this model its own.
         own = types.FunctionType(_forward.__code__.replace(), globals())
-        self._compiled = repeatable_compile(own, fullgraph=True)
+        self._compiled = repeatable_compile(own, OPTIONS, fullgraph=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Lightning pickles the module to spawn ranks. The graphs stay behind."""

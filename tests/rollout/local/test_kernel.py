@@ -90,7 +90,7 @@ def test_a_wrong_kernel_steps_aside_or_is_refused_where_it_was_asked_for(monkeyp
     engine = engine_for(model := tiny_model("llama", **FEW_HEADS), "auto")
     assert engine.describe() == "shared (not with the attention kernel: its result differs from plain attention)"
     assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling())[0])
-    with pytest.raises(UnsupportedModelError, match='differs from plain attention. Set attention="auto"'):
+    with pytest.raises(UnsupportedModelError, match=r'differs from plain attention\. Set attention="auto"'):
         engine_for(model)
 
 

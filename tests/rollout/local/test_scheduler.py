@@ -1,4 +1,4 @@
-"""The scheduler, under a model made of Python: a "key" is the tokens that lead to it, and a wrong one changes the text."""
+"""The scheduler, under a model made of Python: a "key" is the tokens that lead to it, and is checked when read."""
 
 import random
 

@@ -32,13 +32,13 @@ def test_the_gap_is_logged_in_every_step_even_with_nothing_to_train():
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_wrong_copies_of_the_weights_are_not_sampled_from(precision, monkeypatch, caplog):
-    def wrong(base, folded, dtype, copied, onednn, right=weights._base):
-        forward = right(base, folded, dtype, copied, onednn)
-        return (lambda x: forward(x) * 1.2) if copied else forward
+    def wrong(layer, dtype, onednn, right=weights._product):
+        forward = right(layer, dtype, onednn)
+        return (lambda x: forward(x) * 1.2) if layer.copied else forward
 
-    monkeypatch.setattr(weights, "_base", wrong)
+    monkeypatch.setattr(weights, "_product", wrong)
     options = dict(sampling=Sampling(2, 64), trainer={"precision": precision})
-    gaps, rollout = gaps_of(adapted(tiny_model("llama")), steps=1, **options)
+    gaps, _ = gaps_of(adapted(tiny_model("llama")), steps=1, **options)
     assert "not with prepared weights: the log-probs were" in caplog.text
     assert gaps[0] < (1e-5 if precision == "32-true" else 0.03)
 
@@ -56,8 +56,8 @@ def test_a_wrong_kernel_for_the_experts_is_not_sampled_from(kernel, monkeypatch)
 
 
 def test_a_fault_that_a_fresh_adapter_hides_is_found_by_the_gap(monkeypatch, caplog):
-    delta = weights._Adapters.delta
-    monkeypatch.setattr(weights._Adapters, "delta", lambda *args: -delta(*args))
+    block_diag = torch.block_diag
+    monkeypatch.setattr(torch, "block_diag", lambda *blocks: -block_diag(*blocks))
     gaps, _ = gaps_of(adapted(tiny_model("llama"), init_lora_weights=True), steps=4)
     assert gaps[0] < 1e-5 and gaps[1] > 1e-3 and max(gaps[2:]) < 1e-5
     assert caplog.text.count("Generation failed a check, and is now: shared (not with prepared weights") == 1
@@ -77,6 +77,8 @@ def test_an_honest_gap_repeats_the_check_and_changes_nothing(monkeypatch, caplog
 @pytest.mark.parametrize("family", ["qwen3", "lfm2", "qwen3_moe"])
 def test_compiled_layers_share_a_graph_for_any_rows_and_any_rollout(family, caplog, monkeypatch):
     as_on_a_gpu(monkeypatch, lambda step, sibling: step, least_rows=2)
+    monkeypatch.setattr(weights, "STACKING_DEVICES", ("cpu",))
+    monkeypatch.setattr(weights, "MIN_TOKENS_TO_COPY", 1)
     model = tiny_model(family).bfloat16()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
@@ -84,7 +86,7 @@ def test_compiled_layers_share_a_graph_for_any_rows_and_any_rollout(family, capl
     targets = ["q_proj", "k_proj", "o_proj"] if family == "qwen3_moe" else "all-linear"
     gaps, rollout = gaps_of(adapted(model, target_modules=targets), trainer={"precision": "bf16-mixed"}, **options)
     assert max(gaps) < 0.05
-    assert counts["unique_graphs"] - before == 1
+    assert counts["unique_graphs"] - before == 2  # on the weights themselves at start-up, and on their copies
     assert "with fused layers, compiled in" in caplog.text and "not with" not in rollout.describe()
 
 

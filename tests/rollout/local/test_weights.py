@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import PromptDataModule, Sampling
 from lightning_grpo.ops import matmul
+from lightning_grpo.rollout.local import weights
 from lightning_grpo.training import sizing
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
@@ -60,6 +61,25 @@ def test_a_half_precision_adapter_is_not_folded_and_nothing_is_cast_again_for_ea
     assert len(operations.named("block_diag")) == 2 * 4  # q, k and v; o; gate and up; down
     cast = [id(x) for x, *_ in operations.named("_to_copy") if isinstance(x, torch.nn.Parameter)]
     assert len(cast) == len(set(cast)) == 2 * 7 + 1
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "matmuls"),
+    [("llama", "all-linear", 8), ("qwen2", ["q_proj", "v_proj"], 6), ("qwen2", None, 4)],
+)
+def test_on_a_gpu_layers_that_read_one_input_are_one_matmul(family, targets, matmuls, monkeypatch):
+    monkeypatch.setattr(weights, "STACKING_DEVICES", ("cpu",))
+    model = tiny_model(family).bfloat16()
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(bias)
+    model = adapted(model, target_modules=targets, r=3) if targets else model
+    module = validated(model, trainer={"precision": "bf16-mixed"})
+    operations, asked, completions = operations_of(module.rollout, 64)
+    assert_plain(model, asked, completions, tolerance=0.1)
+    assert module.rollout.describe() == "shared"
+    products = [inputs for inputs in operations.named("mm", "addmm") if inputs[-2].numel()]
+    assert len(products) == 3 * (2 * matmuls + 1)
 
 
 def test_attention_scores_are_not_rounded_to_half_precision():
