@@ -102,7 +102,7 @@ def test_the_printed_config_runs(config, capsys):
         ("trainer: {callbacks: [{class_path: lightning_grpo.callbacks.ExportModel, merge: true}]}", "under init_args"),
         ("--data.batchsize=1", "Did you mean data.batch_size?"),
         ("model: {sampling: {temperature: hot}}", "Expected a float. Got value: hot"),
-        ("model: {sampling: {temperature: -1}}", "temperature=-1.0 must be 0 or more"),
+        ("model: {sampling: {temperature: -1}}", "temperature=-1.0 must be a finite number, at least 0"),
         ("model: {rewards: [my_rewards.corect]}", "corect"),
         ("model: {lora: {rank: 4}}", "rank"),
         ("model: {val_sampling: {temprature: 0}}", "temperature"),

@@ -27,7 +27,7 @@ ATTRIBUTES = {
     "_to_copy": lambda: torch.ops.aten,
     "_linear_pointwise _reorder_linear_weight": lambda: torch.ops.mkldnn,
     "_attn_implementation _attn_implementation_internal": LlamaConfig,
-    "_experts_implementation _experts_implementation_internal": LlamaConfig,
+    "_experts_implementation": LlamaConfig,
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
     "_keep_in_fp32_modules _keep_in_fp32_modules_strict": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
@@ -47,6 +47,8 @@ IMPORTS = [
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map_only",
+    "torch._dynamo:maybe_mark_dynamic",
+    "torch._dynamo.exc:FailOnRecompileLimitHit",
     "torch._dynamo.exc:TorchDynamoException",
     "torch.fx.experimental._config:use_duck_shape",
 ]
@@ -83,8 +85,7 @@ def test_the_list_is_whole():
                 used.update(text for text in texts if isinstance(text, str) and text.count("_") > 1)
             case ast.ImportFrom(module, names):
                 imported.update(f"{module}:{alias.name}" for alias in names)
-    private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - {
-        "_exit"
-    }  # the standard library's
+    standard_library = {"_exit", "_fields"}
+    private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - standard_library
     assert private == {*OWNERS, "_step_supports_amp_scaling"}
     assert {name for name in imported if re.search("[.:]_", name)} == {*IMPORTS[:-1], "torch.fx.experimental:_config"}

@@ -11,6 +11,7 @@ from tiny_models import tiny_model
 
 from lightning_grpo import DataError, Environment, Episodes, PromptDataModule, RewardError, Sampling
 from lightning_grpo.episodes.tools import parse_tool_calls
+from lightning_grpo.rollout.local.shared import SharedDecoder
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
@@ -347,7 +348,7 @@ def test_an_environment_of_trls_kind_runs_even_where_its_first_observations_diff
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
-def test_a_turn_reads_only_its_new_tokens_whenever_it_arrives(family):
+def test_a_turn_reads_only_its_new_tokens_whenever_it_arrives(family, monkeypatch):
     class Dawdles(Counter):
         def step(self, message):
             dawdle(0.15)
@@ -361,6 +362,7 @@ def test_a_turn_reads_only_its_new_tokens_whenever_it_arrives(family):
     def note(module, ids, output):
         read.append(ids[0].numel() if ids[0].shape[1] > 1 else 0)
 
+    monkeypatch.setattr(SharedDecoder, "page_size", 1)  # a page that is not full is read again
     read, sampling = [], Sampling(3, 150, stop_token_ids=list(range(60, 130)))
     options = dict(rollout=Counts(), episodes=Episodes(environment=Dawdles), sampling=sampling)
     groups = fit(tiny_model(family), PromptDataModule(harness.rows(20, 20), chat=True), **options).groups[0]

@@ -27,6 +27,7 @@ from lightning_grpo.model import attention
 from lightning_grpo.ops import packed_attention, tiles
 from lightning_grpo.rollout.vllm import weight_sync
 from lightning_grpo.training import sizing
+from lightning_grpo.training.schedule import adamw
 
 
 def test_cudnns_attention_is_off_in_every_pass_and_back_afterwards():
@@ -151,17 +152,16 @@ def test_a_fused_optimizer_is_clipped_and_its_norm_is_unscaled(precision):
 
 
 def test_the_default_optimizer_is_fused_on_cuda_alone(monkeypatch):
-    make = harness.module_for(tiny_model("llama"), optimizer=None).make_optimizer
-    assert not make([torch.zeros(1)]).defaults["fused"]
+    assert not adamw([torch.zeros(1)], 0.1).defaults["fused"]
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert make([torch.zeros(1)]).defaults["fused"]
+    assert adamw([torch.zeros(1)], 0.1).defaults["fused"]
 
 
 @pytest.mark.parametrize(
     ("capability", "given", "expected"),
     [
         ((9, 0), [], "bf16-mixed"),
-        ((7, 5), [], None),
+        ((7, 5), [], "16-mixed"),
         ((9, 0), ["--trainer.precision=32-true"], "32-true"),
         ((9, 0), ["--trainer.accelerator=cpu"], None),
         ((9, 0), ["--trainer.plugins=lightning.pytorch.plugins.Precision"], None),
@@ -281,6 +281,7 @@ def test_a_plain_run_imports_only_what_it_needs(tiny_folder):
 import sys
 sys.modules["jsonargparse"] = None
 import lightning as L
+from lightning_grpo.training.schedule import adamw
 from lightning_grpo import GRPOModule, PromptDataModule, callbacks, rewards
 module = GRPOModule({tiny_folder!r}, rewards=[rewards.ExactMatch()], sampling=dict(num_generations=2, max_new_tokens=2))
 trainer = L.Trainer(max_steps=1, accelerator="cpu", logger=False, callbacks=[callbacks.MemoryAutotune()])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from decoding import assert_plain, request, validated
 from harness import adapted
+from lightning.pytorch.plugins import MixedPrecision
 from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 
@@ -70,7 +71,7 @@ def test_the_kernel_gives_a_plain_forward_passs_log_probs(family, overrides, has
 def test_in_half_precision_with_the_host_looking_seldom(monkeypatch):
     as_on_a_gpu(monkeypatch, lambda step, sibling: step, ticks=3, least_rows=4)
     model = adapted(tiny_model("qwen3", **FEW_HEADS).half())  # the interpreter multiplies bf16 wrongly
-    engine = engine_for(model, trainer={"precision": "16-mixed"})
+    engine = engine_for(model, trainer={"plugins": MixedPrecision("16-mixed", "cpu")})
     assert engine.describe() == "shared, captured, with the attention kernel"
     asked = [request(range(20, 48), [1, 2], new=8), request(range(30, 33), [3], new=2)]
     for one, completions in zip(asked, engine.generate(asked, Sampling(top_k=20)), strict=True):

@@ -79,7 +79,7 @@ def test_on_a_gpu_layers_that_read_one_input_are_one_matmul(family, targets, mat
     assert_plain(model, asked, completions, tolerance=0.1)
     assert module.rollout.describe() == "shared"
     products = [inputs for inputs in operations.named("mm", "addmm") if inputs[-2].numel()]
-    assert len(products) == 3 * (2 * matmuls + 1)
+    assert len(products) == 3 * (model.config.num_hidden_layers * matmuls + 1)
 
 
 def test_attention_scores_are_not_rounded_to_half_precision():
