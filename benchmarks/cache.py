@@ -26,11 +26,11 @@ def engine() -> Rollout:
 
     torch.manual_seed(0)
     model, words = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE)), word_tokenizer()
-    model.lm_head.weight.data.zero_()  # every token is as likely as any other
     words.eos_token = None
     module = GRPOModule(model, processor=words, rewards=[lambda completion: 0.0], sampling=Sampling(128, 1))
     L.Trainer(accelerator="cpu", **QUIET).validate(module, PromptDataModule(val=[{"prompt": "w5"}]), verbose=False)
     module.policy.network.resize(module.sizes.pinned(generation_batch=128))
+    assert module.rollout.describe() == "shared"
     return module.rollout
 
 
@@ -42,7 +42,7 @@ def requests(prompts: list[tuple[int, int]], generations: int, new_tokens: int) 
 
 
 def memory() -> list[object]:
-    """One token in 160 ends a completion, so the lengths are geometric."""
+    """About one token in 160 ends a completion, so the lengths are geometric."""
     rollout, prompt = engine(), 32
     sampling = Sampling(max_new_tokens=4096, stop_token_ids=[7])
     peak = Peak()

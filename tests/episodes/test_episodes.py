@@ -366,4 +366,6 @@ def test_a_turn_reads_only_its_new_tokens_whenever_it_arrives(family, monkeypatc
     read, sampling = [], Sampling(3, 150, stop_token_ids=list(range(60, 130)))
     options = dict(rollout=Counts(), episodes=Episodes(environment=Dawdles), sampling=sampling)
     groups = fit(tiny_model(family), PromptDataModule(harness.rows(20, 20), chat=True), **options).groups[0]
-    assert sum(read) <= sum(len(g.prompt.ids) + sum(len(c.ids) for c in g.completions) for g in groups)
+    everything = sum(len(g.prompt.ids) + sum(len(c.ids) for c in g.completions) for g in groups)
+    overlap = 2 * 6 * 6 if family == "lfm2" else 0  # a recurrent state is from two tokens before each turn
+    assert sum(read) <= everything + overlap
