@@ -104,7 +104,8 @@ def trl(
 
         def training_step(self, *args: Any, **kwargs: Any) -> Any:
             if rollout_only:
-                self._prepare_inputs(args[1])
+                if not timing.lengths:
+                    self._prepare_inputs(args[1])
                 return torch.zeros((), device=job.device)
             with ExitStack() as self.update:
                 return super().training_step(*args, **kwargs)

@@ -85,7 +85,6 @@ def test_the_list_is_whole():
                 used.update(text for text in texts if isinstance(text, str) and text.count("_") > 1)
             case ast.ImportFrom(module, names):
                 imported.update(f"{module}:{alias.name}" for alias in names)
-    standard_library = {"_exit", "_fields"}
-    private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - standard_library
+    private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - {"_exit"}  # of os
     assert private == {*OWNERS, "_step_supports_amp_scaling"}
     assert {name for name in imported if re.search("[.:]_", name)} == {*IMPORTS[:-1], "torch.fx.experimental:_config"}

@@ -20,7 +20,7 @@ MLP_SLICE = 1024
 PAGE = SharedDecoder.page_size
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
 _LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
-_SCORE_COPIES, _MASK_BYTES = 3, 8  # in the shared decoder's plain attention, for each row and key
+_SCORE_COPIES = 3  # with the mask, in the shared decoder's plain attention, for each row and key
 
 
 @dataclass(frozen=True)
@@ -155,8 +155,10 @@ def generation_peak(network: Network, work: Workload, cost: GenerationCost, size
 
 def _plain_attention_bytes(network: Network, attended: float, cache: float) -> float:
     """A layer's scores for so many pairs of a row and a key, and a gathered copy of its keys."""
-    heads = getattr(network.base.config.get_text_config(decoder=True), "num_attention_heads", 0)
-    scores = attended * (heads * 4 * _SCORE_COPIES + _MASK_BYTES)
+    config = network.base.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", 0)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(1, heads)
+    scores = attended * heads * 4 * (_SCORE_COPIES + 2 * head_size / PAGE)  # and two copies of each page's result
     return scores + cache / (2 * max(1, anatomy.attention_layers(network.base)))
 
 

@@ -4,6 +4,7 @@ The queries are gathered to the pages, so the work follows the pages that are in
 that several rows share is read once for all of them. The pages' results are then summed by row.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from lightning_grpo.ops.packed_attention import Rule, additive
 _FIXED_READERS = 8
 _LEAST_FIXED_TILES = 64
 _TILE_COST = 8  # of reading a tile's keys, in readers
+_LOG2_E = math.log2(math.e)
 _LOWEST = -1e30  # not -inf, whose difference from itself is NaN
 
 
@@ -33,34 +35,24 @@ class Tiles(NamedTuple):
     pages: Tensor  # [tiles]; or empty, where the tiles are the pool's first pages as they lie
     rows: Tensor  # [tiles, readers]
     indices: Tensor  # [tiles]: of the page in its rows' tables
-    by_row: Tensor  # [tiles × readers]: the places in `rows`, sorted by row
-    row_starts: Tensor  # [rows + 1]: in `by_row`
 
-    def mask(self, rule: Rule, lengths: Tensor, page_size: int) -> Tensor:
-        """[tiles, 1, readers, 1, page size], to be added to the scores."""
+    def allowed(self, rule: Rule, lengths: Tensor, page_size: int) -> Tensor:
+        """[tiles, readers, page size]."""
         now = torch.cat([lengths, lengths.new_full((1,), -1)])[self.rows].view(-1, 1)
         tokens = self.indices[:, None] * page_size + torch.arange(page_size, device=lengths.device)
         tokens = tokens.repeat_interleave(self.rows.shape[1], 0)
-        allowed = (tokens <= now) & rule.allows(now.clamp(min=0), tokens)
-        return additive(allowed, torch.float32).view(len(self.rows), 1, -1, 1, page_size)
+        return ((tokens <= now) & rule.allows(now.clamp(min=0), tokens)).view(*self.rows.shape, page_size)
 
     def of(self, pool: Tensor) -> Tensor:
-        """[tiles × heads, page size, head size]."""
+        """With the tiles and the heads on one axis."""
         return (pool.index_select(0, self.pages) if len(self.pages) else pool[: len(self.rows)]).flatten(0, 1)
-
-    def sum_by_row(self, values: Tensor) -> Tensor:
-        """From [tiles, heads, readers, size] to [rows, heads × size]. On a GPU, `index_add` would not repeat."""
-        by_reader = values.transpose(1, 2).reshape(self.rows.numel(), -1)
-        return embedding_bag(self.by_row, by_reader, self.row_starts, mode="sum")[:-1]
 
 
 def _tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: int, pad: bool) -> list[np.ndarray]:
-    if pad and len(pages):
-        extra = power_of_two(max(len(pages), _LEAST_FIXED_TILES)) - len(pages)
-        pages, indices = np.pad(pages, (0, extra)), np.pad(indices, (0, extra))
-        rows = np.pad(rows, ((0, extra), (0, 0)), constant_values=batch)
-    by_row = np.argsort(rows.ravel(), kind="stable")
-    return [pages, rows, indices, by_row, np.searchsorted(rows.ravel()[by_row], np.arange(batch + 1))]
+    if not (pad and len(pages)):
+        return [pages, rows, indices]
+    extra = (0, power_of_two(max(len(pages), _LEAST_FIXED_TILES)) - len(pages))
+    return [np.pad(pages, extra), np.pad(rows, (extra, (0, 0)), constant_values=batch), np.pad(indices, extra)]
 
 
 def _own_tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: int, fixed: bool) -> list[np.ndarray]:
@@ -70,7 +62,7 @@ def _own_tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: 
     all_rows, all_indices = np.full((spanned, 1), batch), np.zeros(spanned, np.int64)
     all_rows[pages, 0] = rows
     all_indices[pages] = indices
-    return _tiles(pages[:0], all_rows, all_indices, batch, pad=False)
+    return [pages[:0], all_rows, all_indices]
 
 
 def _shared_tiles(
@@ -111,57 +103,81 @@ def plan(tables: Mapping[int, Sequence[int]], batch: int, fixed_shapes: bool) ->
     ]
 
 
-def tiles_in(planned: Sequence[Tensor]) -> list[Tiles]:
-    """From what `plan` gave, on the device."""
-    size = len(Tiles._fields)
-    both = Tiles(*planned[:size]), Tiles(*planned[size:])
-    return [tiles for tiles in both if len(tiles.rows)]
+class Reading:
+    """What the layers of one kind have in common in a step.
 
+    An entry is one query head of one row, at one tile. Entries are in the order of tile, key head, reader, query head.
+    """
 
-def _at_tiles(by_row: Tensor, tiles: Tiles) -> Tensor:
-    """From [rows + 1, heads, ...] to [tiles, heads, readers, ...]."""
-    return by_row.index_select(0, tiles.rows.flatten()).unflatten(0, tiles.rows.shape).transpose(1, 2)
+    def __init__(
+        self, planned: Sequence[Tensor], rule: Rule, lengths: Tensor, heads: int, query_heads: int, page_size: int
+    ) -> None:
+        """`planned` is what `plan` gave, on the device. `lengths` has the index of each row's new token."""
+        self.tiles = [tiles for tiles in (Tiles(*planned[:3]), Tiles(*planned[3:])) if len(tiles.rows)]
+        self.heads = heads
+        self.queries = len(lengths) * query_heads
+        of_head = torch.arange(query_heads, device=lengths.device).view(heads, 1, -1)
+        by_tile = [tiles.rows[:, None, :, None] * query_heads + of_head for tiles in self.tiles]
+        self.counts = [queries.numel() for queries in by_tile]
+        self.query = torch.cat([queries.flatten() for queries in by_tile]).clamp_(max=self.queries)  # of each entry
+        self.read_query = self.query.clamp(max=self.queries - 1)  # any will do for an unused entry
+        ordered, self.by_query = self.query.sort(stable=True)
+        self.starts = torch.searchsorted(ordered, torch.arange(self.queries + 1, device=lengths.device))
+        allowed = [
+            tiles.allowed(rule, lengths, page_size)[:, None, :, None].expand(*queries.shape, -1).flatten(0, 3)
+            for tiles, queries in zip(self.tiles, by_tile, strict=True)
+        ]
+        self.mask = additive(torch.cat(allowed), torch.float32)  # [entries, page size]
+
+    def times_pages(self, entries: Tensor, pool: Tensor) -> Tensor:
+        """Multiplies each entry by its page's matrix, into float32."""
+        products = []
+        for tiles, own in zip(self.tiles, entries.split_with_sizes(self.counts), strict=True):
+            own = own.view(len(tiles.rows) * self.heads, -1, own.shape[1])
+            products.append(float32_bmm(own, tiles.of(pool)).flatten(0, 1))
+        return products[0] if len(products) == 1 else torch.cat(products)
+
+    def sum_by_query(self, entries: Tensor) -> Tensor:
+        """On a GPU, `index_add` would not repeat."""
+        return embedding_bag(self.by_query, entries, self.starts, mode="sum")[:-1]
 
 
 def attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    masked_tiles: list[tuple[Tiles, Tensor]],
+    reading: Reading,
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """`query` and the result are [rows, heads, size], and a pool is [pages, its own heads, page size, size].
+    """The softmax is in float32, and in base 2, which a CPU computes far faster for masked scores.
 
-    The softmax is in float32. Autocast must be off.
+    Args:
+        query: [rows, query heads, key size], like the result.
+        keys: [pages, heads, key size, page size].
+        values: [pages, heads, page size, value size].
+        reading: Which rows read which pages. Autocast must be off.
+        scale: Of the scores.
+        softcap: Their bound, if any.
+        sinks: [query heads]: a further score, which takes weight and has no value.
     """
-    (batch, _, size), (_, heads, page_size, _) = query.shape, keys.shape
-    query = torch.cat([query, query[:1]]).view(batch + 1, heads, -1, size)
-    groups = query.shape[2]
-    peak = query.new_full((batch + 1, heads, groups), _LOWEST, dtype=torch.float32)
+    rows, query_heads, _ = query.shape
+    scores = reading.times_pages(query.flatten(0, 1).index_select(0, reading.read_query), keys)
+    if softcap:
+        scores = scores.mul_(scale / softcap).tanh_()
+    scores = torch.add(reading.mask, scores, alpha=(softcap or scale) * _LOG2_E)
+
+    peak = scores.new_full((reading.queries + 1,), _LOWEST)
     if sinks is not None:
-        peak[:] = sinks.view(heads, groups)
+        sinks = sinks.float().repeat(rows) * _LOG2_E
+        peak[:-1] = sinks
+    peak.scatter_reduce_(0, reading.query, scores.amax(1), "amax")
+    weights = scores.sub_(peak.index_select(0, reading.query)[:, None]).exp2_()
+    total = reading.sum_by_query(weights).sum(1, keepdim=True)
+    if sinks is not None:
+        total += (sinks - peak[:-1]).exp2()[:, None]
 
-    all_scores = []
-    for tiles, mask in masked_tiles:
-        count, readers = tiles.rows.shape
-        queries = _at_tiles(query, tiles).reshape(count * heads, readers * groups, size)
-        scores = float32_bmm(queries, tiles.of(keys).mT).view(count, heads, readers, groups, page_size)
-        if softcap:
-            scores = scores.mul_(scale / softcap).tanh_()
-        all_scores.append(torch.add(mask, scores, alpha=softcap or scale))
-        peaks = all_scores[-1].amax(-1).transpose(1, 2).flatten(0, 1)
-        peak.scatter_reduce_(0, tiles.rows.view(-1, 1, 1).expand_as(peaks), peaks, "amax")
-
-    totals = [] if sinks is None else [(sinks.view(heads, groups) - peak[:-1]).exp().flatten(1)]
-    sums = []
-    for (tiles, _), scores in zip(masked_tiles, all_scores, strict=True):
-        count, readers = tiles.rows.shape
-        weights = scores.sub_(_at_tiles(peak, tiles)[..., None]).exp_()
-        totals.append(tiles.sum_by_row(weights.sum(-1)))
-        mixed = float32_bmm(weights.view(count * heads, -1, page_size).to(values.dtype), tiles.of(values))
-        sums.append(tiles.sum_by_row(mixed.view(count, heads, readers, -1)))
+    mixed = reading.sum_by_query(reading.times_pages(weights.to(values.dtype), values))
     # A row in use has a weight of 1 at its peak. An idle one has no weight at all, and gets zeros.
-    total = sum(totals[1:], totals[0]).clamp(min=1)
-    return (sum(sums[1:], sums[0]).view(batch, heads * groups, -1) / total[..., None]).to(values.dtype)
+    return mixed.div_(total.clamp_(min=1)).view(rows, query_heads, -1).to(values.dtype)

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.ops import paged_attention
 from lightning_grpo.ops.packed_attention import Rule
-from lightning_grpo.ops.paged_attention import Tiles
+from lightning_grpo.ops.paged_attention import Reading
 from lightning_grpo.rollout.local.cache import Cache, Layer
 from lightning_grpo.rollout.local.scheduler import Slot
 
@@ -76,7 +76,7 @@ class PlainAttention(StepAttention):
     def __init__(self, cache: Cache, tables: list[list[Tensor]], lengths: Tensor) -> None:
         super().__init__(cache, tables, lengths)
         self._places: dict[int, tuple[Tensor, Tensor]] = {}  # by pool
-        self._tiles: dict[tuple[int, Rule], list[tuple[Tiles, Tensor]]] = {}  # each with its mask
+        self._readings: dict[tuple[int, Rule, int, int], Reading] = {}
 
     @staticmethod
     def describe(cache: Cache, pool: int, slots: list[Slot], rows: int) -> list[np.ndarray]:
@@ -102,12 +102,12 @@ class PlainAttention(StepAttention):
         keys, values = self.cache.stores[layer.store]
         if layer.writes:
             pages, offsets = self._place(layer.pool)
-            keys[pages, :, offsets] = key
+            keys[pages, :, :, offsets] = key
             values[pages, :, offsets] = value
-        if (kind := (layer.pool, layer.rule)) not in self._tiles:
-            found = paged_attention.tiles_in(self.tables[layer.pool][1:])
-            self._tiles[kind] = [(one, one.mask(layer.rule, self.lengths, self.cache.page_size)) for one in found]
-        return paged_attention.attend(query, keys, values, self._tiles[kind], layer.scale, layer.softcap, sinks)
+        if (kind := (layer.pool, layer.rule, layer.heads, layer.query_heads)) not in self._readings:
+            shape = layer.heads, layer.query_heads, self.cache.page_size
+            self._readings[kind] = Reading(self.tables[layer.pool][1:], layer.rule, self.lengths, *shape)
+        return paged_attention.attend(query, keys, values, self._readings[kind], layer.scale, layer.softcap, sinks)
 
 
 @torch.library.custom_op("lightning_grpo::decoding_attention", mutates_args=())

@@ -104,8 +104,12 @@ def _grown(tensor: Tensor, length: int) -> Tensor:
 
 
 class Cache:
-    def __init__(self, attention: Attention, scheduler: Scheduler, stays_put: bool) -> None:
-        """With `stays_put`, each pool is made as large as it may become, since a graph holds its address."""
+    def __init__(self, attention: Attention, scheduler: Scheduler, stays_put: bool, transposes_keys: bool) -> None:
+        """With `stays_put`, each pool is made as large as it may become, since a graph holds its address.
+
+        With `transposes_keys`, a page of keys is stored as plain attention multiplies by it: [head size, page size].
+        """
+        self.transposes_keys = transposes_keys
         self.layers = attention.layers
         self.scheduler = scheduler
         self.stays_put = stays_put
@@ -117,13 +121,14 @@ class Cache:
         self.recurrent: RecurrentState | None = None  # the form in which the model takes those
 
     def of_layer(self, layer: Layer, key: Tensor, value: Tensor) -> list[Tensor]:
-        """They are made when a layer first asks, in the dtype that it then computes in."""
+        """Never transposed. They are made when a layer first asks, in the dtype that it then computes in."""
         if layer.store not in self.stores:
-            pages = self.pages[layer.pool]
-            self.stores[layer.store] = [
-                value.new_zeros(pages, x.shape[1], self.page_size, x.shape[3]) for x in (key, value)
-            ]
-        return self.stores[layer.store]
+            shape = self.pages[layer.pool], key.shape[1]
+            page = (key.shape[3], self.page_size) if self.transposes_keys else (self.page_size, key.shape[3])
+            keys = value.new_zeros(*shape, *page)
+            self.stores[layer.store] = [keys, value.new_zeros(*shape, self.page_size, value.shape[3])]
+        keys, values = self.stores[layer.store]
+        return [keys.mT if self.transposes_keys else keys, values]
 
     def _stores_of(self, pool: int) -> list[list[Tensor]]:
         return [self.stores[one.store] for one in self.layers if one.pool == pool and one.writes and self.stores]

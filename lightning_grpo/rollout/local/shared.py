@@ -54,7 +54,7 @@ class Batch:
         limits = Limits(decoder.page_size, grain.ticks, sizes.generation_batch, sizes.cache_tokens)
         self.scheduler = Scheduler(limits, layers.traits)
         stays_put = self.capture.allowed and network.device.type in graphs.RECORDERS
-        self.cache = Cache(layers, self.scheduler, stays_put)
+        self.cache = Cache(layers, self.scheduler, stays_put, transposes_keys=not decoder.kernel)
         attention = KernelAttention if decoder.kernel else PlainAttention
         fused = decoder.fused if self.capture.allowed else None
         self._parts = StepParts(network, self.cache, sampler, attention, fused, anatomy.text_configs(network.base))

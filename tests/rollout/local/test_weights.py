@@ -85,7 +85,7 @@ def test_on_a_gpu_layers_that_read_one_input_are_one_matmul(family, targets, mat
 def test_attention_scores_are_not_rounded_to_half_precision():
     module = validated(adapted(tiny_model("llama").bfloat16()), trainer={"precision": "bf16-mixed"})
     operations, *_ = operations_of(module.rollout, 3)
-    by_keys = [a.dtype for a, b in operations.named("bmm") if b.shape[1] == 16 and b.stride(1) == 1]
+    by_keys = [a.dtype for a, b in operations.named("bmm") if b.shape[1] == 16 and b.shape[2] == 32]
     assert by_keys and set(by_keys) == {torch.float32}
 
 
