@@ -51,6 +51,7 @@ class GenerationCost:
     prefill_per_token: float
     fixed: float
     pools: dict[int | None, float] | None = None  # of a paged cache: each window's share of a token's bytes
+    per_attended_token: float = 0.0  # in its plain attention, for each row
 
 
 def load(network: Network, batch: MicroBatch, layout: Layout, stores_scores: bool) -> np.ndarray:
@@ -166,8 +167,12 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
     cost = GenerationCost(cache, max(0, held - n * cache), max(1, (peak_twice - held_twice) / (2 * n)), peak - held)
     if not isinstance(decoder, SharedDecoder):
         return cost
-    by_window = decoder.layers(network).token_bytes()
-    return replace(cost, pools={window: size / sum(by_window.values()) for window, size in by_window.items()})
+    attention = decoder.layers(network)
+    by_window = attention.token_bytes()
+    pools = {window: size / sum(by_window.values()) for window, size in by_window.items()}
+    # In float32: the mask and two copies of the scores, and two copies of each page's result.
+    scratch = [4 * one.query_heads * (3 + 2 * one.value_size / decoder.page_size) for one in attention.layers]
+    return replace(cost, pools=pools, per_attended_token=max(scratch, default=0.0))
 
 
 def measure_inference(policy: Policy) -> float:

@@ -20,7 +20,6 @@ MLP_SLICE = 1024
 PAGE = SharedDecoder.page_size
 _TILES = ((4096, 8192), (1024, 2048), (256, 1024), (128, 512))
 _LOGIT_COPIES = 5  # float32 rows that a softmax and its uses hold at once
-_SCORE_COPIES = 3  # with the mask, in the shared decoder's plain attention, for each row and key
 
 
 @dataclass(frozen=True)
@@ -147,19 +146,11 @@ def generation_peak(network: Network, work: Workload, cost: GenerationCost, size
         tokens = sum(share * min(limit, paged_tokens(work, rows, window)) for window, share in cost.pools.items())
         cache = cost.cache_per_token * tokens
         attended = min(rows * work.sequence, rows * work.prompt + limit)
-        scratch = 0.0 if kernel else _plain_attention_bytes(network, attended, cache)
+        gathered_keys = cache / (2 * max(1, anatomy.attention_layers(network.base)))
+        scratch = 0.0 if kernel else attended * cost.per_attended_token + gathered_keys
         read_at_once = work.prompt * min(work.prompts, rows)
     reading = min(sizes.prefill_tokens, read_at_once) * cost.prefill_per_token
     return cache + rows * cost.state_per_sequence + max(cost.fixed + max(logits, scratch), reading)
-
-
-def _plain_attention_bytes(network: Network, attended: float, cache: float) -> float:
-    """A layer's scores for so many pairs of a row and a key, and a gathered copy of its keys."""
-    config = network.base.config.get_text_config(decoder=True)
-    heads = getattr(config, "num_attention_heads", 0)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(1, heads)
-    scores = attended * heads * 4 * (_SCORE_COPIES + 2 * head_size / PAGE)  # and two copies of each page's result
-    return scores + cache / (2 * max(1, anatomy.attention_layers(network.base)))
 
 
 def shrunk(network: Network, phase: str, work: Workload, host_room: float) -> dict[str, Any]:
