@@ -170,7 +170,7 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
     attention = decoder.layers(network)
     by_window = attention.token_bytes()
     pools = {window: size / sum(by_window.values()) for window, size in by_window.items()}
-    # In float32: the mask and two copies of the scores, and two copies of each page's result.
+    # In float32: the scores, their mask and its making, and for each page a query and a result.
     scratch = [4 * one.query_heads * (3 + 2 * one.value_size / decoder.page_size) for one in attention.layers]
     return replace(cost, pools=pools, per_attended_token=max(scratch, default=0.0))
 

@@ -128,14 +128,29 @@ class Reading:
             for tiles, queries in zip(self.tiles, by_tile, strict=True)
         ]
         self.mask = additive(torch.cat(allowed), torch.float32)  # [entries, page size]
+        self._scratches: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
-    def times_pages(self, entries: Tensor, pool: Tensor) -> Tensor:
+    def _scratch(self, purpose: str, width: int, dtype: torch.dtype) -> Tensor:
+        """[entries, width]. The layers take turns with it, since a CPU pays for each page of fresh memory."""
+        if (key := (purpose, width, dtype)) not in self._scratches:
+            self._scratches[key] = self.mask.new_empty(len(self.mask), width, dtype=dtype)
+        return self._scratches[key]
+
+    def at_entries(self, queries: Tensor) -> Tensor:
+        scratch = self._scratch("queries", queries.shape[1], queries.dtype)
+        return torch.index_select(queries, 0, self.read_query, out=scratch)
+
+    def times_pages(self, entries: Tensor, pool: Tensor, purpose: str) -> Tensor:
         """Multiplies each entry by its page's matrix, into float32."""
-        products = []
-        for tiles, own in zip(self.tiles, entries.split_with_sizes(self.counts), strict=True):
-            own = own.view(len(tiles.rows) * self.heads, -1, own.shape[1])
-            products.append(float32_bmm(own, tiles.of(pool)).flatten(0, 1))
-        return products[0] if len(products) == 1 else torch.cat(products)
+        products = self._scratch(purpose, pool.shape[3], torch.float32)
+        parts = entries.split_with_sizes(self.counts), products.split_with_sizes(self.counts)
+        for tiles, own, product in zip(self.tiles, *parts, strict=True):
+            own, product = (x.view(len(tiles.rows) * self.heads, -1, x.shape[1]) for x in (own, product))
+            if own.dtype == torch.float32:
+                torch.bmm(own, tiles.of(pool), out=product)
+            else:
+                product.copy_(float32_bmm(own, tiles.of(pool)))
+        return products
 
     def sum_by_query(self, entries: Tensor) -> Tensor:
         """On a GPU, `index_add` would not repeat."""
@@ -163,10 +178,10 @@ def attend(
         sinks: [query heads]: a further score, which takes weight and has no value.
     """
     rows, query_heads, _ = query.shape
-    scores = reading.times_pages(query.flatten(0, 1).index_select(0, reading.read_query), keys)
+    scores = reading.times_pages(reading.at_entries(query.flatten(0, 1)), keys, "scores")
     if softcap:
         scores = scores.mul_(scale / softcap).tanh_()
-    scores = torch.add(reading.mask, scores, alpha=(softcap or scale) * _LOG2_E)
+    torch.add(reading.mask, scores, alpha=(softcap or scale) * _LOG2_E, out=scores)
 
     peak = scores.new_full((reading.queries + 1,), _LOWEST)
     if sinks is not None:
@@ -178,6 +193,6 @@ def attend(
     if sinks is not None:
         total += (sinks - peak[:-1]).exp2()[:, None]
 
-    mixed = reading.sum_by_query(reading.times_pages(weights.to(values.dtype), values))
+    mixed = reading.sum_by_query(reading.times_pages(weights.to(values.dtype), values, "values"))
     # A row in use has a weight of 1 at its peak. An idle one has no weight at all, and gets zeros.
     return mixed.div_(total.clamp_(min=1)).view(rows, query_heads, -1).to(values.dtype)

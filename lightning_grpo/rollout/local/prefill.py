@@ -72,7 +72,7 @@ class PrefillAttention:
             self.spans, self._contexts[layer.pool], parts, strict=True
         ):
             if span.start:
-                by_head = (store.transpose(0, 1).index_select(1, pages).flatten(1, 2) for store in stores)
+                by_head = (store[pages].transpose(0, 1).flatten(1, 2) for store in stores)
                 keys, values = (x[None, :, : span.stop - first] for x in by_head)
             outputs.append(attend(kernel, rule, queries, keys, values, Segment(span.start - first, (len(span),))))
         return torch.cat(outputs, 1)
