@@ -216,11 +216,12 @@ def test_a_run_that_stopped_in_mid_epoch_finishes_that_epoch(config):
 
 @pytest.mark.slow
 def test_last_leaves_a_run_of_another_name_alone(config):
-    def first_step(version):
+    def resumed_from(version, steps):
         logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs", "version": version}}
-        return cli.run(["fit", config, f"--trainer.logger={json.dumps(logger)}", "--ckpt_path=last"]).trainer.ckpt_path
+        words = [f"--trainer.logger={json.dumps(logger)}", f"--trainer.max_steps={steps}", "--ckpt_path=last"]
+        return cli.run(["fit", config, *words]).trainer.ckpt_path
 
-    assert [bool(first_step(version)) for version in ("a", "b", "a")] == [False, False, True]
+    assert [bool(resumed_from(*run)) for run in (("a", 1), ("b", 2), ("a", 2))] == [False, False, True]
 
 
 PEAKS_AT_STEP_2 = """

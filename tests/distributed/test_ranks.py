@@ -31,7 +31,7 @@ LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
 
 
 def halves(rows, **options):
-    return PromptDataModule(rows, batch_size=-(-len(rows) // 2), shuffle=False, **options)
+    return PromptDataModule(rows, batch_size=-(-len(rows) // 2), shuffle=False, **{"chat": False} | options)
 
 
 def error_over_ranks(run, step=0, reward=harness.varied, inputs=None, **settings):
@@ -159,7 +159,7 @@ def data_and_reductions():
         return number + len(completion) * 1e-9
 
     stream = datasets.Dataset.from_list(harness.rows(*[5] * 7)).to_iterable_dataset()
-    data = PromptDataModule(stream, harness.rows(*[5] * 5), batch_size=2)
+    data = PromptDataModule(stream, harness.rows(*[6] * 5), batch_size=2)
     trainer = spread("ddp") | {"max_steps": -1, "max_epochs": 1}
     run = fit(tiny_model("llama"), data, [Hook()], trainer, rewards=[number], micro_batch_tokens=10)
     groups = [group for groups in run.groups for group in groups]
