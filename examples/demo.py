@@ -13,7 +13,7 @@ if __name__ == "__main__":
 
     def held_out() -> tuple[float, list[str]]:
         success = cli.trainer.validate(cli.model, cli.datamodule, verbose=False)[0]["val/reward"]
-        samples = [(group.prompt.row.prompt[-1]["content"], group.completions[0].text) for group in cli.model.groups]
+        samples = [(group.prompt.row.prompt, group.completions[0].text) for group in cli.model.groups]
         return success, [f"  {prompt:<16}{completion!r}" for prompt, completion in samples[:5]]
 
     before, early = held_out()

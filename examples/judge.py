@@ -41,5 +41,5 @@ if __name__ == "__main__":
         max_staleness=1,  # the update goes on while the judge thinks
         **PATIENCE,
     )
-    data = PromptDataModule("examples/arithmetic.jsonl", batch_size=4)
+    data = PromptDataModule("examples/arithmetic.jsonl", batch_size=4, chat=True)
     L.Trainer(max_steps=20, gradient_clip_val=1.0, log_every_n_steps=1).fit(module, data)

@@ -42,7 +42,7 @@ def job(url: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[G
         learning_rate=3e-4,
     )
     rows = [{"prompt": "Answer briefly.", "url": url, "seed": seed} for seed in range(100)]
-    return module, PromptDataModule(rows, batch_size=2)
+    return module, PromptDataModule(rows, batch_size=2, chat=True)
 
 
 # The server's side. With the URL of a server that is already running, none of it is needed.

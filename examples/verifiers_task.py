@@ -70,7 +70,7 @@ def job(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tuple[GRPOModule,
     )
     tasks = vf.load_taskset(vf.resolve_env_config(ENV).taskset)
     rows = [{"prompt": task.data.prompt_text, "task": task} for task in tasks]
-    return module, PromptDataModule(rows, batch_size=2)
+    return module, PromptDataModule(rows, batch_size=2, chat=True)
 
 
 if __name__ == "__main__":
