@@ -11,6 +11,7 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together
 from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.records import Completion, Request
@@ -80,11 +81,12 @@ class TransformersRollout(Rollout):
     def _choose_together(self, ranks: Ranks) -> None:
         def choose() -> None:
             self._choose_decoder(ranks)
-            self.speedups.checked_forwards(0, False, self.context.policy.shard_ranks)
+            with shadow(self.speedups, fused=None):  # compiling waits until it is known whether weights are copied
+                self.speedups.checked_forwards(0, False, self.context.policy.shard_ranks)
 
         with torch.inference_mode(False), torch.no_grad():
             self.context.policy.probe(choose)
-        self._checked = {(self.context.policy.is_whole, False)}
+        self._checked = set() if FUSED in self.speedups.active else {(self.context.policy.is_whole, False)}
 
     def _choose_decoder(self, ranks: Ranks) -> None:
         check = partial(check_decoder, self.context)
@@ -130,7 +132,7 @@ class TransformersRollout(Rollout):
             self.speedups.fused = fusion.FusedLayers(modules)
             self.speedups.active.insert(0, FUSED)
             if self.context.ranks.rank == 0:
-                log.info("Compiling the layers for decoding takes about a minute. To skip it, set compile=False.")
+                log.info("The first rollout compiles the layers, in about a minute. To skip that, set compile=False.")
 
     def sync(self) -> None:
         self.rest()
@@ -163,13 +165,15 @@ class TransformersRollout(Rollout):
         if way in self._checked:
             forwards = self.speedups.forwards(new_tokens, may_copy)
         else:
-            dropped = len(self.speedups.dropped)
+            dropped, described = len(self.speedups.dropped), self.describe()
             forwards = self.speedups.checked_forwards(new_tokens, may_copy, Ranks())
             self._checked.add(way)
             if len(self.speedups.dropped) > dropped or self.decoder is not decoder:
                 log.warning("Generation failed a check, and is now: %s.", self.describe())
             elif gap is not None:
                 self._explained_gap = 2 * gap
+            elif self.describe() != described and self.context.ranks.rank == 0:
+                log.info("Generation is now: %s.", self.describe())
         self._unexplained_gap = None
         return _Session(policy.network.version, Sampler(sampling, self.context), forwards)
 

@@ -38,6 +38,13 @@ class _Linear:
     def unfolded(self) -> lean.Adapter | None:
         return None if self.folded else self.adapter
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Outputs and inputs. An adapter's base may hold its weight in any form, such as transposed or in 4 bits."""
+        if self.adapter is None:
+            return self.base.out_features, self.base.in_features
+        return len(self.adapter.up.weight), self.adapter.down.weight.shape[1]
+
 
 def _linears(network: Network) -> Iterator[_Linear]:
     inside: set[nn.Module] = set()
@@ -86,7 +93,7 @@ def _plan(network: Network, new_tokens: int, may_copy: bool) -> list[list[_Linea
             layer = _with_copy(layer, network, new_tokens >= MIN_TOKENS_TO_COPY, layer.module in siblings)
         key: object = layer
         if layer.module in siblings and (layer.stacked or layer.unfolded):
-            key = siblings[layer.module], layer.stacked, layer.unfolded is None, layer.base.in_features
+            key = siblings[layer.module], layer.stacked, layer.unfolded is None, layer.shape[1]
         groups.setdefault(key, []).append(layer)
     return list(groups.values())
 
@@ -139,7 +146,7 @@ class _Group:
     """Layers that read one input. The first that is called computes the outputs of all."""
 
     def __init__(self, layers: list[_Linear], dtype: torch.dtype, onednn: bool) -> None:
-        self.widths = [layer.base.out_features for layer in layers]
+        self.widths = [layer.shape[0] for layer in layers]
         self.stacked = layers[0].stacked
         self.up: Tensor | None = None
         down: list[Tensor] = []

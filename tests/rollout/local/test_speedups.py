@@ -86,7 +86,7 @@ def test_compiled_layers_share_a_graph_for_any_rows_and_any_rollout(family, capl
     targets = ["q_proj", "k_proj", "o_proj"] if family == "qwen3_moe" else "all-linear"
     gaps, rollout = gaps_of(adapted(model, target_modules=targets), trainer={"precision": "bf16-mixed"}, **options)
     assert max(gaps) < 0.05
-    assert counts["unique_graphs"] - before == 2  # on the weights themselves at start-up, and on their copies
+    assert counts["unique_graphs"] - before == 1
     assert "with fused layers, compiled in" in caplog.text and "not with" not in rollout.describe()
 
 

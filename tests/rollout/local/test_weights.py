@@ -82,6 +82,12 @@ def test_on_a_gpu_layers_that_read_one_input_are_one_matmul(family, targets, mat
     assert len(products) == 3 * (model.config.num_hidden_layers * matmuls + 1)
 
 
+def test_an_adapter_on_a_layer_that_is_no_nn_linear():
+    module = validated(model := adapted(tiny_model("gpt2")))
+    assert module.rollout.describe() == "shared"
+    assert_plain(model, *operations_of(module.rollout, 64)[1:])
+
+
 def test_attention_scores_are_not_rounded_to_half_precision():
     module = validated(adapted(tiny_model("llama").bfloat16()), trainer={"precision": "bf16-mixed"})
     operations, *_ = operations_of(module.rollout, 3)
