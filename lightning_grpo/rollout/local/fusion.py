@@ -2,7 +2,7 @@
 
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -53,7 +53,9 @@ class FusedLayers:
 
         if self.failure is not None:
             return _forward(module, args, kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
+        # Gemma 4 hands on borrowed keys in a UserDict, which torch takes for a leaf.
+        inputs = [dict(x) if isinstance(x, Mapping) else x for x in (*args, *kwargs.values())]
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.ndim]
         for tensor in tensors:
             if len(tensor) == len(tensors[0]):
                 maybe_mark_dynamic(tensor, 0)
