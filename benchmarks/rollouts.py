@@ -102,6 +102,7 @@ def vllm_with(python: str, name: str, work: Workload, dtype: str, **options) -> 
         result = Path(folder, "seconds")
         call = json.dumps([str(result), name, vars(work), dtype, options])
         environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        environment["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"  # or it would compute on one core fewer than the others
         environment |= {"TORCH_COMPILE_DISABLE": "1"} if options.get("enforce_eager") else {}
         subprocess.run([python, __file__, "--vllm-call", call], check=True, env=environment)
         return float(result.read_text())

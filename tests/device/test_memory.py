@@ -121,7 +121,7 @@ def test_generation_is_tuned_to_a_small_device(family, caplog):
 
     model = adapted(tiny_model(family, max_position_embeddings=2048))
     run = fit(model, rows(*[400] * 16), [Card(12 * MIB), MemoryAutotune()], rewards=[flat], sampling=Sampling(32, 20))
-    assert 1 < run.module.sizes.generation_batch < 16 * 32
+    assert 400 < run.module.sizes.cache_tokens < 16 * (400 + 32 * 64)
     assert "Out of memory" not in caplog.text
 
 
