@@ -104,14 +104,14 @@ def main() -> None:
     shape, prompt, new, widths = (SMALL, 12, 8, [2]) if options.small else (QWEN3_0_6B, 128, 256, [8, 32])
     speed, paths = attempt("the memory's speed", bandwidth, options.device), {}
     limit = speed and weight_bytes(shape) / speed
-    print(f"\nbf16, LoRA r=16, prompts of {prompt} tokens, {new} new ones. The second step is timed.\n")
+    print(f"\nbf16, LoRA r=16, prompts of {prompt} tokens, {new} new ones. The third step is timed.\n")
     if options.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         print("This card emulates bf16, so a real run in 16-mixed is faster than these figures.\n")
     columns = "ms a token", "reading the weights, ms", "update, completion tokens a second", "step, s", "peak, GiB"
     print_row("trainer", "rows", *columns, header=True)
     for prompts in widths:
         rows = [{"prompt": " ".join(f"w{4 + (n + 1) * i % 131}" for i in range(1, prompt + 1))} for n in range(prompts)]
-        job = trainers.Job(partial(load, shape, options.device), rows, new, device=options.device, bf16=True)
+        job = trainers.Job(partial(load, shape, options.device), rows, new, steps=3, device=options.device, bf16=True)
         runs = {"ours": (trainers.ours, job)}
         if find_spec("trl") and prompts == widths[-1]:
             runs["TRL"] = trainers.trl, job, 16

@@ -79,10 +79,11 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--model", default=TEXT)
     parser.add_argument("--vision-model", default=VISION)
-    parser.add_argument("--steps", type=int, default=2, help="the last is timed")
+    parser.add_argument("--steps", type=int, help="the last is timed; by default 2, or 3 in half precision")
     parser.add_argument("--trl-rows", type=int, nargs="*", help="rows a pass to try for TRL")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
+    options.steps = options.steps or (2 if options.dtype == "float32" else 3)  # whose second repeats a check
 
     columns = "workload", "trainer", "step (rollout), s", "tokens", "peak, GiB", "our speed-up", "our memory"
     print_row(*columns, "share of product speed", header=True)
