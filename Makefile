@@ -71,9 +71,10 @@ test-ecosystem: $(ECOSYSTEM:%=.venv/ecosystem/%/ready)
 test-vllm: .venv-vllm/ready
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
 
+# The interpreter of that torch's Triton fails with a later NumPy.
 .venv/oldest/ready: .venv/ready
 	rm -rf .venv/oldest
-	$(BIN)/pip install -q --no-warn-conflicts --target .venv/oldest torch==2.11.0 torchvision==0.26.0
+	$(BIN)/pip install -q --no-warn-conflicts --target .venv/oldest torch==2.11.0 torchvision==0.26.0 'numpy<2.4'
 	$(BIN)/pip install -q --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
 	touch $@
 

@@ -5,7 +5,6 @@ import gc
 import lightning as L
 import pytest
 import simulated_device as device
-import torch
 from harness import Scripted, adapted, error_of, fit, rows
 from tiny_models import tiny_model
 
@@ -125,6 +124,8 @@ def test_generation_is_tuned_to_a_small_device(family, caplog):
     assert "Out of memory" not in caplog.text
 
 
-def test_a_sequence_that_cannot_fit_the_device_is_refused_at_the_start():
-    with pytest.raises(torch.OutOfMemoryError, match=r"3000 tokens with 3000 new ones needs .* is free"):
-        train(deep_model(layers=2), 6000, Card(6 * MIB), MemoryAutotune())
+def test_a_limit_that_cannot_fit_the_device_stops_no_run_whose_completions_are_short(caplog):
+    options = dict(rollout=Scripted([9]), sampling=Sampling(2, 6000))
+    run = fit(deep_model(layers=2), rows(20), [Card(6 * MIB), MemoryAutotune()], **options)
+    assert "20 tokens with 6000 new ones needs" in caplog.text
+    assert error_of(run) < 1e-4
