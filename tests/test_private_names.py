@@ -70,6 +70,11 @@ def test_step_supports_amp_scaling():
         assert "_step_supports_amp_scaling" in inspect.getsource(reader)
 
 
+def test_weight_conversions():
+    reverts = import_module("transformers.core_model_loading").revert_weight_conversion
+    assert "_weight_conversions" in inspect.getsource(reverts)
+
+
 def test_the_list_is_whole():
     used, own, imported = set(), set(), set()
     for node in (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
@@ -86,5 +91,5 @@ def test_the_list_is_whole():
             case ast.ImportFrom(module, names):
                 imported.update(f"{module}:{alias.name}" for alias in names)
     private = {name for name in used - own if re.fullmatch(r"_(?!token_)[a-z]\w*", name)} - {"_exit"}  # of os
-    assert private == {*OWNERS, "_step_supports_amp_scaling"}
+    assert private == {*OWNERS, "_step_supports_amp_scaling", "_weight_conversions"}
     assert {name for name in imported if re.search("[.:]_", name)} == {*IMPORTS[:-1], "torch.fx.experimental:_config"}

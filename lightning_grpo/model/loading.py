@@ -140,7 +140,10 @@ def _from_name(
         options.setdefault("device_map", {"": device})
     elif on_meta:
         options["device_map"] = "meta"
-    return auto.from_pretrained(name, **options)
+    model = auto.from_pretrained(name, **options)
+    if quantisation.settings_in(config) and not quantisation.stays_quantised(config, quantization):
+        quantisation.finish_dequantising(model)
+    return model
 
 
 def _forbid_repacking(model: Any) -> None:

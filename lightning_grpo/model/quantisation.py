@@ -4,6 +4,7 @@ import inspect
 from importlib.metadata import PackageNotFoundError
 from typing import Any
 
+import torch
 from transformers import BitsAndBytesConfig
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer, AutoQuantizationConfig
 
@@ -59,6 +60,15 @@ def loading_config(config: Any, given: Any) -> Any:
 def stays_quantised(config: Any, loading: Any) -> bool:
     """Whether the weights are quantised once they have loaded with this `loading_config`."""
     return bool(settings_in(config)) if loading is None else not getattr(loading, "dequantize", False)
+
+
+def finish_dequantising(model: Any) -> None:
+    """Transformers 5.17 leaves MXFP4's experts in bf16, and would save the weights under their quantised names."""
+    model._weight_conversions = None  # it then saves as for a model that was never quantised
+    dtype = model.get_input_embeddings().weight.dtype
+    for weight in model.parameters():
+        if weight.dtype == torch.bfloat16:
+            weight.data = weight.data.to(dtype)
 
 
 def require_trainable(quantizer: Any) -> None:
