@@ -40,7 +40,7 @@ def train(folder, rollout, rows=LONG_PROMPTS, steps=3, trainer=None, batch_size=
         optimizer=partial(torch.optim.Adam, lr=0.01),
         trainer={"max_steps": steps, **(trainer or {})},
     )
-    data = PromptDataModule(rows, batch_size=batch_size or len(rows), shuffle=False)
+    data = PromptDataModule(rows, batch_size=batch_size or len(rows), shuffle=False, chat=False)
     return harness.fit(folder, data, rollout=rollout, **settings | arguments)
 
 
