@@ -22,8 +22,8 @@ from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint, checkpointers
 from lightning_grpo.redaction import masked
-from lightning_grpo.training.recent import RecentCheckpoint, checkpointers
 
 # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
 _TRAINER_DEFAULTS = {

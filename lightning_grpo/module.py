@@ -20,11 +20,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from lightning_grpo.checkpoint import defaults, exports, folders, storage
 from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.collect.lookahead import NEEDS_DATA_MODULE
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.distributed.strategies import FailureWatch, check_strategy
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.model import changes
@@ -33,6 +33,14 @@ from lightning_grpo.model.export import export
 from lightning_grpo.model.loading import ModelSource, load_processor, lora_config, meta_model
 from lightning_grpo.model.origin import has_edited_weights, was_resized
 from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.plugin import assembly, logged, ownership
+from lightning_grpo.plugin.boundary import StepBoundary
+from lightning_grpo.plugin.callback import Arguments
+from lightning_grpo.plugin.last_checkpoint import recent_of
+from lightning_grpo.plugin.progress import RolloutProgress, replace_default_bar
+from lightning_grpo.plugin.sizing import Sizing
+from lightning_grpo.plugin.strategies import FailureWatch, check_strategy
+from lightning_grpo.plugin.validation import Validation, count_scored
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
@@ -43,16 +51,8 @@ from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths, Sizes
-from lightning_grpo.training import assembly, logged, ownership
-from lightning_grpo.training.boundary import StepBoundary
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.lookahead import NEEDS_DATA_MODULE
-from lightning_grpo.training.progress import RolloutProgress, replace_default_bar
-from lightning_grpo.training.recent import recent_of
-from lightning_grpo.training.schedule import NamedSchedule, Schedule, adamw, run_length
-from lightning_grpo.training.sizing import Sizing
-from lightning_grpo.training.step import Step
-from lightning_grpo.training.validation import Validation, count_scored
+from lightning_grpo.step import Step
+from lightning_grpo.update.schedule import NamedSchedule, Schedule, adamw, run_length
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
     from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401

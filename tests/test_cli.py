@@ -15,7 +15,7 @@ from tiny_vlms import tiny_vlm
 
 from lightning_grpo import EngineError, RewardError, cli
 from lightning_grpo.errors import SettingError
-from lightning_grpo.training import recent
+from lightning_grpo.plugin import last_checkpoint as recent
 
 ROOT = Path(__file__).parents[1]
 SMALLER = {

@@ -10,10 +10,10 @@ import lightning as L
 from lightning_grpo import files
 from lightning_grpo.errors import require_counts
 from lightning_grpo.log import log
+from lightning_grpo.plugin.ownership import results_folder
 from lightning_grpo.reporting import report, tables
 from lightning_grpo.reporting.charts import is_charted
 from lightning_grpo.reporting.entries import Entry, entries_of, json_safe, thumbnails
-from lightning_grpo.training.ownership import results_folder
 
 GROUPS_IN_REPORT = 3
 COMPLETIONS_IN_REPORT = 8

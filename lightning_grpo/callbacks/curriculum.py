@@ -7,8 +7,8 @@ import lightning as L
 
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.progress import total_steps
+from lightning_grpo.plugin.callback import Arguments
+from lightning_grpo.plugin.progress import total_steps
 
 
 class Curriculum(L.Callback):

@@ -13,8 +13,8 @@ from lightning_grpo.log import log
 from lightning_grpo.model.dtypes import in_float32
 from lightning_grpo.model.savings import wrapped
 from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.plugin.callback import GRPOCallback
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.training.contracts import GRPOCallback
 
 
 class DtypeAlignment(GRPOCallback):

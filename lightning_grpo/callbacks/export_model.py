@@ -14,8 +14,8 @@ from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.training.ownership import Locks, on_first_rank, ranks_of, results_folder
-from lightning_grpo.training.validation import MOST_UNSCORED, Validation
+from lightning_grpo.plugin.ownership import Locks, on_first_rank, ranks_of, results_folder
+from lightning_grpo.plugin.validation import MOST_UNSCORED, Validation
 
 _RECORD = "best.json"
 _SETTING = "ExportModel's dirpath"

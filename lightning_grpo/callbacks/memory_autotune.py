@@ -13,9 +13,9 @@ from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin.sizing import GIB, Sizing, in_words, workload
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
-from lightning_grpo.training.sizing import GIB, Sizing, in_words, workload
 
 
 class MemoryAutotune(Sizing):

@@ -1,8 +1,8 @@
 """Bounds the vision tower's memory."""
 
 from lightning_grpo.errors import require_counts
+from lightning_grpo.plugin.callback import GRPOCallback
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.training.contracts import GRPOCallback
 
 DEFAULT_PIXELS = 1024 * 1024
 

@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import Precision
 
 from lightning_grpo.callbacks import CompletionLogger, DtypeAlignment, ExportModel, MemoryAutotune
 from lightning_grpo.checkpoint.format import has_job
-from lightning_grpo.training.recent import COMMAND_DEFAULTS
-from lightning_grpo.training.sizing import Sizing
+from lightning_grpo.plugin.last_checkpoint import COMMAND_DEFAULTS
+from lightning_grpo.plugin.sizing import Sizing
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import yaml
 from lightning.pytorch.cli import SaveConfigCallback
 
 from lightning_grpo import files
+from lightning_grpo.plugin.ownership import results_folder
 from lightning_grpo.redaction import without_secrets
-from lightning_grpo.training.ownership import results_folder
 
 NAME = "config.yaml"
 _FIRST_LINE = "# lightning.pytorch=="

@@ -19,8 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_grpo import GRPOLoss, Memory, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunking
 from lightning_grpo.memory.free import cgroup_room, free_bytes
+from lightning_grpo.plugin import sizing
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.training import sizing
 
 LAST_LAYER = {"target_modules": r".*\.1\..*_proj"}
 LONG = dict(rollout=Scripted([40]), sampling=Sampling(4, 40))

@@ -12,11 +12,11 @@ from tiny_models import build, tiny_config, tiny_model
 from transformers import LlamaForSequenceClassification
 
 from lightning_grpo import PromptDataModule
+from lightning_grpo.plugin import sizing
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards import RewardModel
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
-from lightning_grpo.training import sizing
 
 
 def small():

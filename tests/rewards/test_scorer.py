@@ -11,8 +11,8 @@ from harness import Scripted, fit
 from tiny_models import tiny_model
 
 from lightning_grpo import Environment, Episodes, PromptDataModule, RewardError
+from lightning_grpo.metrics import BUILT_IN
 from lightning_grpo.rollout import Completion, Rollout
-from lightning_grpo.training.metrics import BUILT_IN
 
 
 def scored(*rewards, data=None, **options):

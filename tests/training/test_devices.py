@@ -25,9 +25,9 @@ from lightning_grpo import Paths, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.model import attention
 from lightning_grpo.ops import packed_attention, tiles
+from lightning_grpo.plugin import sizing
 from lightning_grpo.rollout.vllm import weight_sync
-from lightning_grpo.training import sizing
-from lightning_grpo.training.schedule import adamw
+from lightning_grpo.update.schedule import adamw
 
 
 def test_cudnns_attention_is_off_in_every_pass_and_back_afterwards():
@@ -281,7 +281,7 @@ def test_a_plain_run_imports_only_what_it_needs(tiny_folder):
 import sys
 sys.modules["jsonargparse"] = None
 import lightning as L
-from lightning_grpo.training.schedule import adamw
+from lightning_grpo.update.schedule import adamw
 from lightning_grpo import GRPOModule, PromptDataModule, callbacks, rewards
 module = GRPOModule({tiny_folder!r}, rewards=[rewards.ExactMatch()], sampling=dict(num_generations=2, max_new_tokens=2))
 trainer = L.Trainer(max_steps=1, accelerator="cpu", logger=False, callbacks=[callbacks.MemoryAutotune()])

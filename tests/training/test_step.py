@@ -9,7 +9,7 @@ from tiny_models import tiny_model
 
 from lightning_grpo import GRPOLoss, PromptDataModule
 from lightning_grpo.records import Trajectory
-from lightning_grpo.training.updater import Updater
+from lightning_grpo.update.updater import Updater
 
 
 def through_a_file(monkeypatch, change=lambda fields: fields):

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import PromptDataModule, Sampling
 from lightning_grpo.ops import matmul
+from lightning_grpo.plugin import sizing
 from lightning_grpo.rollout.local import weights
-from lightning_grpo.training import sizing
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
 WIDE = dict(intermediate_size=1024, mlp_bias=True)

@@ -13,7 +13,7 @@ from lightning_grpo.checkpoint import folders
 from lightning_grpo.checkpoint.job import Job
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import SettingError
-from lightning_grpo.training.recent import checkpointers
+from lightning_grpo.plugin.last_checkpoint import checkpointers
 
 T = TypeVar("T")
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_grpo.collect.collector import Collector
+from lightning_grpo.collect.lookahead import Lookahead
 from lightning_grpo.data.feed import Feed, PromptBatch
+from lightning_grpo.metrics import Metrics
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
+from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
+from lightning_grpo.reporting.diagnostics import Diagnostics
 from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.training.collector import Collector
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.diagnostics import Diagnostics
-from lightning_grpo.training.lookahead import Lookahead
-from lightning_grpo.training.metrics import Metrics
-from lightning_grpo.training.updater import MiniBatch, Updater
+from lightning_grpo.update.updater import MiniBatch, Updater
 
 
 def _rewards_that_teach(args: Arguments, values: dict[str, float]) -> list[str]:

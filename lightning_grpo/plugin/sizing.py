@@ -17,10 +17,10 @@ from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.memory.tuning import TunedUpdate
 from lightning_grpo.model.anatomy import expert_parameters
 from lightning_grpo.model.dtypes import is_quantised
+from lightning_grpo.plugin.callback import GRPOCallback
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
-from lightning_grpo.training.contracts import GRPOCallback
 
 GIB = 2**30
 UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader

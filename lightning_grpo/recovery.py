@@ -10,7 +10,7 @@ import torch
 
 from lightning_grpo.errors import NonFiniteError, is_out_of_memory
 from lightning_grpo.memory.free import empty_cache
-from lightning_grpo.training.contracts import GRPOCallback
+from lightning_grpo.plugin.callback import GRPOCallback
 
 T = TypeVar("T")
 

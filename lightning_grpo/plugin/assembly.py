@@ -9,6 +9,9 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from lightning_grpo.collect.collector import Collector
+from lightning_grpo.collect.lookahead import Lookahead
+from lightning_grpo.collect.stages import Stage, Stages
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.module import PromptDataModule
@@ -17,29 +20,26 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Runner
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.log import log
+from lightning_grpo.metrics import Metrics
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.dtypes import Precision, default_float32, settle_dtypes
 from lightning_grpo.model.loading import ModelSource, load_model
+from lightning_grpo.plugin.boundary import exception_savers
+from lightning_grpo.plugin.callback import Arguments, GRPOCallback
+from lightning_grpo.plugin.last_checkpoint import recent_of
+from lightning_grpo.plugin.progress import RolloutProgress, total_steps
+from lightning_grpo.plugin.sizing import describe_model
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.policy.teacher import Teacher, adopt_end_tokens
 from lightning_grpo.records import Prompt, Row
+from lightning_grpo.recovery import Recovery
 from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.settings import Paths, Sizes
-from lightning_grpo.training.boundary import exception_savers
-from lightning_grpo.training.collector import Collector
-from lightning_grpo.training.contracts import Arguments, GRPOCallback
-from lightning_grpo.training.lookahead import Lookahead
-from lightning_grpo.training.metrics import Metrics
-from lightning_grpo.training.progress import RolloutProgress, total_steps
-from lightning_grpo.training.recent import recent_of
-from lightning_grpo.training.recovery import Recovery
-from lightning_grpo.training.sizing import describe_model
-from lightning_grpo.training.stages import Stage, Stages
-from lightning_grpo.training.step import Step
-from lightning_grpo.training.updater import Updater
+from lightning_grpo.step import Step
+from lightning_grpo.update.updater import Updater
 
 
 def preview(trainer: L.Trainer) -> dict[str, list[Row]]:

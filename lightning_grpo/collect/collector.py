@@ -11,24 +11,24 @@ from functools import partial
 import numpy as np
 import torch
 
+from lightning_grpo.collect.failures import Failures
+from lightning_grpo.collect.group_metrics import measure_group
+from lightning_grpo.collect.stages import Stages, finished
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Outcome, PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Engine, Runner, Start
 from lightning_grpo.errors import EngineError, require
+from lightning_grpo.metrics import BUILT_IN, Metrics
 from lightning_grpo.objective.advantages import has_signal, rewards_of
+from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Group, Row, Serial
+from lightning_grpo.recovery import Recovery
 from lightning_grpo.rewards.calls import first_failures
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout import Request
 from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.failures import Failures
-from lightning_grpo.training.group_metrics import measure_group
-from lightning_grpo.training.metrics import BUILT_IN, Metrics
-from lightning_grpo.training.recovery import Recovery
-from lightning_grpo.training.stages import Stages, finished
 
 
 def _seed(*parts: object) -> int:

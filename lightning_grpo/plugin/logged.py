@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_grpo.log import log
 from lightning_grpo.ops.transfer import send
-from lightning_grpo.training.validation import Validation
+from lightning_grpo.plugin.validation import Validation
 
 _LARGEST = torch.finfo(torch.float32).max
 

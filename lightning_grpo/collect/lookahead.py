@@ -8,14 +8,14 @@ import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_grpo.checkpoint import rollouts
+from lightning_grpo.collect.collector import Collector, Job
 from lightning_grpo.data.feed import PromptBatch, StreamFeed
 from lightning_grpo.episodes.agent import branch_row
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.log import log
+from lightning_grpo.metrics import Metrics
 from lightning_grpo.records import Group, Prompt, Row, Serial
 from lightning_grpo.rewards.scorer import TrainerState
-from lightning_grpo.training.collector import Collector, Job
-from lightning_grpo.training.metrics import Metrics
 
 NEEDS_DATA_MODULE = (
     "max_staleness draws prompts ahead, which needs a PromptDataModule. Pass one to fit, or set it to 0."

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.advantages import failed_completions, has_signal
+from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.records import Group
 from lightning_grpo.rewards.scorer import Scorer
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.metrics import Metrics
 
 
 def pass_at_k(total: int, right: int, k: int) -> float:

@@ -16,19 +16,19 @@ from torch import Tensor
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import NonFiniteError, require
+from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.advantages import samples_of, trajectories_of
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.objective.tokens import Tokens, Totals
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.ops.transfer import send
+from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Group, MicroBatch, Prompt, Sample, Serial, Trajectory
+from lightning_grpo.recovery import Recovery
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.training.contracts import Arguments
-from lightning_grpo.training.metrics import Metrics
-from lightning_grpo.training.recovery import Recovery
 
 MiniBatch = list[list[Sample]]  # the branches of each trajectory
 

@@ -16,7 +16,7 @@ from transformers import SchedulerType, get_scheduler
 
 from lightning_grpo.errors import SettingError, require, require_choice, require_number
 from lightning_grpo.log import log
-from lightning_grpo.training.schedule_options import check_options
+from lightning_grpo.update.schedule_options import check_options
 
 _PLATEAU = "reduce_lr_on_plateau"
 _NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")  # the last three follow the device

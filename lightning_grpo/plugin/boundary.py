@@ -9,8 +9,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.log import log
-from lightning_grpo.training.recent import checkpointers, recent_of, save_last
-from lightning_grpo.training.signals import Signals
+from lightning_grpo.plugin.last_checkpoint import checkpointers, recent_of, save_last
+from lightning_grpo.plugin.signals import Signals
 
 
 def exception_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:

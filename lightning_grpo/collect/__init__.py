@@ -1,0 +1,1 @@
+"""Rows in, scored groups out."""

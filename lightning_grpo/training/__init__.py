@@ -1,1 +1,0 @@
-"""A step: collecting groups, the update, and its metrics."""

@@ -1,0 +1,1 @@
+"""Trajectories in, gradients out. It knows no engine and no reward."""
