@@ -81,11 +81,11 @@ test-vllm: .venv-vllm/ready
 # The model-facing tests again, with the oldest supported torch and transformers in front of the installed ones.
 test-oldest: .venv/oldest/ready
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(IN_PARALLEL) -p no:huggingface_hub -m 'not slow' --combinations=others \
-		tests/ops tests/model tests/policy tests/rollout tests/episodes tests/training/test_devices.py
+		tests/ops tests/model tests/policy tests/rollout tests/episodes tests/test_devices.py
 
 # On an accelerator that is simulated, which shows tensors on the wrong device, and what offloading frees.
 test-device: .venv/simulated_device.so
-	TEST_DEVICE=sim $(IN_PARALLEL) tests/device tests/training/test_module.py tests/policy/test_layouts.py \
+	TEST_DEVICE=sim $(IN_PARALLEL) tests/device tests/test_module.py tests/policy/test_layouts.py \
 		tests/model/test_vision.py -k 'not compiled'
 
 # The tests that need a GPU, and then its figures. It installs and downloads nothing.

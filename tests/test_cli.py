@@ -71,7 +71,7 @@ def test_fit_resume_and_validate(config):
 
 
 def test_a_config_that_the_first_release_saved_runs_after_the_changelogs_step(config):
-    saved = Path(__file__).parent / "training" / "format_1"
+    saved = Path(__file__).parent / "checkpoint" / "format_1"
     shutil.copytree(saved / "model", "model")
     Path("job.py").write_text((saved / "job.py").read_text())
     Path("rows.jsonl").write_text("".join(f'{{"prompt": "w1{n} w20", "answer": "{n}"}}\n' for n in range(5)))

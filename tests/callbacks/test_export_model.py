@@ -15,7 +15,7 @@ from lightning_grpo.callbacks import ExportModel
 from lightning_grpo.errors import SettingError
 
 LORA = {"r": 2}
-FIXTURES = Path(__file__).parents[1] / "training"
+FIXTURES = Path(__file__).parents[1] / "checkpoint"
 
 
 def contents(folder):

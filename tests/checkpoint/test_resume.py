@@ -11,7 +11,7 @@ from tiny_models import tiny_model
 
 from lightning_grpo import GRPOLoss, GRPOModule, PromptDataModule
 
-FORMAT_1 = Path(__file__).parents[1] / "training" / "format_1"
+FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 def sometimes_flat(completion, completion_ids, number):

@@ -19,7 +19,7 @@ from lightning_grpo import GRPOLoss, GRPOModule, PromptDataModule, cli
 from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune
 from lightning_grpo.command import defaults
 
-FIXTURES = Path(__file__).parents[1] / "training"
+FIXTURES = Path(__file__).parents[1] / "checkpoint"
 SECRET = "hf_s3cr3tvalue123"
 
 

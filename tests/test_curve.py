@@ -35,7 +35,7 @@ def curve(name):
     options = RUNS[name]()
     options["trainer"] = options.get("trainer", {}) | {"max_steps": 6}
     data = PromptDataModule(harness.rows(*range(3, 11)), batch_size=2, seed=1, chat=False)
-    logged = harness.fit(str(HERE / "format_1" / "model"), data, **options).logged
+    logged = harness.fit(str(HERE / "checkpoint" / "format_1" / "model"), data, **options).logged
     return {key: values for key in LOGGED if (values := [s[f"train/{key}"] for s in logged if f"train/{key}" in s])}
 
 
