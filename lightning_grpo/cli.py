@@ -88,7 +88,8 @@ class GRPOCommand(LightningCLI):
             raise SettingError("\n  ".join(shortened(str(error)))) from None
 
     def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
-        trainer, wants_last = self.trainer, ckpt_path == "last"
+        trainer = self.trainer
+        wants_last = ckpt_path == "last"
         if wants_last:
             ckpt_path = self._find_last(arguments["weights_only"])
         checkpoint = self._read(ckpt_path, arguments["weights_only"])
@@ -142,7 +143,9 @@ class GRPOCommand(LightningCLI):
         return checkpoint
 
     def _apply_defaults(self, checkpoint: dict[str, Any] | None) -> RunDefaults:
-        trainer, settings, defaults = self.trainer, self.settings, RunDefaults.of(checkpoint)
+        trainer = self.trainer
+        settings = self.settings
+        defaults = RunDefaults.of(checkpoint)
         if defaults.gradient_clip_val != RunDefaults.gradient_clip_val and not self._is_set(
             "trainer.gradient_clip_val"
         ):
@@ -161,7 +164,8 @@ class GRPOCommand(LightningCLI):
 
     def _save_beside(self, last: Path) -> None:
         """The checkpoint callbacks go on where they were, and so remember their best."""
-        folder, callbacks = os.path.realpath(last.parent), checkpointers(self.trainer)
+        folder = os.path.realpath(last.parent)
+        callbacks = checkpointers(self.trainer)
         for callback in callbacks:
             callback.dirpath = callback.dirpath or folder
         if callbacks[0].dirpath == folder:

@@ -44,7 +44,7 @@ from lightning_grpo.plugin.validation import Validation, count_scored
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
-from lightning_grpo.records import Group, Serial
+from lightning_grpo.records import Group, RowId
 from lightning_grpo.reporting.settings import described, log_settings
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
@@ -166,8 +166,10 @@ class GRPOModule(L.LightningModule):
         self._first_sizes = Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory)))
 
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
-        for own in episodes.own_rewards if episodes else ():
-            rewards, reward_weights = [own, *rewards], reward_weights and [1.0, *reward_weights]
+        if episodes:
+            for own in episodes.own_rewards:
+                rewards = [own, *rewards]
+                reward_weights = reward_weights and [1.0, *reward_weights]
         patience = reward_timeout, reward_retries, reward_threads, reward_calls_per_second, reward_on_failure
         self.scorer = Scorer(
             rewards, reward_weights, val_metrics, Caller(reward_concurrency, *patience), pass_at_k_reward
@@ -189,9 +191,13 @@ class GRPOModule(L.LightningModule):
             require(scheduler is None, "Set either scheduler, or lr_scheduler_type and warmup_steps.")
             schedule = NamedSchedule(lr_scheduler_type, warmup_steps, lr_scheduler_kwargs or {})
             scheduler = partial(schedule.make, length=self._run_length)
-        self.make_scheduler, self.episodes, self.seed = scheduler, episodes, seed
-        self.num_iterations, self.steps_per_generation = num_iterations, steps_per_generation
-        self.dynamic_sampling_rounds, self.max_staleness = dynamic_sampling_rounds, max_staleness
+        self.make_scheduler = scheduler
+        self.episodes = episodes
+        self.seed = seed
+        self.num_iterations = num_iterations
+        self.steps_per_generation = steps_per_generation
+        self.dynamic_sampling_rounds = dynamic_sampling_rounds
+        self.max_staleness = max_staleness
         self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
         self.instance_id = uuid.uuid4()  # a data module goes on where it stopped if this is the same
 
@@ -212,7 +218,7 @@ class GRPOModule(L.LightningModule):
         self._steps_trained = 0
         self._row_maker = RowMaker()  # for a user's own DataLoader
         self._step: Step | None = None
-        self._in_flight: dict[Serial, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
+        self._in_flight: dict[RowId, Any] = {}  # a checkpoint's rollouts, until there is a step to take them
         self._schedule: Schedule | None = None
         self._resumed: tuple[dict[str, Any] | None, list[dict[str, Any]]] | None = None  # for `Schedule.resume`
 
@@ -227,8 +233,9 @@ class GRPOModule(L.LightningModule):
 
     @val_sampling.setter
     def val_sampling(self, given: dict[str, Any] | Sampling | None) -> None:
-        for name in given if isinstance(given, dict) else ():
-            require_choice("a name in val_sampling", name, asdict(self.sampling))
+        if isinstance(given, dict):
+            for name in given:
+                require_choice("a name in val_sampling", name, asdict(self.sampling))
         self._val_sampling = dict(given or {}) if given is None or isinstance(given, dict) else given
         self.val_sampling  # noqa: B018  (which refuses a wrong value)
 
@@ -296,8 +303,10 @@ class GRPOModule(L.LightningModule):
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.scorer.caller.ranks = trainer.world_size
         self._seed = self.ranks.seed(self.seed)
-        self._step, self._in_flight = None, {}
-        self._boundary, self._resumed = StepBoundary(trainer), None
+        self._step = None
+        self._in_flight = {}
+        self._boundary = StepBoundary(trainer)
+        self._resumed = None
         self._progress = RolloutProgress(trainer)
         storage.guard_checkpoints(trainer.strategy, self._check_checkpoint)
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
@@ -498,7 +507,8 @@ class GRPOModule(L.LightningModule):
 
     def _rebuild_with_kept_defaults(self, checkpoint: Mapping[str, Any]) -> None:
         """Lightning builds the model, and under FSDP2 the optimizer too, before it shows us the checkpoint."""
-        policy, trainer = self.loaded_policy(), self._trainer
+        policy = self.loaded_policy()
+        trainer = self._trainer
         has_same_weights = checkpoints.header(checkpoint)["identity"]["trainable"].keys() == policy.trainable().keys()
         can_rebuild = self._kept.lora is not None and (self.source.name is not None or not policy.sharded)
         if can_rebuild and not has_same_weights:
@@ -523,8 +533,10 @@ class GRPOModule(L.LightningModule):
             self._check_checkpoint(checkpoint)
         else:  # whose weights and optimizer are loaded by now
             checkpoints.check_fits(checkpoint, self._identity)
-        saved, self._steps_trained = checkpoints.header(checkpoint), checkpoint.get("global_step", 0)
-        self._seed, self.non_finite_steps = saved["seed"], saved["non_finite_steps"]
+        saved = checkpoints.header(checkpoint)
+        self._steps_trained = checkpoint.get("global_step", 0)
+        self._seed = saved["seed"]
+        self.non_finite_steps = saved["non_finite_steps"]
         self._row_maker = RowMaker().resumed(saved.get("prompts"))
         fits = self._trainer is not None and self.trainer.state.fn == "fit"
         job = Job(**saved["job"]) if "job" in saved else self.job
@@ -537,7 +549,8 @@ class GRPOModule(L.LightningModule):
         if fits and "lr_schedulers" in checkpoint:
             self._in_flight = saved.get("in_flight", {})
             if type(self).configure_optimizers is GRPOModule.configure_optimizers:  # a subclass's are Lightning's job
-                self._resumed, checkpoint["lr_schedulers"] = (saved.get("schedule"), checkpoint["lr_schedulers"]), []
+                self._resumed = (saved.get("schedule"), checkpoint["lr_schedulers"])
+                checkpoint["lr_schedulers"] = []
             if isinstance(data := self.trainer.datamodule, PromptDataModule):  # type: ignore[attr-defined]
                 data.realign_epoch(checkpoint)
 
@@ -564,7 +577,8 @@ class GRPOModule(L.LightningModule):
             merge: Fold the adapter into a copy of the base model.
             dtype: By default float32, since a small update rounds away in half precision.
         """
-        wanted, writes = Path(path).expanduser(), self.ranks.rank == 0
+        wanted = Path(path).expanduser()
+        writes = self.ranks.rank == 0
         is_own = wanted.resolve() in self._exported
         refusal = None if is_own else ownership.on_first_rank(self.ranks, partial(exports.refusal, wanted, self.job))
         # A model that was trained in this process may exist nowhere else, so it is written before the refusal.

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 Messages = list[dict[str, Any]]
-Serial = tuple[int, int]  # the pass over the data and the place in it, counted over all ranks
+RowId = tuple[int, int]  # the pass over the data and the place in it, counted over all ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Row:
     columns: Mapping[str, Any] = field(default_factory=dict)
     images: Sequence[Callable[[], Image]] = ()  # each call opens the image again
     format: PromptFormat = field(default_factory=PromptFormat)
-    serial: Serial = (0, 0)
+    row_id: RowId = (0, 0)
     tools: Sequence[dict[str, Any]] = ()  # schemas, for the chat template
     source: str | None = None  # its name, where the data has named sources
     index: int | None = None  # among the rows of its feed, by which a curriculum knows it again
@@ -149,7 +149,7 @@ class Group:
 class Trajectory:
     """All that the update knows of a completion. It is plain data, with one entry a token in each list."""
 
-    prompt_key: Serial
+    prompt_key: RowId
     ids: list[int]
     loss_mask: list[bool]
     sampler_logprobs: list[float]

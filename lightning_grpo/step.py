@@ -14,7 +14,7 @@ from lightning_grpo.metrics import Metrics
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
 from lightning_grpo.plugin.callback import Arguments
-from lightning_grpo.records import Group, Prompt, Row, Serial, Trajectory
+from lightning_grpo.records import Group, Prompt, Row, RowId, Trajectory
 from lightning_grpo.reporting.diagnostics import Diagnostics
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.update.updater import MiniBatch, Updater
@@ -35,7 +35,7 @@ class Step:
     updater: Updater
     known_prompts: list[Prompt]  # some of the data, the longest among them
     _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
-    _prompts: dict[Serial, list[Prompt]] = field(default_factory=dict)
+    _prompts: dict[RowId, list[Prompt]] = field(default_factory=dict)
     _mini_batch: MiniBatch | None = None
     _feed: Feed | None = None
     _diagnostics: Diagnostics = field(default_factory=Diagnostics)
@@ -48,7 +48,9 @@ class Step:
 
     def collect(self, rows: list[Row], batch: PromptBatch, seed: int) -> list[Group]:
         """Rolls out, scores, and finds the advantages."""
-        collector, args, metrics = self.collector, self.collector.args, self.updater.metrics
+        collector = self.collector
+        args = self.collector.args
+        metrics = self.updater.metrics
         self.updater.check_loss()
         self._feed = batch.feed if isinstance(batch, PromptBatch) else None
         if self.lookahead is not None:
@@ -59,14 +61,16 @@ class Step:
         collector.rest()
         attach_advantages(groups, args.loss, args.scorer.weights, collector.ranks)
         for group in groups:
-            self._prompts[group.prompt.row.serial] = group.prompts
+            self._prompts[group.prompt.row.row_id] = group.prompts
             self._trajectories += trajectories_of(group, args.loss)
         self._diagnostics.note(groups, collector.ranks)
         return groups
 
     def update(self, optimizer_step: Callable[[], None], steps_taken: int) -> dict[str, float]:
         """Trains on what has been collected, and returns the metrics. `optimizer_step` calls `backward`."""
-        updater, args, policy = self.updater, self.updater.args, self.updater.policy
+        updater = self.updater
+        args = self.updater.args
+        policy = self.updater.policy
         updater.check_loss()
         mini_batches = updater.plan(self._trajectories, self._prompts, steps_taken)
         with updater.metrics.timing("update"):
@@ -75,13 +79,16 @@ class Step:
                 policy.zero_grad()
                 policy.network.weights_changed()
             updater.measure_drift(mini_batches)
-        self._trajectories, self._prompts, self._mini_batch = [], {}, None
+        self._trajectories = []
+        self._prompts = {}
+        self._mini_batch = None
         if self.lookahead is not None:
             self.lookahead.end_step()
         if updater.reference and args.loss.sync_ref_model and (steps_taken + 1) % args.loss.ref_model_sync_steps == 0:
             updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
         values = updater.metrics.drain(updater.ranks)
-        outcomes, self.collector.outcomes = self.collector.outcomes, []
+        outcomes = self.collector.outcomes
+        self.collector.outcomes = []
         if self._feed is not None and self._feed.has_curriculum:
             values |= self._feed.learn([outcome for some in updater.ranks.gather(outcomes) for outcome in some])
         if updater.ranks.rank == 0:
@@ -93,7 +100,7 @@ class Step:
         """Leaves the mini-batch's gradient on the weights. What it returns makes Lightning reduce it over the ranks."""
         if self._mini_batch is None:  # accumulating: the weights will not move, so all is trained at the window's end
             return torch.zeros((), device=self.updater.policy.network.device, requires_grad=True)
-        return self.updater.backward(self._mini_batch, scale) + self.updater.policy.anchor()
+        return self.updater.backward(self._mini_batch, scale) + self.updater.policy.sync_loss()
 
     def validate(self, rows: list[Row], sampling: Sampling, seed: int) -> list[Group]:
         # Lightning sets its precision around validation. In training, rewards and environments run outside it.

@@ -39,8 +39,10 @@ class CompletionLogger(L.Callback):
         max_characters: int = 600,
     ) -> None:
         require_counts(every_n_steps=every_n_steps, max_characters=max_characters)
-        self.dirpath, self.every_n_steps = dirpath, every_n_steps
-        self.terminal, self.max_characters = terminal, max_characters
+        self.dirpath = dirpath
+        self.every_n_steps = every_n_steps
+        self.terminal = terminal
+        self.max_characters = max_characters
         self.history: list[dict[str, Any]] = []
         self.early: dict[str, list[Any]] = {}
         self.late: dict[str, list[Any]] = {}
@@ -126,4 +128,6 @@ class CompletionLogger(L.Callback):
         return {"history": self.history, "early": self.early, "late": self.late}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history, self.early, self.late = state_dict["history"], state_dict["early"], state_dict["late"]
+        self.history = state_dict["history"]
+        self.early = state_dict["early"]
+        self.late = state_dict["late"]

@@ -31,8 +31,10 @@ class Curriculum(L.Callback):
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        data, steps = trainer.datamodule, total_steps(trainer)
-        feed, batches = data.feeds["train"], steps * trainer.accumulate_grad_batches
+        data = trainer.datamodule
+        steps = total_steps(trainer)
+        feed = data.feeds["train"]
+        batches = steps * trainer.accumulate_grad_batches
         before_the_last = (batches - 1) * data.batch_size * trainer.world_size * (1 + pl_module.dynamic_sampling_rounds)
         if steps > 0 and feed.tables and before_the_last < feed.first_repeat:
             warnings.warn(

@@ -59,8 +59,10 @@ class DtypeAlignment(GRPOCallback):
                 self._undo.enter_context(shadow(module, compute_dtype=torch.float32, compute_type_is_set=True))
 
     def on_overflow(self, phase: str) -> bool:
-        peaks, self._peaks = {name: float(peak) for name, peak in self._peaks.items()}, {}
-        names, broken = list(peaks), [name for name, peak in peaks.items() if not math.isfinite(peak)]
+        peaks = {name: float(peak) for name, peak in self._peaks.items()}
+        self._peaks = {}
+        names = list(peaks)
+        broken = [name for name, peak in peaks.items() if not math.isfinite(peak)]
         if not broken:
             return False
         # All that follows an overflow is spoilt too. If the first is wide already, the sum before it overflowed.

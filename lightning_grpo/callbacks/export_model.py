@@ -163,7 +163,8 @@ class ExportModel(L.Callback):
             if module.ranks.rank == 0:
                 log.warning("The validation of step %d is passed over for the best model: %s.", validation.step, flaw)
             return
-        value, sign = validation.values[name], 1 if self.mode == "max" else -1
+        value = validation.values[name]
+        sign = 1 if self.mode == "max" else -1
         best_is_thin = scored_at_best < (1 - MOST_UNSCORED) * scored
         if self.best is None or best_is_thin or not sign * value <= sign * self.best["value"]:  # an old one may be NaN
             self._keep_best(

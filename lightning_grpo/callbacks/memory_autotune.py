@@ -32,7 +32,8 @@ class MemoryAutotune(Sizing):
     def __init__(self, budget_gib: float | None = None, headroom: float = 0.2) -> None:
         require(budget_gib is None or budget_gib > 0, f"budget_gib={budget_gib} must be above 0.")
         require(0 <= headroom < 1, f"headroom={headroom} must be at least 0 and below 1.")
-        self.budget_gib, self.headroom = budget_gib, headroom
+        self.budget_gib = budget_gib
+        self.headroom = headroom
         super().__init__()
 
     def room(self, free: float, kept: float, headroom: float) -> float:
@@ -48,7 +49,9 @@ class MemoryAutotune(Sizing):
 
     def adopt(self, trainer: L.Trainer, module: GRPOModule, forecast: plan.Forecast) -> None:
         super().adopt(trainer, module, forecast)
-        work, needed, free = forecast.work, in_words(forecast.needed), in_words(forecast.free)
+        work = forecast.work
+        needed = in_words(forecast.needed)
+        free = in_words(forecast.free)
         kept = f"{in_words(forecast.kept)} of it for gradients and optimizer state"
         if forecast.needed > forecast.free:
             pinned = "".join(f"unset {name}; " for name in sorted(module.sizes.chosen_by_user))
@@ -68,7 +71,8 @@ class MemoryAutotune(Sizing):
     def on_out_of_memory(self, phase: str) -> bool:
         if phase == "start-up":
             return False
-        module, policy = self._module, self._module.loaded_policy()
+        module = self._module
+        policy = self._module.loaded_policy()
         work = workload(module.trainer, module, module.trainer.training)
         if phase != "generation" and module.groups:  # the lengths are known by now
             prompt = max(len(group.prompt.ids) for group in module.groups)

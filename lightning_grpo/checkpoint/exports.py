@@ -25,7 +25,8 @@ def could_be_from(folder: Path, model: Any, merge: bool) -> bool:
     base = transformer_of(model)
     if folders.export_owner(folder) or folder.resolve() == Path(base.name_or_path).resolve():
         return False
-    adapter, config = folder / "adapter_config.json", folder / "config.json"
+    adapter = folder / "adapter_config.json"
+    config = folder / "config.json"
     if isinstance(model, PeftModel) and not merge:
         if config.exists() or not adapter.exists():
             return False

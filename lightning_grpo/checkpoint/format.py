@@ -50,7 +50,8 @@ def fingerprint(model: Any, kept: list[str]) -> dict[str, list[float]]:
 
 def identity(policy: Policy, resized: bool) -> dict[str, Any]:
     """Which model this is, and which of its weights a checkpoint must hold."""
-    model, base = policy.model, policy.network.base
+    model = policy.model
+    base = policy.network.base
     ends = [base.get_input_embeddings(), base.get_output_embeddings()] if resized else []
     changed = {id(p) for end in ends if end is not None for p in end.parameters() if not p.requires_grad}
     kept = [name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in changed]
@@ -90,13 +91,15 @@ def check_fits(checkpoint: Mapping[str, Any], ours: dict[str, Any]) -> None:
         require(holds, f"{mismatch} Use the model and the lora settings of the run that wrote it.")
 
     refuse_unless(theirs["architecture"] == ours["architecture"], "the architectures differ")
-    saved, now = theirs.get("vocabulary", ours["vocabulary"]), ours["vocabulary"]
+    saved = theirs.get("vocabulary", ours["vocabulary"])
+    now = ours["vocabulary"]
     refuse_unless(saved == now, f"the embeddings were for {saved} tokens and are for {now}")
     for name in ADAPTER_FIELDS:
         saved, now = ((who["adapter"] or {}).get(name) for who in (theirs, ours))
         refuse_unless(saved == now, f"the adapter's {name} was {saved} and is {now}")
     for name in sorted(theirs["trainable"].keys() | ours["trainable"].keys()):
-        saved, now = theirs["trainable"].get(name, "not trained"), ours["trainable"].get(name, "not trained")
+        saved = theirs["trainable"].get(name, "not trained")
+        now = ours["trainable"].get(name, "not trained")
         refuse_unless(saved == now, f"{name} was {saved} and is {now}")
     for name in sorted(theirs["frozen"].keys() & ours["frozen"].keys()):
         saved, now = (torch.tensor(who["frozen"][name], dtype=torch.float32) for who in (theirs, ours))
@@ -166,7 +169,8 @@ def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[
     elif arguments["model_kwargs"].get("trust_remote_code"):  # running a repository's code is for the user to allow
         arguments["model_kwargs"] = arguments["model_kwargs"] | {"trust_remote_code": None}
     arguments |= given
-    model, adapter = arguments["model"], saved["identity"]["adapter"]
+    model = arguments["model"]
+    adapter = saved["identity"]["adapter"]
     require(model != "", "The checkpoint's model was passed in loaded and has no name. Give its folder as model.")
     has_adapter = isinstance(model, PeftModel) or (
         isinstance(model, str | PathLike) and is_adapter(str(model), arguments["model_kwargs"])

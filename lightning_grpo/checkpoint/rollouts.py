@@ -24,7 +24,8 @@ def _scoring(group: Group) -> dict[str, Any]:
 
 
 def stored(group: Group, scored: bool) -> dict[str, Any]:
-    completions, prompts = group.completions, group.prompts
+    completions = group.completions
+    prompts = group.prompts
     by_token = {
         name: torch.tensor(list(chain.from_iterable(getattr(c, name) for c in completions)), dtype=dtype)
         for name, dtype in _BY_TOKEN.items()

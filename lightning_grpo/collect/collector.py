@@ -23,7 +23,7 @@ from lightning_grpo.metrics import BUILT_IN, Metrics
 from lightning_grpo.objective.advantages import has_signal, rewards_of
 from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.records import Completion, Group, Row, Serial
+from lightning_grpo.records import Completion, Group, Row, RowId
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.rewards.calls import first_failures
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
@@ -41,7 +41,7 @@ class Job:
 
     stage: str  # "train" or "val"
     state: TrainerState  # of the step that it is for
-    serials: list[Serial] = field(default_factory=list)  # of the rows that get a group
+    row_ids: list[RowId] = field(default_factory=list)  # of the rows that get a group
     restored: list[Group] = field(default_factory=list)  # from a checkpoint
     drawn: Future[list[Group]] = field(default_factory=lambda: finished([]))
     scored: Future[None] = field(default_factory=lambda: finished(None))
@@ -53,7 +53,7 @@ class Job:
     @property
     def groups(self) -> list[Group]:
         """Waits for generation."""
-        return sorted([*self.restored, *self.drawn.result()], key=lambda group: group.prompt.row.serial)
+        return sorted([*self.restored, *self.drawn.result()], key=lambda group: group.prompt.row.row_id)
 
 
 @dataclass
@@ -99,14 +99,16 @@ class Collector:
         self.sync(metrics)
         self._resting = False
         self.encoder.announce(rows)  # a user's own DataLoader has no preview
-        count, most = sampling.num_generations, sampling.max_new_tokens
+        count = sampling.num_generations
+        most = sampling.max_new_tokens
         if self.runner is not None:
             starts = [some for some in self.runner.begin(rows, count, most) if some]
             prompts = [some[0][0] for some in starts]
         else:
-            starts, prompts = [], [prompt for row in rows if (prompt := self.encoder(row, most)) is not None]
-        requests = [Request(p, [_seed(seed, job.stage, p.row.serial, n) for n in range(count)], most) for p in prompts]
-        job.serials += [request.prompt.row.serial for request in requests]
+            starts = []
+            prompts = [prompt for row in rows if (prompt := self.encoder(row, most)) is not None]
+        requests = [Request(p, [_seed(seed, job.stage, p.row.row_id, n) for n in range(count)], most) for p in prompts]
+        job.row_ids += [request.prompt.row.row_id for request in requests]
         job.skipped = len(rows) - len(requests)
         roll_out = partial(self._roll_out, requests, starts, sampling, self.state().global_step, job.rollout_metrics)
 
@@ -121,10 +123,12 @@ class Collector:
     def _roll_out(
         self, requests: list[Request], starts: list[list[Start]], sampling: Sampling, version: int, metrics: Metrics
     ) -> list[Group]:
-        generate, stop_ids = partial(self._complete, sampling), sampling.stop_token_ids or ()
+        generate = partial(self._complete, sampling)
+        stop_ids = sampling.stop_token_ids or ()
         with metrics.timing("rollout"):
             if self.runner is not None:
-                longest, check = self.args.rollout.longest_sequence(), self.stages.generation.check
+                longest = self.args.rollout.longest_sequence()
+                check = self.stages.generation.check
                 engine = Engine(generate, self.engine_encoder, stop_ids, longest, check)
                 groups = self.runner.play(requests, starts, engine, metrics.add)
             else:
@@ -137,7 +141,8 @@ class Collector:
         return groups
 
     def _complete(self, sampling: Sampling, requests: list[Request]) -> list[list[Completion]]:
-        rollout, stage = self.args.rollout, self.stages.generation
+        rollout = self.args.rollout
+        stage = self.stages.generation
         stage.check()
         if not stage.threaded:  # an agent may bring the first images
             self.policy.check_images([request.prompt for request in requests])
@@ -159,20 +164,26 @@ class Collector:
     def _score(self, job: Job, scorer: Scorer) -> None:
         ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
 
-        groups, metrics = [group for group in job.groups if not group.scores], job.reward_metrics
+        groups = [group for group in job.groups if not group.scores]
+        metrics = job.reward_metrics
         with metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
             calls = scorer.score(groups, job.state, job.stage == "val", self.stages.rewards.check)
         job.failures = first_failures(calls)
         for call in calls:
-            for name, value in call.metrics if call.failure is None else ():
-                last = name.rpartition("/")[2]  # a source's metrics have its name before ours
-                clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", last))
-                clashes = clashes or any(name.removeprefix(f"{group.prompt.row.source}/") in ours for group in groups)
-                metrics.add(f"custom/{name}" if clashes else name, value)
+            if call.failure is None:
+                for name, value in call.metrics:
+                    last = name.rpartition("/")[2]  # a source's metrics have its name before ours
+                    clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", last))
+                    clashes = clashes or any(
+                        name.removeprefix(f"{group.prompt.row.source}/") in ours for group in groups
+                    )
+                    metrics.add(f"custom/{name}" if clashes else name, value)
             metrics.add("retried_rewards", call.retries, "sum")
             metrics.add("failed_rewards", call.failure is not None, "sum")
         if self.runner is not None:
-            self.runner.worlds.close(completion.environment for group in groups for completion in group.completions)
+            self.runner.environments.close(
+                completion.environment for group in groups for completion in group.completions
+            )
 
     def finish(self, job: Job, metrics: Metrics) -> list[Group]:
         with metrics.timing("wait_rollout"):
@@ -190,7 +201,7 @@ class Collector:
             measure_group(group, self.args, job.stage, metrics)
             if job.stage == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:
                 row = group.prompt.row
-                self.outcomes.append((row.serial, row.source, row.index, self.has_signal(group)))
+                self.outcomes.append((row.row_id, row.source, row.index, self.has_signal(group)))
         return groups
 
     def rest(self) -> None:
@@ -211,12 +222,12 @@ class Collector:
         """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
         ranks = self.ranks
         for _ in range(self.args.dynamic_sampling_rounds):
-            own = [group.prompt.row.serial for group in groups if not self.has_signal(group)]
-            flat = sorted(serial for some in ranks.gather(own) for serial in some)
+            own = [group.prompt.row.row_id for group in groups if not self.has_signal(group)]
+            flat = sorted(row_id for some in ranks.gather(own) for row_id in some)
             if not flat:
                 break
             fresh = self.collect(batch.more(len(flat)), self.args.sampling, seed, "train", metrics)
             replaced = set(flat[: sum(ranks.gather(len(fresh)))])
-            groups = [group for group in groups if group.prompt.row.serial not in replaced] + fresh
+            groups = [group for group in groups if group.prompt.row.row_id not in replaced] + fresh
             metrics.add("resampled_prompts", len(fresh), "sum")
         return groups

@@ -23,7 +23,8 @@ class Failures:
         own = [*rewards.items(), *((_AGENT, error) for error in set(episodes))]
         outcomes = [pair for some in ranks.gather(own) for pair in some]
         for name in dict(outcomes):
-            errors, is_first = [error for whose, error in outcomes if whose == name], name not in self._runs
+            errors = [error for whose, error in outcomes if whose == name]
+            is_first = name not in self._runs
             self._runs[name] = 0 if None in errors else self._runs[name] + 1
             never_worked = name == _AGENT and step == 0 and self._runs[name] and is_first
             if self._runs[name] >= MAX_FAILED_BATCHES or never_worked:

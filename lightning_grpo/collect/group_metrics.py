@@ -34,7 +34,9 @@ def _judged(group: Group, scorer: Scorer) -> list[float]:
 
 
 def measure_group(group: Group, args: Arguments, stage: str, metrics: Metrics) -> None:
-    weights, source, rewards = args.scorer.weights, group.prompt.row.source, _known(group.rewards)
+    weights = args.scorer.weights
+    source = group.prompt.row.source
+    rewards = _known(group.rewards)
     kept = [completion for completion in group.completions if completion.error is None]
     failures = len(group.completions) - len(kept) + len(failed_completions(group, weights))
     means = {

@@ -14,7 +14,7 @@ from lightning_grpo.episodes.agent import branch_row
 from lightning_grpo.errors import DataError, require
 from lightning_grpo.log import log
 from lightning_grpo.metrics import Metrics
-from lightning_grpo.records import Group, Prompt, Row, Serial
+from lightning_grpo.records import Group, Prompt, Row, RowId
 from lightning_grpo.rewards.scorer import TrainerState
 
 NEEDS_DATA_MODULE = (
@@ -35,8 +35,11 @@ def upcoming(
     trainer: L.Trainer, batch: PromptBatch, state: TrainerState, steps: int
 ) -> Iterator[tuple[PromptBatch, TrainerState]]:
     """This batch and those of so many more steps, as Lightning will count them, each with the state it will meet."""
-    step, epoch, length = state.global_step, trainer.current_epoch, trainer.num_training_batches
-    index, ends_epoch = trainer.fit_loop.batch_idx, trainer.is_last_batch
+    step = state.global_step
+    epoch = trainer.current_epoch
+    length = trainer.num_training_batches
+    index = trainer.fit_loop.batch_idx
+    ends_epoch = trainer.is_last_batch
     following = batch.following()
     while True:
         yield batch, replace(state, global_step=step, epoch=epoch + index / length)
@@ -58,24 +61,26 @@ class Lookahead:
 
     collector: Collector
     trainer: L.Trainer
-    _jobs: dict[Serial, Job] = field(default_factory=dict)  # the same keys on all ranks
-    _trained: set[Serial] = field(default_factory=set)  # those of the step under way
-    _between_steps: dict[Serial, Job] = field(default_factory=dict)  # as they were when the last whole step ended
-    _saved: dict[Serial, Any] = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
+    _jobs: dict[RowId, Job] = field(default_factory=dict)  # the same keys on all ranks
+    _trained: set[RowId] = field(default_factory=set)  # those of the step under way
+    _between_steps: dict[RowId, Job] = field(default_factory=dict)  # as they were when the last whole step ended
+    _saved: dict[RowId, Any] = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
     _warned: bool = False
 
     def take(self, batch: PromptBatch, seed: int, metrics: Metrics) -> list[Group]:
         """This batch's scored groups, with flat ones replaced."""
         require(isinstance(batch, PromptBatch), NEEDS_DATA_MODULE)
-        collector, args, state = self.collector, self.collector.args, self.collector.state()
+        collector = self.collector
+        args = self.collector.args
+        state = self.collector.state()
         own_step = list(upcoming(self.trainer, batch, state, 0))
         ahead = upcoming(self.trainer, batch, state, args.max_staleness)
         # A replacement would wait behind all that is drawn ahead, so with dynamic sampling that comes last.
         self._draw(own_step if args.dynamic_sampling_rounds else ahead, seed, metrics)
-        jobs = dict.fromkeys(self._jobs[serial] for serial in batch.serials)
+        jobs = dict.fromkeys(self._jobs[row_id] for row_id in batch.row_ids)
         finished = [group for job in jobs for group in collector.finish(job, metrics)]
-        groups = [group for group in finished if group.prompt.row.serial in batch.serials]
-        self._trained.update(batch.serials)
+        groups = [group for group in finished if group.prompt.row.row_id in batch.row_ids]
+        self._trained.update(batch.row_ids)
         groups = collector.replace_flat_groups(groups, batch, seed, metrics)
         for group in groups:
             metrics.add("staleness", state.global_step - group.policy_version)
@@ -86,9 +91,10 @@ class Lookahead:
     def _draw(self, batches: Iterable[tuple[PromptBatch, TrainerState]], seed: int, metrics: Metrics) -> None:
         collector = self.collector
         for batch, state in batches:
-            if not (new := set(batch.serials) - self._jobs.keys()):
+            if not (new := set(batch.row_ids) - self._jobs.keys()):
                 continue
-            job, rows = Job("train", state), [row for row in batch.rows if row.serial in new]
+            job = Job("train", state)
+            rows = [row for row in batch.rows if row.row_id in new]
             rows = [row for row in rows if not self._restore(row, job)]
             if any(collector.ranks.gather(bool(rows))):
                 collector.generate(job, rows, collector.args.sampling, seed, metrics)
@@ -96,8 +102,10 @@ class Lookahead:
             self._jobs |= dict.fromkeys(new, job)
 
     def end_step(self) -> None:
-        self._jobs = {serial: job for serial, job in self._jobs.items() if serial not in self._trained}
-        self._between_steps, self._trained, self._saved = dict(self._jobs), set(), {}
+        self._jobs = {row_id: job for row_id, job in self._jobs.items() if row_id not in self._trained}
+        self._between_steps = dict(self._jobs)
+        self._trained = set()
+        self._saved = {}
 
     # Checkpoints
 
@@ -106,21 +114,21 @@ class Lookahead:
         for job in self._between_steps.values():
             (job.scored if self._has_environments else job.drawn).exception()
 
-    def state_dict(self) -> dict[Serial, Any]:
+    def state_dict(self) -> dict[RowId, Any]:
         """All ranks' groups, once they are generated. None stands for a row whose group is lost."""
         self.settle()
-        own: dict[Serial, Any] = {}
+        own: dict[RowId, Any] = {}
         for job in dict.fromkeys(self._between_steps.values()):
             scored = job.scored.done() and job.scored.exception() is None
             groups = job.groups if job.drawn.exception() is None else job.restored
-            own |= dict.fromkeys(job.serials)
+            own |= dict.fromkeys(job.row_ids)
             states = job.rollout_metrics.states(), job.reward_metrics.states() if scored else []
             for group in (g for g in groups if scored or not self._has_environments):
-                own[group.prompt.row.serial] = rollouts.stored(group, scored) | {"metrics": states}
+                own[group.prompt.row.row_id] = rollouts.stored(group, scored) | {"metrics": states}
                 states = [], []  # the first group carries the batch's
         return self._saved | {k: v for some in self.collector.ranks.gather(own) for k, v in some.items()}
 
-    def load_state_dict(self, saved: dict[Serial, Any]) -> None:
+    def load_state_dict(self, saved: dict[RowId, Any]) -> None:
         self._saved = saved
 
     @property
@@ -128,25 +136,27 @@ class Lookahead:
         return (episodes := self.collector.args.episodes) is not None and episodes.environment is not None
 
     def _restore(self, row: Row, job: Job) -> bool:
-        if row.serial not in self._saved:
+        if row.row_id not in self._saved:
             return False
-        entry = self._saved[row.serial]
+        entry = self._saved[row.row_id]
         if entry is None or (group := self._still_valid(row, entry, job.state.global_step)) is None:
             if not self._warned:
                 log.warning(_DRAWN_AGAIN, "had failed or was stopped" if entry is None else "no longer fits the run")
             self._warned = True
             return False
         job.restored.append(group)
-        job.serials.append(row.serial)
+        job.row_ids.append(row.row_id)
         job.rollout_metrics.absorb(entry["metrics"][0])
         job.reward_metrics.absorb(entry["metrics"][1] if group.scores else [])
         return True
 
     def _still_valid(self, row: Row, entry: dict[str, Any], step: int) -> Group | None:
-        args, lengths = self.collector.args, entry["lengths"]
+        args = self.collector.args
+        lengths = entry["lengths"]
         row = args.episodes.as_chat(row) if args.episodes else row
         row = rollouts.as_begun(row, entry) if self._has_environments else row
-        has_agent, encoder = args.has_agent, self.collector.encoder
+        has_agent = args.has_agent
+        encoder = self.collector.encoder
         room = 1 if has_agent else args.sampling.max_new_tokens
 
         def branch(messages: Any, tools: Any, switches: Any) -> Prompt | None:

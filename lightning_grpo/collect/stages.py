@@ -23,7 +23,9 @@ class Stage:
     """Runs work in the order in which it was given: in a thread of its own, or else at once."""
 
     def __init__(self, name: str, device: torch.device, threaded: bool) -> None:
-        self.name, self.device, self.threaded = name, device, threaded
+        self.name = name
+        self.device = device
+        self.threaded = threaded
         self.failed: Future[None] = Future()  # holds the first error, after which no work runs
         self._closed = False
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
@@ -98,7 +100,10 @@ class Stages:
     """With `fail_together`, a rank whose stage fails waits for the others, so that they can write a checkpoint."""
 
     def __init__(self, generation: Stage, rewards: Stage, ranks: Ranks, fail_together: bool) -> None:
-        self.generation, self.rewards, self.ranks, self.fail_together = generation, rewards, ranks, fail_together
+        self.generation = generation
+        self.rewards = rewards
+        self.ranks = ranks
+        self.fail_together = fail_together
 
     def score(self, work: Callable[[], T]) -> Future[T]:
         try:

@@ -22,7 +22,8 @@ from lightning_grpo.plugin.last_checkpoint import checkpointers, stopped_early
 
 def _folders(trainer: L.Trainer, callback: ModelCheckpoint) -> list[Path]:
     """Where it may have saved in an earlier run."""
-    logger, root = trainer.loggers[0] if trainer.loggers else None, Path(trainer.default_root_dir)
+    logger = trainer.loggers[0] if trainer.loggers else None
+    root = Path(trainer.default_root_dir)
     if callback.dirpath is None and (logger is None or logger.version is None):  # W&B would make up a new name
         callback.dirpath = os.path.realpath(root / "checkpoints") if "://" not in trainer.default_root_dir else None
     if callback.dirpath is not None or logger is None:
@@ -46,7 +47,8 @@ def _candidates(trainer: L.Trainer) -> list[Path]:
 
 def _job_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     """From a saved config, for a checkpoint that records no job."""
-    model, data = settings.get("model") or {}, settings.get("data") or {}
+    model = settings.get("model") or {}
+    data = settings.get("data") or {}
     rewards = [reward["class_path"] if isinstance(reward, dict) else reward for reward in model.get("rewards") or ()]
     lora = model.get("lora") or {}
     return {
@@ -103,7 +105,8 @@ class LastCheckpoint:
         """The one beside the checkpoint's folder, or else those of the logger's runs that recorded no job."""
         if saved_config.is_saved_config(beside := path.parent.parent / saved_config.NAME):
             return [beside]
-        logger, root = self.trainer.logger, Path(self.trainer.default_root_dir)
+        logger = self.trainer.logger
+        root = Path(self.trainer.default_root_dir)
         runs = Path(logger.save_dir or root, str(logger.name)) if logger else root
         found = [root / saved_config.NAME, *runs.glob(f"*/{saved_config.NAME}")]
         return [one for one in found if saved_config.is_saved_config(one) and not folders.has_results_mark(one.parent)]

@@ -116,15 +116,17 @@ def _misspelt(path: str, given: Any, known: list[str] | None) -> Iterator[str]:
         yield from (line for item in given for line in _misspelt(path, item, None))
     elif isinstance(given, dict) and "class_path" in given:
         yield from _in_class(path, given)
-    for key, value in given.items() if isinstance(given, dict) and "class_path" not in given else ():
-        name, _, rest = str(key).rstrip("+").partition(".")
-        inner, value = f"{path}.{name}".lstrip("."), {rest: value} if rest else value
-        if name == "init_args":
-            yield from _misspelt(path, value, known)
-        elif known is not None and name not in known:
-            yield _unknown(path, name, known)
-        else:
-            yield from _misspelt(inner, value, _parameters(_SECTIONS[inner]) if inner in _SECTIONS else None)
+    if isinstance(given, dict) and "class_path" not in given:
+        for key, value in given.items():
+            name, _, rest = str(key).rstrip("+").partition(".")
+            inner = f"{path}.{name}".lstrip(".")
+            value = {rest: value} if rest else value
+            if name == "init_args":
+                yield from _misspelt(path, value, known)
+            elif known is not None and name not in known:
+                yield _unknown(path, name, known)
+            else:
+                yield from _misspelt(inner, value, _parameters(_SECTIONS[inner]) if inner in _SECTIONS else None)
 
 
 def _flags(words: list[str]) -> Iterator[tuple[str, str]]:

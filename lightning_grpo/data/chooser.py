@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_grpo.records import Serial
+from lightning_grpo.records import RowId
 
 PERIODS = (1, 3, 6, 12)  # a row is drawn once in so many sweeps, by how many of its latest groups were flat
 
 
-def row_order(seed: int, sweep: int, count: int, shuffle: bool) -> Any:
+def row_order(seed: int, data_pass: int, count: int, shuffle: bool) -> Any:
     # RandomState, unlike Generator, promises the same stream in every release of NumPy.
-    return np.random.RandomState([seed % 2**32, sweep]).permutation(count) if shuffle else range(count)
+    return np.random.RandomState([seed % 2**32, data_pass]).permutation(count) if shuffle else range(count)
 
 
 class Chooser:
@@ -23,23 +23,24 @@ class Chooser:
         self.shuffle = shuffle
         self.flat_runs = np.zeros(count, np.uint8)  # for each row, its latest groups that had no signal
         self.skipped = 0  # since it was last asked
-        self._cursor: Serial | None = None  # the sweep, and the place in it
-        self._chosen: dict[Serial, int] = {}  # for the latest serials, which a resume may read again
+        self._cursor: RowId | None = None  # the sweep, and the place in it
+        self._chosen: dict[RowId, int] = {}  # for the latest row ids, which a resume may read again
         self._order: tuple[Any, Any] = None, None  # the seed and the sweep, and their order
 
-    def choose(self, serial: Serial, seed: int) -> int:
-        (sweep, place), count = self._cursor or serial, len(self.flat_runs)
-        while serial not in self._chosen:
-            if self._order[0] != (seed, sweep):
-                self._order = (seed, sweep), row_order(seed, sweep, count, self.shuffle)
+    def choose(self, row_id: RowId, seed: int) -> int:
+        (data_pass, place) = self._cursor or row_id
+        count = len(self.flat_runs)
+        while row_id not in self._chosen:
+            if self._order[0] != (seed, data_pass):
+                self._order = (seed, data_pass), row_order(seed, data_pass, count, self.shuffle)
             index = int(self._order[1][place])
             phase = zlib.crc32(f"{seed} {index}".encode())  # so that the rows do not all come back in one sweep
-            if (sweep + phase) % PERIODS[self.flat_runs[index]] == 0:
-                self._chosen[serial] = index
+            if (data_pass + phase) % PERIODS[self.flat_runs[index]] == 0:
+                self._chosen[row_id] = index
             else:
                 self.skipped += 1
-            sweep, place = self._cursor = (sweep, place + 1) if place + 1 < count else (sweep + 1, 0)
-        return self._chosen[serial]
+            data_pass, place = self._cursor = (data_pass, place + 1) if place + 1 < count else (data_pass + 1, 0)
+        return self._chosen[row_id]
 
     def observe(self, index: int, has_signal: bool) -> None:
         self.flat_runs[index] = 0 if has_signal else min(self.flat_runs[index] + 1, len(PERIODS) - 1)
@@ -51,5 +52,7 @@ class Chooser:
         return {"flat_runs": torch.tensor(self.flat_runs), "cursor": self._cursor, "chosen": dict(self._chosen)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.flat_runs, self.skipped = state["flat_runs"].cpu().numpy().copy(), 0
-        self._cursor, self._chosen = state["cursor"], dict(state["chosen"])
+        self.flat_runs = state["flat_runs"].cpu().numpy().copy()
+        self.skipped = 0
+        self._cursor = state["cursor"]
+        self._chosen = dict(state["chosen"])

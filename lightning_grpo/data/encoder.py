@@ -41,15 +41,19 @@ def _naming_chat_false() -> Iterator[None]:
 
 class PromptEncoder:
     def __init__(self, processor: Any, model: Any, stop_ids: frozenset[int], tools: Sequence[Any] = ()) -> None:
-        self.processor, self.stop_ids, config = processor, stop_ids, model.config
+        self.processor = processor
+        self.stop_ids = stop_ids
+        config = model.config
         self.tokenizer = anatomy.tokenizer_of(processor)
-        self.sees, self.context = bool(anatomy.tower_of(model)), anatomy.context_length(config)
+        self.sees = bool(anatomy.tower_of(model))
+        self.context = anatomy.context_length(config)
         self.image_token = str(getattr(processor, "image_token", "")) if processor is not self.tokenizer else ""
         self.template = ChatTemplate(processor, self.image_token, tools)
         frame = [getattr(config, f"vision_{side}_token_id", None) for side in ("start", "end")]
         opening, closing = (self.tokenizer.decode([i]) if i is not None and self.sees else "" for i in frame)
         self.placeholder = opening + self.image_token + closing
-        self._embedded, self._media = anatomy.vocabulary_of(model), anatomy.media_token_ids(config)
+        self._embedded = anatomy.vocabulary_of(model)
+        self._media = anatomy.media_token_ids(config)
         self._announced = False
 
     def as_shown(self, row: Row) -> Row:

@@ -17,12 +17,12 @@ from lightning_grpo.data.rows import Record, RowMaker
 from lightning_grpo.data.sources import Stream, Table
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import DataError
-from lightning_grpo.records import Row, Serial
+from lightning_grpo.records import Row, RowId
 
 _SHUFFLE_BUFFER = 1000
 
-Entries = dict[Serial, Callable[[], Row]]  # of all ranks; each makes only its own rows
-Outcome = tuple[Serial, str | None, int | None, bool]  # of a group: its row's serial, source and index, and its signal
+Entries = dict[RowId, Callable[[], Row]]  # of all ranks; each makes only its own rows
+Outcome = tuple[RowId, str | None, int | None, bool]  # of a group: its row's id, source and index, and its signal
 
 
 class Feed(ABC):
@@ -31,25 +31,29 @@ class Feed(ABC):
     size: int | None = None  # the rows in a pass, where that is known
 
     def __init__(self, maker: RowMaker, shuffle: bool) -> None:
-        self.maker, self.shuffle = maker, shuffle
+        self.maker = maker
+        self.shuffle = shuffle
         self.seed = self.epoch = self.offset = 0
         self.held: Entries = {}
 
-    def seek(self, seed: int, epoch: int, offset: int, held: Sequence[Serial] = ()) -> None:
-        self.seed, self.held, wanted = seed, {}, set(held)
+    def seek(self, seed: int, epoch: int, offset: int, held: Sequence[RowId] = ()) -> None:
+        self.seed = seed
+        self.held = {}
+        wanted = set(held)
         self._go_to(*(held[0] if held else (epoch, offset)))
         while (self.epoch, self.offset) < (epoch, offset):
-            self.held |= {serial: make for serial, make in self.read(1).items() if serial in wanted}
+            self.held |= {row_id: make for row_id, make in self.read(1).items() if row_id in wanted}
 
     def _go_to(self, epoch: int, offset: int) -> None:
-        self.epoch, self.offset = epoch, offset
+        self.epoch = epoch
+        self.offset = offset
 
     @abstractmethod
     def _unread(self, limit: int) -> int:
         """Rows past the position in its pass, counted no further than `limit`."""
 
     @abstractmethod
-    def _take(self, serial: Serial) -> Callable[[], Row]: ...
+    def _take(self, row_id: RowId) -> Callable[[], Row]: ...
 
     @abstractmethod
     def sample(self, maker: RowMaker) -> list[Row]:
@@ -75,10 +79,12 @@ class Feed(ABC):
         for _, source, index, has_signal in sorted(outcomes):
             if (chooser := choosers.get("") or choosers.get(source or "")) is not None and index is not None:
                 chooser.observe(index, has_signal)
-        (epoch, offset), skipped = self.next_serial, 0
+        (epoch, offset) = self.next_serial
+        skipped = 0
         for chooser in choosers.values():
             chooser.forget_all_but((self.epoch - epoch) * (self.size or 0) + self.offset - offset)
-            skipped, chooser.skipped = skipped + chooser.skipped, 0
+            skipped = skipped + chooser.skipped
+            chooser.skipped = 0
         resting = sum(np.count_nonzero(chooser.flat_runs) for chooser in choosers.values())
         known = sum(len(chooser.flat_runs) for chooser in choosers.values())
         return {"curriculum/skipped": skipped, "curriculum/resting": resting / known}
@@ -88,20 +94,20 @@ class Feed(ABC):
         return any(feed.chooser is not None for feed in self.tables.values())
 
     @property
-    def next_serial(self) -> Serial:
+    def next_serial(self) -> RowId:
         """Of the next row to be drawn."""
         return next(iter(self.held), (self.epoch, self.offset))
 
     def remaining(self, limit: int, start: int = 0, epoch: int | None = None) -> int:
         """Rows left to draw in a pass, by default this one, after `start` held ones and no further than `limit`."""
         epoch = self.next_serial[0] if epoch is None else epoch
-        held = sum(serial[0] == epoch for serial in islice(self.held, start, None))
+        held = sum(row_id[0] == epoch for row_id in islice(self.held, start, None))
         return min(limit, held + (self._unread(limit) if epoch == self.epoch else 0))
 
     def read(self, count: int) -> Entries:
         """The next rows past those that are held. It stops at the end of a pass, so it repeats no row."""
-        serials = [(self.epoch, self.offset + index) for index in range(self._unread(count))]
-        entries = {serial: self._take(serial) for serial in serials}
+        row_ids = [(self.epoch, self.offset + index) for index in range(self._unread(count))]
+        entries = {row_id: self._take(row_id) for row_id in row_ids}
         self.offset += len(entries)
         if not self._unread(1):
             self._go_to(self.epoch + 1, 0)
@@ -113,10 +119,10 @@ class Feed(ABC):
         epoch = found[0][0] if found else self.epoch
         if len(found) < count and epoch == self.epoch:
             self.held |= self.read(count - len(found))
-        return {serial: make for serial, make in islice(self.held.items(), start, start + count) if serial[0] == epoch}
+        return {row_id: make for row_id, make in islice(self.held.items(), start, start + count) if row_id[0] == epoch}
 
     def draw(self, count: int) -> Entries:
-        return {serial: self.held.pop(serial) for serial in self.peek(count, 0)}
+        return {row_id: self.held.pop(row_id) for row_id in self.peek(count, 0)}
 
 
 class TableFeed(Feed):
@@ -139,16 +145,18 @@ class TableFeed(Feed):
     def _unread(self, limit: int) -> int:
         return min(limit, len(self.indices) - self.offset)
 
-    def _row(self, maker: RowMaker, index: int, serial: Serial = (0, 0)) -> Row:
+    def _row(self, maker: RowMaker, index: int, row_id: RowId = (0, 0)) -> Row:
         table = self.table
-        record, where, folder = table.record(index), table.where(index), table.folder(index)
-        return maker(record, where, folder, table.columns, serial, table.source(index))
+        record = table.record(index)
+        where = table.where(index)
+        folder = table.folder(index)
+        return maker(record, where, folder, table.columns, row_id, table.source(index))
 
-    def _take(self, serial: Serial) -> Callable[[], Row]:
+    def _take(self, row_id: RowId) -> Callable[[], Row]:
         if self._order is None and self.chooser is None:
             self._order = row_order(self.seed, self.epoch, len(self.indices), self.shuffle)
-        place = int(self._order[serial[1]]) if self.chooser is None else self.chooser.choose(serial, self.seed)
-        return lambda: replace(self._row(self.maker, int(self.indices[place]), serial), index=place)
+        place = int(self._order[row_id[1]]) if self.chooser is None else self.chooser.choose(row_id, self.seed)
+        return lambda: replace(self._row(self.maker, int(self.indices[place]), row_id), index=place)
 
     def sample(self, maker: RowMaker) -> list[Row]:
         indices = [index for _, index in self.table.longest]
@@ -168,7 +176,8 @@ class StreamFeed(Feed):
 
     def _go_to(self, epoch: int, offset: int) -> None:
         super()._go_to(epoch, offset)
-        self._records, self._ahead = None, deque()
+        self._records = None
+        self._ahead = deque()
 
     def _unread(self, limit: int) -> int:
         if self._records is None:
@@ -185,12 +194,12 @@ class StreamFeed(Feed):
             if is_held_out is None or not is_held_out(record, self.stream.where(place)):
                 yield record
 
-    def _row(self, maker: RowMaker, record: Record, serial: Serial) -> Row:
+    def _row(self, maker: RowMaker, record: Record, row_id: RowId) -> Row:
         stream = self.stream
-        return maker(maker.from_arrow(record), stream.where(serial[1]), Path(), stream.columns, serial, stream.source)
+        return maker(maker.from_arrow(record), stream.where(row_id[1]), Path(), stream.columns, row_id, stream.source)
 
-    def _take(self, serial: Serial) -> Callable[[], Row]:
-        return partial(self._row, self.maker, self._ahead.popleft(), serial)
+    def _take(self, row_id: RowId) -> Callable[[], Row]:
+        return partial(self._row, self.maker, self._ahead.popleft(), row_id)
 
     def sample(self, maker: RowMaker) -> list[Row]:
         rows = [self._row(maker, record, (0, place)) for place, record in enumerate(islice(self.stream.dataset, 16))]
@@ -203,7 +212,10 @@ class PromptBatch:
     """One step's prompts. They are drawn when first read, so a batch that Lightning fetches ahead moves nothing."""
 
     def __init__(self, feed: Feed, count: int, ranks: Ranks, entries: Entries | None = None) -> None:
-        self.feed, self.count, self.ranks, self.entries = feed, count, ranks, entries
+        self.feed = feed
+        self.count = count
+        self.ranks = ranks
+        self.entries = entries
 
     def _drawn(self) -> Entries:
         if self.entries is None:
@@ -214,7 +226,7 @@ class PromptBatch:
         return [make() for make in islice(entries.values(), self.ranks.rank, None, self.ranks.size)]
 
     @property
-    def serials(self) -> KeysView[Serial]:
+    def row_ids(self) -> KeysView[RowId]:
         """Of all ranks' rows."""
         return self._drawn().keys()
 
@@ -228,7 +240,8 @@ class PromptBatch:
 
     def following(self) -> Iterator[tuple["PromptBatch", bool]]:
         """The batches that will be drawn after this one, each with whether it ends a pass."""
-        start, feed = 0, self.feed
+        start = 0
+        feed = self.feed
         self._drawn()
         while entries := feed.peek(self.count, start):
             start += len(entries)
@@ -242,7 +255,10 @@ class Loader:
     """Batches of a stream, until its pass ends. Every rank gets equally many, though a last one may be empty."""
 
     def __init__(self, feed: Feed, batch_size: int, ranks: Ranks, restart: bool) -> None:
-        self.feed, self.count, self.ranks, self.restart = feed, batch_size * ranks.size, ranks, restart
+        self.feed = feed
+        self.count = batch_size * ranks.size
+        self.ranks = ranks
+        self.restart = restart
 
     def __iter__(self) -> Iterator[PromptBatch]:
         if self.restart:
@@ -250,7 +266,8 @@ class Loader:
         return self._batches()
 
     def _batches(self) -> Iterator[PromptBatch]:
-        epoch, batch = self.feed.next_serial[0], None
+        epoch = self.feed.next_serial[0]
+        batch = None
         while self.feed.next_serial[0] == epoch:
             promised = self.count if batch is not None and batch.entries is None else 0
             if self.feed.remaining(promised + 1) <= promised:

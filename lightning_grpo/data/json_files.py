@@ -17,13 +17,18 @@ _BLOCK = 1 << 20
 def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with the line on which it starts."""
     decode = json.JSONDecoder().raw_decode
-    text, at, line, ended, in_array = "", 0, 1, False, False
+    text = ""
+    at = 0
+    line = 1
+    ended = False
+    in_array = False
     while True:
         start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
         line += text.count("\n", at, start)
         at = start
         if at < len(text) and text[at] == ("]" if in_array else "["):
-            at, in_array = at + 1, not in_array
+            at = at + 1
+            in_array = not in_array
             continue
         if at == len(text) and ended:
             if in_array:
@@ -43,7 +48,9 @@ def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             if len(text) - at > MAX_ROW_CHARACTERS:
                 raise too_large(f"{name}, line {line}") from error
             block = file.read(_BLOCK)
-            text, at, ended = text[at:] + block, 0, not block
+            text = text[at:] + block
+            at = 0
+            ended = not block
             continue
         if not isinstance(value, dict):
             kind = type(value).__name__

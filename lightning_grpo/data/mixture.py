@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from lightning_grpo.data.feed import Feed, TableFeed
 from lightning_grpo.data.rows import RowMaker
-from lightning_grpo.records import Row, Serial
+from lightning_grpo.records import Row, RowId
 
 
 class MixedFeed(Feed):
@@ -51,7 +51,8 @@ class MixedFeed(Feed):
         while sum(self._taken.values()) < place:
             self._next_source(self._taken)
         for name, feed in self.feeds.items():
-            seed, left = self.seed + zlib.crc32(name.encode()), self._taken[name]
+            seed = self.seed + zlib.crc32(name.encode())
+            left = self._taken[name]
             feed.seek(seed, *(divmod(left, feed.size) if feed.size else (0, 0)))
             while feed.size is None and left:  # a stream's length is not known
                 left -= len(feed.read(min(left, 1000)))
@@ -60,9 +61,9 @@ class MixedFeed(Feed):
     def _unread(self, limit: int) -> int:
         return limit if self.size is None else min(limit, self.size - self.offset)
 
-    def _take(self, serial: Serial) -> Callable[[], Row]:
+    def _take(self, row_id: RowId) -> Callable[[], Row]:
         (make,) = self.feeds[self._next_source(self._taken)].read(1).values()
-        return lambda: replace(make(), serial=serial)
+        return lambda: replace(make(), row_id=row_id)
 
     def sample(self, maker: RowMaker) -> list[Row]:
         return [row for feed in self.feeds.values() for row in feed.sample(maker)]

@@ -97,9 +97,15 @@ class PromptDataModule(L.LightningDataModule):
             _check_encoding(encoding)
         if train_weights is not None:
             named.check_weights(train, train_weights)
-        self.train, self.val, self.train_weights = train, val, train_weights
-        self.batch_size, self.val_batch_size, self.val_size = batch_size, val_batch_size, val_size
-        self.shuffle, self.seed, self.encoding = shuffle, seed, encoding
+        self.train = train
+        self.val = val
+        self.train_weights = train_weights
+        self.batch_size = batch_size
+        self.val_batch_size = val_batch_size
+        self.val_size = val_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.encoding = encoding
         self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
         self.dataset_kwargs = dataset_kwargs or {}
         form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)

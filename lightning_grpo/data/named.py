@@ -66,8 +66,9 @@ def share_columns(opened: Collection[Table | Stream | Sources]) -> None:
     columns = dict.fromkeys(column for source in (*named, *plain) for column in source.columns)
     for source in named:
         source.columns.update(columns)
-    for source in plain if named else ():
-        source.columns.update(columns | {"source": None, "source_name": None})
+    if named:
+        for source in plain:
+            source.columns.update(columns | {"source": None, "source_name": None})
 
 
 def table_of(stream: Stream, records: Iterable[Record], maker: RowMaker) -> Table:

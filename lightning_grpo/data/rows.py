@@ -174,7 +174,7 @@ class RowMaker:
         where: str,
         folder: Path,
         names: Collection[str] = (),
-        serial: tuple[int, int] = (0, 0),
+        row_id: tuple[int, int] = (0, 0),
         source: str | None = None,
     ) -> Row:
         """`names` are the columns of all the data: one that this record lacks is None."""
@@ -202,4 +202,4 @@ class RowMaker:
         if not self.format.legacy:
             tools = list(map(wrapped_tool, tools))
         form = replace(self.format, template_strings=self.chat is None)
-        return Row(where, prompt, columns, images, form, serial, tools, source)
+        return Row(where, prompt, columns, images, form, row_id, tools, source)

@@ -63,7 +63,8 @@ class Table:
 
     def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
         heap: list[tuple[int, int]] = []
-        opened, self.count = 0, 0
+        opened = 0
+        self.count = 0
         for index, record in enumerate(records):
             prompt, images, size = maker.parts(record, self.where(index), self.folder(index))
             if self.first_reply is None and ends_with_reply(maker.without_reply(prompt)[0]):
@@ -128,7 +129,8 @@ def _from_file(path: Path, reading: Reading) -> Table:
     """Reads the file once into a temporary one that can be read at any row. Memory holds 16 bytes a row."""
     maker = reading.maker
     spool = tempfile.TemporaryFile(dir=reading.scratch)  # noqa: SIM115 - it lives as long as the table
-    offsets, lines = array("q", [0]), array("q")
+    offsets = array("q", [0])
+    lines = array("q")
 
     def record(index: int) -> Record:
         spool.seek(offsets[index])
@@ -140,7 +142,8 @@ def _from_file(path: Path, reading: Reading) -> Table:
             lines.append(line)
             yield row
 
-    name, suffix = path.name, path.suffix.lower()
+    name = path.name
+    suffix = path.suffix.lower()
     table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", lambda _: path.parent)
     weakref.finalize(table, spool.close)
     with open_text(path, reading.encoding) as file:

@@ -42,7 +42,8 @@ class ChatTemplate:
     def __init__(self, processor: Any, image_token: str, tools: Sequence[Any]) -> None:
         self.tokenizer = tokenizer_of(processor)
         self.owner = processor if processor.chat_template else self.tokenizer
-        self.image_token, self.tools = image_token, list(tools)
+        self.image_token = image_token
+        self.tools = list(tools)
         self._checked: set[Any] = set()  # shapes of chats
         self._markup: Markup | None = None
 

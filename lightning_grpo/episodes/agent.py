@@ -95,10 +95,13 @@ class AgentSession:
     _late: list[float] = field(default_factory=list)  # when requests came that were past the rollout's timeout
 
     async def play(self, base_url: str, api_key: str) -> None:
-        episode, row, agent = self.episode, self.episode.prompt.row, self.settings.agent
+        episode = self.episode
+        row = self.episode.prompt.row
+        agent = self.settings.agent
         assert agent is not None
         offered = {**row.columns, "prompt": row.prompt, "base_url": base_url, "api_key": api_key}
-        arguments, title = named_arguments(agent, offered), f"On {row.where}, the agent"
+        arguments = named_arguments(agent, offered)
+        title = f"On {row.where}, the agent"
         arguments |= {name: load() for name, load in row.image_columns.items() if name in arguments}
         try:
             result = await self._run(title, partial(agent, **arguments))
@@ -169,10 +172,12 @@ class AgentSession:
         digest = _digest(b"", request.tools)
         if request.template_kwargs:
             digest = _digest(digest, request.template_kwargs)
-        parent, known = None, 0
+        parent = None
+        known = 0
         for count, message in enumerate(request.messages, 1):
             if (digest := _digest(digest, _essence(message))) in self._replied:
-                parent, known = self._replied[digest], count
+                parent = self._replied[digest]
+                known = count
         self._sent[digest] += 1
         seed = int.from_bytes(_digest(digest, [self.episode.seed, self._sent[digest]])[:6])
         try:
@@ -191,13 +196,13 @@ class AgentSession:
         self._asked[turn] = digest
         return turn
 
-    def _extend(self, parent: Turn | None, told: Messages, seed: int) -> Turn | None:
+    def _extend(self, parent: Turn | None, observation: Messages, seed: int) -> Turn | None:
         """None where the messages are more than text to append: an image, or the start of the model's reply."""
-        if parent is None or not told or "assistant" in (told[0]["role"], told[-1]["role"]):
+        if parent is None or not observation or "assistant" in (observation[0]["role"], observation[-1]["role"]):
             return None
-        if any(map(image_urls, told)):
+        if any(map(image_urls, observation)):
             return None
-        return self.episode.follow(parent, self.episode.chat.without_placeholders(told), seed)
+        return self.episode.follow(parent, self.episode.chat.without_placeholders(observation), seed)
 
     def _begin(self, request: ChatRequest, seed: int) -> Turn:
         chat = self.episode.chat
@@ -205,7 +210,7 @@ class AgentSession:
         if key not in self.prompts:
             roles = [message["role"] for message in request.messages]
             opening = roles.index("assistant") if "assistant" in roles else len(roles)  # the rest came from outside
-            messages = [*request.messages[:opening], *map(self._defused, request.messages[opening:])]
+            messages = [*request.messages[:opening], *map(self._escaped, request.messages[opening:])]
             shown = chat.without_placeholders([messages, request.tools, request.template_kwargs])
             row = branch_row(self.episode.prompt.row, *shown)
             prompt = chat.encoder(row, 1)
@@ -216,6 +221,6 @@ class AgentSession:
             self.prompts[key] = prompt
         return Turn(self.prompts[key], seed, ())
 
-    def _defused(self, message: dict[str, Any]) -> dict[str, Any]:
-        defused = partial(self.episode.chat.defused, role=message["role"])
-        return message | {"content": map_text(message["content"], defused)}
+    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        escape = partial(self.episode.chat.escape_control_tokens, role=message["role"])
+        return message | {"content": map_text(message["content"], escape)}

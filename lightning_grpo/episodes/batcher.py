@@ -20,7 +20,8 @@ from lightning_grpo.rewards.loop import BlockWatch
 Generate = Callable[[list[Request]], list[list[Completion]]]
 
 _POLL = 0.01  # this and those below are seconds
-_FIRST_LINGER, _LEAST_LINGER = 0.2, 0.02
+_FIRST_LINGER = 0.2
+_LEAST_LINGER = 0.02
 _SETTLE = 0.1  # for an agent's other requests, which it may have sent at the same time
 _HELD = 0.5  # an async agent that holds the loop for so long is making a blocking call
 _OVER = "This episode is over.", "episode_limit"
@@ -45,7 +46,10 @@ class Batcher:
     """The engine takes whichever turns are waiting. With `in_step` it waits for every episode, so timing is moot."""
 
     def __init__(self, episodes: list[Episode], generate: Generate, in_step: bool, agents: bool) -> None:
-        self.episodes, self.generate, self.in_step, self.agents = episodes, generate, in_step, agents
+        self.episodes = episodes
+        self.generate = generate
+        self.in_step = in_step
+        self.agents = agents
         self._arrivals: SimpleQueue[_Ask] = SimpleQueue()
         self._waiting: list[_Ask] = []
         self._order = {episode: number for number, episode in enumerate(episodes)}
@@ -67,7 +71,8 @@ class Batcher:
                 while not self._arrivals.empty():
                     self._waiting.append(self._arrivals.get())
                 last_event = time.monotonic()
-            held, quiet = watch.held_for(), time.monotonic() - last_event
+            held = watch.held_for()
+            quiet = time.monotonic() - last_event
             if self._waiting and self._is_ready(quiet, held):
                 self._take_turns()
                 last_event = time.monotonic()
@@ -90,7 +95,8 @@ class Batcher:
         return everyone or quiet >= self._linger
 
     def _take_turns(self) -> None:
-        start, sent = time.monotonic(), []
+        start = time.monotonic()
+        sent = []
         for ask in self._waiting:
             try:
                 if ask.is_void:

@@ -14,7 +14,8 @@ from lightning_grpo.errors import REFUSALS, DataError, require
 from lightning_grpo.ops.prefix_tree import common_length
 from lightning_grpo.records import Messages, Row
 
-_OWN, _TOLD = "lightning-grpo-own-mark", "lightning-grpo-told-mark-{}-"
+_OWN = "lightning-grpo-own-mark"
+_OBSERVED = "lightning-grpo-told-mark-{}-"
 _IMAGE = f"lightning-grpo-image-{uuid4().hex}"  # random, so that no text can forge it
 _CALL_TAG = re.compile("tool.?call", re.IGNORECASE)  # part of a message, even where it ends a turn
 
@@ -36,11 +37,14 @@ class Chat:
     def __init__(
         self, encoder: PromptEncoder, stop_ids: Collection[int], parse_calls: Callable[[str], list[ToolCall]]
     ) -> None:
-        self.encoder, self.tokenizer, self.parse_calls = encoder, encoder.tokenizer, parse_calls
+        self.encoder = encoder
+        self.tokenizer = encoder.tokenizer
+        self.parse_calls = parse_calls
         added = self.tokenizer.added_tokens_decoder
         marks = {i: t.content for i, t in added.items() if t.special and not _CALL_TAG.search(t.content)}
         self._stop_ids = {*encoder.stop_ids, *stop_ids}
-        self._end_ids, self._special = self._stop_ids & marks.keys(), _any_of(marks.values())
+        self._end_ids = self._stop_ids & marks.keys()
+        self._special = _any_of(marks.values())
         self.decode = encoder.decoder(self._end_ids)
         template = str(encoder.template.owner.chat_template)
         tags = [t.content for t in added.values() if re.fullmatch(r"<.+>|\[.+\]", t.content)]
@@ -55,7 +59,7 @@ class Chat:
         self._control = {"tool": re.compile(f"(?={_any_of(for_tools)}).")}
         self._control["user"] = re.compile(f"(?={_any_of(for_users)}).")
 
-    def defused(self, text: str, role: str) -> str:
+    def escape_control_tokens(self, text: str, role: str) -> str:
         """With a space in each control token, which could otherwise end a turn, forge a result or ask for an image."""
         text = text.encode(errors="replace").decode()
         return self._control.get(role, self._placeholder).sub(r"\g<0> ", text)
@@ -82,7 +86,8 @@ class Chat:
         reasoning = own.get("reasoning_content") or own.get("thinking")
         if content.startswith("<|channel|>"):  # gpt-oss
             channels = dict(re.findall(r"<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>|$)", content, re.DOTALL))
-            content, reasoning = channels.get("final", channels.get("commentary", "")), channels.get("analysis")
+            content = channels.get("final", channels.get("commentary", ""))
+            reasoning = channels.get("analysis")
         return Reply(text, content.strip() if calls else content, calls, reasoning)
 
     def _split(
@@ -96,7 +101,9 @@ class Chat:
         try:
             before, calls = split_calls(text, tools) if tools else (text, [])
         except ValueError as error:
-            before, calls, fault = text, [], error
+            before = text
+            calls = []
+            fault = error
         own = self._by_tokenizer(context, before if calls else whole, tools)
         if tools and not calls and own.get("tool_calls"):
             return own.get("content", ""), list(map(checked, own["tool_calls"])), own
@@ -112,18 +119,18 @@ class Chat:
         except REFUSALS:  # it knows only the template's spelling; ours says what is wrong
             return {}
 
-    def between(self, row: Row, last_id: int, told: Messages) -> tuple[str, str]:
+    def between(self, row: Row, last_id: int, observation: Messages) -> tuple[str, str]:
         """The text from the end of the model's message to the start of its next.
 
         Its first part is the end token that the model has sampled already, if any.
         """
-        told = [m | {"content": self._shown(m)} for m in told]
+        observation = [m | {"content": self._shown(m)} for m in observation]
         said = ""
         row = self.encoder.as_shown(row)
         if isinstance(row.prompt, str):
-            text = "".join(f"\n{m['content']}\n" for m in told)
+            text = "".join(f"\n{m['content']}\n" for m in observation)
         else:
-            text, closers = self._after_message(row, told)
+            text, closers = self._after_message(row, observation)
             if self._is_said_already(last_id, text.lstrip(), closers):
                 _, said, text = re.split(f"({self._special})", text, maxsplit=1)
         return said, text.replace(_IMAGE, self.encoder.placeholder)
@@ -133,14 +140,14 @@ class Chat:
         content = message["content"]
         if not isinstance(content, str):
             content = "".join(_IMAGE if is_image(part) else part["text"] for part in content)
-        return self.defused(content, message["role"])
+        return self.escape_control_tokens(content, message["role"])
 
     def split_closers(self, message: str) -> tuple[str, str]:
         """A message as the template writes it, and apart from that the special tokens that close it."""
         text, closers = re.split(rf"((?:\s*{self._special})*\s*)$", message, maxsplit=1)[:2]
         return text, closers
 
-    def _after_message(self, row: Row, told: Messages) -> tuple[str, str]:
+    def _after_message(self, row: Row, observation: Messages) -> tuple[str, str]:
         """The template's text, and the tokens with which it closes the model's message.
 
         A mark stands in for that message: templates rewrite earlier turns, by dropping their reasoning for one.
@@ -148,10 +155,12 @@ class Chat:
         assert not isinstance(row.prompt, str)
         render = self.encoder.template.render
         before = row.prompt[:-1] if row.prompt[-1]["role"] == "assistant" else row.prompt
-        told, stand_ins = self._stand_ins(told)
-        marks = {index: _TOLD.format(index) for index, message in enumerate(told) if not message.get("tool_calls")}
-        marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(told)]
-        roles = " or ".join(dict.fromkeys(message["role"] for message in told))
+        observation, stand_ins = self._stand_ins(observation)
+        marks = {
+            index: _OBSERVED.format(index) for index, message in enumerate(observation) if not message.get("tool_calls")
+        }
+        marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(observation)]
+        roles = " or ".join(dict.fromkeys(message["role"] for message in observation))
         refusal = DataError(f"This model's chat template drops a {roles} message, or the model's own before it.")
         for stand_in in stand_ins:
             try:
@@ -160,25 +169,27 @@ class Chat:
                 refusal = error
                 continue
             if earlier and all(mark in tail for mark in marks.values()):
-                tail = render(row, [*before, stand_in, *told]).split(_OWN, len(earlier))[-1]
+                tail = render(row, [*before, stand_in, *observation]).split(_OWN, len(earlier))[-1]
                 alone = render(row, [*before, stand_in], closed=True).rpartition(_OWN)[2]
                 rest_of_call, closers = self.split_closers(alone)
                 rest_of_call = rest_of_call[: common_length(rest_of_call, tail)] if "tool_calls" in stand_in else ""
                 return tail.removeprefix(rest_of_call), closers.strip()
         raise DataError(f"{refusal} Use a chat template that takes turns and shows them.")
 
-    def _stand_ins(self, told: Messages) -> tuple[Messages, Messages]:
+    def _stand_ins(self, observation: Messages) -> tuple[Messages, Messages]:
         """Many templates show a result only after its call, some take one call a message, and Mistral's needs ids."""
-        told, calls = list(told), []
-        for index, message in enumerate(told):
+        observation = list(observation)
+        calls = []
+        for index, message in enumerate(observation):
             if message["role"] != "tool":
                 break
-            name, call_id = self.defused(message.get("name", "unknown"), "tool"), message.get("tool_call_id")
-            told[index] = message | {"name": name, "tool_call_id": call_id or f"call{index:05d}"}
+            name = self.escape_control_tokens(message.get("name", "unknown"), "tool")
+            call_id = message.get("tool_call_id")
+            observation[index] = message | {"name": name, "tool_call_id": call_id or f"call{index:05d}"}
             function = {"name": name, "arguments": {"text": _OWN}}
-            calls.append({"type": "function", "id": told[index]["tool_call_id"], "function": function})
+            calls.append({"type": "function", "id": observation[index]["tool_call_id"], "function": function})
         with_calls = [{"role": "assistant", "content": "", "tool_calls": some} for some in (calls, calls[-1:]) if some]
-        return told, [*with_calls, {"role": "assistant", "content": _OWN}]
+        return observation, [*with_calls, {"role": "assistant", "content": _OWN}]
 
     def _is_said_already(self, last_id: int, text: str, closers: str) -> bool:
         """Whether the text begins with an end token, for which the one that the model sampled stands."""

@@ -33,7 +33,8 @@ class Endpoint:
             if 0 <= soft < _OPEN_FILES:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
         self._sessions: dict[str, AgentSession] = {}
-        self._loop, listener = EventLoop(), socket.create_server(("127.0.0.1", 0))
+        self._loop = EventLoop()
+        listener = socket.create_server(("127.0.0.1", 0))
         self._base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         self._loop.submit(self._start(listener)).result()
 

@@ -31,16 +31,16 @@ class Environment(ABC):
         return None
 
 
-def takes_steps(world: Any) -> bool:
+def takes_steps(instance: Any) -> bool:
     """Ours answers messages. TRL's has tools for methods, which may include a `step`. Takes a class too."""
-    return all(callable(getattr(world, name, None)) for name in ("step", "reward"))
+    return all(callable(getattr(instance, name, None)) for name in ("step", "reward"))
 
 
-def methods_as_tools(world: Any) -> dict[str, Callable[..., Any]]:
-    if world is None or takes_steps(world):
+def methods_as_tools(instance: Any) -> dict[str, Callable[..., Any]]:
+    if instance is None or takes_steps(instance):
         return {}
-    names = [name for name, _ in inspect.getmembers(type(world), inspect.isfunction) if not name.startswith("_")]
-    return {name: getattr(world, name) for name in names if name not in ("reset", "get_reward", "close")}
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if not name.startswith("_")]
+    return {name: getattr(instance, name) for name in names if name not in ("reset", "get_reward", "close")}
 
 
 def schemas_of(tools: Mapping[str, Callable[..., Any]]) -> list[dict[str, Any]]:

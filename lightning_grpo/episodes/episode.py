@@ -1,4 +1,4 @@
-"""One episode's turns. What the model samples is kept as ids; only what it is told gets tokenised."""
+"""One episode's turns. What the model samples is kept as ids; only its observations get tokenised."""
 
 import math
 import time
@@ -30,7 +30,7 @@ class Refusal(Exception):
 @dataclass(frozen=True, slots=True)
 class Limits:
     turns: int
-    tokens: int  # all after the prompts, sampled or told
+    tokens: int  # all after the prompts, sampled or observed
     context: float = math.inf
     deadline: float = math.inf  # of `time.monotonic`
 
@@ -39,12 +39,12 @@ class Limits:
 class Turn:
     """One message of the model's, with what led to it."""
 
-    prompt: Prompt  # its parent's, unless it was told an image: a new one then holds all that came before
+    prompt: Prompt  # its parent's, unless the observation has an image: a new one then holds all that came before
     seed: int
     tools: Schemas
     parent: "Turn | None" = None
-    told: Messages = field(default_factory=list)  # since the parent
-    told_ids: list[int] = field(default_factory=list)
+    observation: Messages = field(default_factory=list)  # since the parent
+    observation_ids: list[int] = field(default_factory=list)
     opening: list[int] = field(default_factory=list)  # of a forced call: the start of the message, not sampled
     most: float = math.inf  # tokens, and then stop strings, with which an agent may shorten the reply
     stop: list[str] = field(default_factory=list)
@@ -54,14 +54,14 @@ class Turn:
     def __post_init__(self) -> None:
         parent = self.parent
         earlier = parent.prefix + parent.sampled.ids if parent is not None and parent.prompt is self.prompt else []
-        self.prefix: list[int] = earlier + self.told_ids + self.opening
+        self.prefix: list[int] = earlier + self.observation_ids + self.opening
 
     @property
     def context_length(self) -> int:
         return len(self.prompt.ids) + len(self.prefix)
 
     @property
-    def told_length(self) -> int:
+    def observation_length(self) -> int:
         """The tokens that it adds to the episode before the model samples."""
         if self.parent is None:
             return len(self.prefix)
@@ -114,20 +114,20 @@ class Episode:
         if (length := turn.context_length) >= self.limits.context:
             why = f"These messages have {length} tokens, and the maximum context length is {self.limits.context}."
             raise self.at_limit(why, "context_length_exceeded")
-        if (left := self.limits.tokens - self._spent - turn.told_length) <= 0:
+        if (left := self.limits.tokens - self._spent - turn.observation_length) <= 0:
             raise self._out_of_tokens()
         return int(min(left, self.limits.context - length))
 
-    def follow(self, parent: Turn, told: Messages, seed: int, may_cut: bool = False) -> Turn:
+    def follow(self, parent: Turn, observation: Messages, seed: int, may_cut: bool = False) -> Turn:
         """Messages that do not fit may be cut, to half of the room, so that the model can still answer."""
         room = self.limits.tokens - self._spent
-        turn = self._turn_after(parent, told, seed, room - 1)
-        kept = min(8 * room, max(len(text_of(message)) for message in told)) if may_cut else 0
+        turn = self._turn_after(parent, observation, seed, room - 1)
+        kept = min(8 * room, max(len(text_of(message)) for message in observation)) if may_cut else 0
         while turn is None and (kept := kept * 3 // 4):
-            turn = self._turn_after(parent, [_cut(message, kept) for message in told], seed, room // 2)
+            turn = self._turn_after(parent, [_cut(message, kept) for message in observation], seed, room // 2)
         if turn is not None:
             return turn
-        if any(images_of(message["content"]) for message in told):
+        if any(images_of(message["content"]) for message in observation):
             warnings.warn(
                 f"An episode is truncated at an image, whose tokens do not fit into what is left of "
                 f"sampling.max_new_tokens={self.limits.tokens}. Raise that, or return smaller images.",
@@ -135,25 +135,25 @@ class Episode:
             )
         raise self._out_of_tokens()
 
-    def _turn_after(self, parent: Turn, told: Messages, seed: int, limit: int) -> Turn | None:
+    def _turn_after(self, parent: Turn, observation: Messages, seed: int, limit: int) -> Turn | None:
         """None if the messages have more tokens than that."""
         row = parent.prompt.row
         encoder = self.chat.encoder
-        said, text = self.chat.between(row, parent.sampled.ids[-1], told)
+        said, text = self.chat.between(row, parent.sampled.ids[-1], observation)
         if encoder.is_far_past(limit, text, row):
             return None
-        images = [image for message in told for image in images_of(message["content"])]
+        images = [image for message in observation for image in images_of(message["content"])]
         if images:
             try:
                 prompt = continued(encoder, parent.prompt, parent.prefix + parent.sampled.ids, text, images)
             except DataError as error:  # the model may have chosen the image's shape
                 warnings.warn(f"An episode is truncated at an image. {error}", stacklevel=1)
                 raise self.at_limit(str(error)) from error
-            turn = Turn(prompt, seed, parent.tools, parent, list(map(without_pixels, told)))
+            turn = Turn(prompt, seed, parent.tools, parent, list(map(without_pixels, observation)))
         else:
             ids = encoder.ids_of(said + text, row)  # together, since an end token may swallow the space after it
-            turn = Turn(parent.prompt, seed, parent.tools, parent, told, ids[1:] if said else ids)
-        return turn if turn.told_length <= limit else None
+            turn = Turn(parent.prompt, seed, parent.tools, parent, observation, ids[1:] if said else ids)
+        return turn if turn.observation_length <= limit else None
 
     def take(self, turn: Turn, sampled: Completion) -> None:
         """Another turn may have used some of the room since this one was sent, so the limits are applied again."""
@@ -168,7 +168,7 @@ class Episode:
         if text is not None and not turn.reply.calls:  # a stop string may close a call, and is then part of it
             turn.reply = self.chat.read(context, message, turn.tools, self.chat.decode(turn.opening) + text)
         self.turns.append(turn)
-        self._spent += turn.told_length + count
+        self._spent += turn.observation_length + count
         self.truncated |= cut_off and (count < turn.most or count == room)
         self.counts["malformed_calls"] += turn.reply.malformed is not None
 
@@ -198,7 +198,7 @@ class Episode:
             if number == len(chats):
                 chats.append([])
             chats[number].append(turn)
-            shown = turn.prompt.row.prompt if turn.parent is None and number else turn.told
+            shown = turn.prompt.row.prompt if turn.parent is None and number else turn.observation
             calls = [{"type": "function", "function": call} for call in turn.reply.calls]
             own = {"role": "assistant", "content": turn.reply.text} | ({"tool_calls": calls} if calls else {})
             whole.turns += [{**message, "branch": number} if number else message for message in (*shown, own)]  # type: ignore[dict-item,misc]
@@ -212,7 +212,7 @@ class Episode:
 def _append_branch(whole: Completion, turns: list[Turn]) -> None:
     start = len(whole.ids)
     for turn in turns:
-        context = turn.prefix if turn is turns[0] else turn.told_ids + turn.opening
+        context = turn.prefix if turn is turns[0] else turn.observation_ids + turn.opening
         whole.ids += context + turn.sampled.ids
         whole.logprobs += [0.0] * len(context) + turn.sampled.logprobs
         whole.loss_mask += [False] * len(context) + turn.sampled.loss_mask

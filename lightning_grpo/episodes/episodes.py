@@ -51,11 +51,16 @@ class Episodes:
         self.tools = {tool.__name__: tool for tool in tools}
         require(len(self.tools) == len(tools), "Two tools have the same name. Rename one.")
         self.schemas = environments.schemas_of(self.tools)
-        self.environment, self.max_turns, self.concurrency = environment, max_turns, concurrency
-        self.call_timeout, self.timeout, self.parse_calls = call_timeout, timeout, parse_calls
+        self.environment = environment
+        self.max_turns = max_turns
+        self.concurrency = concurrency
+        self.call_timeout = call_timeout
+        self.timeout = timeout
+        self.parse_calls = parse_calls
         if agent is not None and find_spec("aiohttp") is None:
             raise ImportError("Training an agent needs a server. Run: pip install 'lightning-grpo[agents]'")
-        self.agent, self.max_agents = None if agent is None else resolve(agent), max_agents
+        self.agent = None if agent is None else resolve(agent)
+        self.max_agents = max_agents
 
     @property
     def own_rewards(self) -> list[Callable[..., Any]]:
@@ -73,10 +78,11 @@ class Episodes:
         return row
 
     def check_columns(self, row: Row) -> None:
-        for parameter in inspect.signature(self.agent).parameters.values() if self.agent else ():
-            needed = parameter.default is parameter.empty and not parameter.kind.name.startswith("VAR_")
-            if needed and parameter.name not in (*row.columns, "prompt", "base_url", "api_key"):
-                raise RewardError(
-                    f"The agent needs {parameter.name!r}, but {row.where} has no such column (it has: "
-                    f"{', '.join(row.columns) or 'none'}). It can also take prompt, base_url and api_key."
-                )
+        if self.agent:
+            for parameter in inspect.signature(self.agent).parameters.values():
+                needed = parameter.default is parameter.empty and not parameter.kind.name.startswith("VAR_")
+                if needed and parameter.name not in (*row.columns, "prompt", "base_url", "api_key"):
+                    raise RewardError(
+                        f"The agent needs {parameter.name!r}, but {row.where} has no such column (it has: "
+                        f"{', '.join(row.columns) or 'none'}). It can also take prompt, base_url and api_key."
+                    )

@@ -197,7 +197,9 @@ def _checked(body: Any) -> ChatRequest:
 
 def completion(turn: Turn) -> dict[str, Any]:
     """Calls' ids come from the seed, since a template may show them to the model. Mistral's takes nine characters."""
-    reply, read, written = turn.reply, turn.context_length, len(turn.sampled.ids)
+    reply = turn.reply
+    read = turn.context_length
+    written = len(turn.sampled.ids)
     message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning

@@ -17,13 +17,13 @@ from lightning_grpo.episodes.batcher import Batcher, Generate
 from lightning_grpo.episodes.call_format import ANY_TOOL, check_reads_calls
 from lightning_grpo.episodes.chat import Chat
 from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
+from lightning_grpo.episodes.environment_pool import BLOCKING_GRACE, EnvironmentPool, with_observation
 from lightning_grpo.episodes.episode import Episode, Limits
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.episodes.tool_loop import ToolLoop
-from lightning_grpo.episodes.worlds import BLOCKING_GRACE, Worlds, with_observation
 from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Group, Prompt, Request, Row
-from lightning_grpo.rewards.loop import BlockWatch, EventLoop, together
+from lightning_grpo.rewards.loop import BlockWatch, EventLoop, gather_or_cancel
 
 if TYPE_CHECKING:
     from lightning_grpo.episodes.endpoint import Endpoint
@@ -44,15 +44,18 @@ class Engine:
 
 class Runner:
     def __init__(self, settings: Episodes, loop: EventLoop, encoder: PromptEncoder, teacher: Teacher | None) -> None:
-        self.settings, self.loop, self.worlds = settings, loop, Worlds(settings, loop)
+        self.settings = settings
+        self.loop = loop
+        self.environments = EnvironmentPool(settings, loop)
         self._chat = Chat(encoder, (), settings.parse_calls)
         self._teacher = teacher
         self._endpoint: Endpoint | None = None
-        self._world_checked = False
+        self._environment_checked = False
 
     def check(self, row: Row) -> None:
         """Refuses a chat template that would lose a message. A factory's environments are checked when they exist."""
-        settings, kind = self.settings, self.settings.environment
+        settings = self.settings
+        kind = self.settings.environment
         has_methods = inspect.isclass(kind) and not takes_steps(kind)
         tools = [ANY_TOOL] if has_methods else []
         row = with_observation(settings.as_chat(row), "", tools)
@@ -70,33 +73,39 @@ class Runner:
     def begin(self, rows: list[Row], count: int, max_new_tokens: int) -> list[list[Start]]:
         """For each row, its episodes. A row whose prompt is too long and may be skipped has none."""
         groups = []
-        for members in self.worlds.begin(list(map(self.settings.as_chat, rows)), count, self._chat):
-            if not self._world_checked and (world := members[0][1]) is not None:
-                self._check_template(members[0][0], bool(methods_as_tools(world)), takes_steps(world))
-            self._world_checked = True
+        for members in self.environments.begin(list(map(self.settings.as_chat, rows)), count, self._chat):
+            if not self._environment_checked and (environment := members[0][1]) is not None:
+                self._check_template(members[0][0], bool(methods_as_tools(environment)), takes_steps(environment))
+            self._environment_checked = True
             room = 1 if self.settings.agent else max_new_tokens  # an agent's requests are measured as they come
             prompts = {key: self._chat.encoder(row, room) for key, row in {id(row): row for row, _ in members}.items()}
-            starts = [(prompt, world) for row, world in members if (prompt := prompts[id(row)]) is not None]
+            starts = [(prompt, environment) for row, environment in members if (prompt := prompts[id(row)]) is not None]
             if len(starts) < count:
-                self.worlds.close(world for _, world in members)
+                self.environments.close(environment for _, environment in members)
             groups.append(starts if len(starts) == count else [])
         return groups
 
     def play(
         self, requests: list[Request], starts: list[list[Start]], engine: Engine, count: Callable[[str, float], None]
     ) -> list[Group]:
-        settings, chat = self.settings, Chat(engine.encoder, engine.stop_ids, self.settings.parse_calls)
+        settings = self.settings
+        chat = Chat(engine.encoder, engine.stop_ids, self.settings.parse_calls)
         contexts = engine.encoder.context, engine.longest, self._teacher.context if self._teacher else None
         context = min(filter(None, contexts), default=math.inf)
-        budget, deadline = max((r.max_new_tokens for r in requests), default=0), settings.timeout or math.inf
+        budget = max((r.max_new_tokens for r in requests), default=0)
+        deadline = settings.timeout or math.inf
         limits = Limits(
             settings.max_turns, budget, context if settings.agent else math.inf, time.monotonic() + deadline
         )
         groups = [
-            [Episode(prompt, seed, limits, chat, world) for seed, (prompt, world) in zip(r.seeds, some, strict=True)]
+            [
+                Episode(prompt, seed, limits, chat, environment)
+                for seed, (prompt, environment) in zip(r.seeds, some, strict=True)
+            ]
             for r, some in zip(requests, starts, strict=True)
         ]
-        everyone, in_step = [e for group in groups for e in group], torch.are_deterministic_algorithms_enabled()
+        everyone = [e for group in groups for e in group]
+        in_step = torch.are_deterministic_algorithms_enabled()
         batcher = Batcher(everyone, engine.generate, in_step, agents=settings.agent is not None)
         if settings.agent is not None and self._endpoint is None:
             from lightning_grpo.episodes import endpoint  # aiohttp comes with an extra
@@ -115,9 +124,10 @@ class Runner:
             for name in ("tool_calls", "malformed_calls", "tool_errors", "timeouts"):
                 count(f"episode/{name}", episode.counts[name])
         results = [Group(group[0].prompt, [episode.completion() for episode in group]) for group in groups]
-        for completion in (c for group in results for c in group.completions) if settings.agent else ():
-            count("episode/failed", completion.error is not None)
-            count("episode/branches", len(completion.branches))
+        if settings.agent:
+            for completion in (c for group in results for c in group.completions):
+                count("episode/failed", completion.error is not None)
+                count("episode/branches", len(completion.branches))
         return results
 
     async def _play_all(self, groups: list[list[Episode]], batcher: Batcher) -> None:
@@ -131,7 +141,8 @@ class Runner:
                     episode.is_playing = False
 
         places = asyncio.Semaphore(self.settings.max_agents or sum(map(len, groups)))
-        slots, work = asyncio.Semaphore(self.settings.concurrency), []
+        slots = asyncio.Semaphore(self.settings.concurrency)
+        work = []
         for group in groups:
             prompts: dict[bytes, Prompt] = {}
             for episode in group:
@@ -140,10 +151,10 @@ class Runner:
                 else:
                     session = AgentSession(self.settings, batcher, episode, prompts, self._teacher)
                     work.append(until_over(episode, partial(self._endpoint.play, session)))
-        await together(work)
+        await gather_or_cancel(work)
 
     def close(self) -> None:
-        self.worlds.close()
+        self.environments.close()
         if self._endpoint is not None:
             self._endpoint.close()
         self._endpoint = None

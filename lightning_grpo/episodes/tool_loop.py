@@ -26,13 +26,14 @@ class ToolLoop:
     episode: Episode
 
     async def play(self) -> None:
-        episode, prompt = self.episode, self.episode.prompt
+        episode = self.episode
+        prompt = self.episode.prompt
         schemas = [*prompt.row.tools, *self.settings.schemas] if self.tools else []
         turn = await self.batcher.ask(episode, partial(Turn, prompt, episode.seed, schemas))
-        while not turn.sampled.truncated and (told := await self._answer(turn)):
+        while not turn.sampled.truncated and (observation := await self._answer(turn)):
             seed = hash((episode.seed, len(episode.turns))) % 2**31
             try:
-                turn = await self.batcher.ask(episode, partial(episode.follow, turn, told, seed, may_cut=True))
+                turn = await self.batcher.ask(episode, partial(episode.follow, turn, observation, seed, may_cut=True))
             except Refusal:  # at a limit
                 return
 
@@ -41,8 +42,9 @@ class ToolLoop:
         return self.settings.tools | methods_as_tools(self.episode.environment)
 
     async def _answer(self, turn: Turn) -> Messages:
-        """What the model is told next. Nothing ends the episode."""
-        episode, reply = self.episode, turn.reply
+        """The messages that the model reads next. An empty list ends the episode."""
+        episode = self.episode
+        reply = turn.reply
         if reply.malformed is not None:
             return [{"role": "tool", "content": f"Error: {reply.malformed}."}]
         if reply.calls and episode.is_at_its_end:  # the model could never read the results
@@ -59,14 +61,14 @@ class ToolLoop:
             episode.counts["timeouts"] += 1
             episode.truncated = True
             return []
-        return (
-            []
-            if observation is None
-            else [{"role": "user", "content": self._content(observation, str, "the environment")}]
-        )
+        if observation is None:
+            return []
+        return [{"role": "user", "content": self._content(observation, str, "the environment")}]
 
     async def _call(self, call: ToolCall) -> Content:
-        name, counts, tools = call["name"], self.episode.counts, self.tools
+        name = call["name"]
+        counts = self.episode.counts
+        tools = self.tools
         counts["tool_calls"] += 1
         if name not in tools:
             counts["malformed_calls"] += 1

@@ -25,7 +25,8 @@ _GLM_PAIR = r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*
 def checked(call: Any) -> ToolCall:
     """Only Mistral's models write an id, which the result must repeat."""
     if isinstance(call, dict) and isinstance((call := call.get("function", call)), dict):
-        name, arguments = call.get("name"), json_or_text(call.get("arguments", call.get("parameters", {})))
+        name = call.get("name")
+        arguments = json_or_text(call.get("arguments", call.get("parameters", {})))
         if isinstance(name, str) and isinstance(arguments, dict) and not too_deep(arguments):
             own_id = {"id": call["id"]} if re.fullmatch("[a-zA-Z0-9]{9}", str(call.get("id"))) else {}
             return {"name": name, "arguments": arguments, **own_id}

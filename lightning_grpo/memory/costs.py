@@ -99,7 +99,9 @@ def _stores_scores(network: Network, layout: Layout) -> bool:
 
 def _update_peaks(network: Network, batch: MicroBatch, layout: Layout) -> list[int]:
     peaks: list[int] = []
-    network, meter, below = _for_probes(network), Meter(network.device), _below_training(network)
+    below = _below_training(network)
+    meter = Meter(network.device)
+    network = _for_probes(network)
     with torch.enable_grad(), leaves_after(network, below) as leaves, network.running(layout.attention), meter:
         states = layout.run(network, batch)
         states.values.register_hook(lambda _: peaks.append(meter.take_peak()))
@@ -133,7 +135,8 @@ def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores:
     batches = [[probe_run(network, *shape)] for shape in shapes]
     batches[2][0][0].targets *= 5  # so that about every token of every probe is a target
     for (run,) in batches:  # padding is what makes padded sequences take a mask
-        run[-1].ids, run[-1].targets = run[-1].ids[:-1], run[-1].targets[:-1]
+        run[-1].ids = run[-1].ids[:-1]
+        run[-1].targets = run[-1].targets[:-1]
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
     peaks = policy.shard_ranks.gather(peaks)[0]  # the ranks must come to the same choices
     terms = np.stack([load(network, batch, layout, stores_scores) for batch in batches])
@@ -144,8 +147,10 @@ def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores:
 
 
 def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationCost:
-    policy, network = context.policy, context.policy.network
-    n, sampler = _probe_length(network, policy.layout) // 8 * 8 or 8, forced_sampler(context)
+    policy = context.policy
+    network = context.policy.network
+    n = _probe_length(network, policy.layout) // 8 * 8 or 8
+    sampler = forced_sampler(context)
 
     def read(length: int) -> tuple[int, int]:
         """What a prompt leaves behind, and the peak on the way."""
@@ -177,7 +182,9 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
 
 def measure_inference(policy: Policy) -> float:
     """Bytes for one token in a pass without gradients. Under FSDP2 all ranks must call it."""
-    network, layout, n = _for_probes(policy.network), policy.layout, _probe_length(policy.network, policy.layout)
+    network = _for_probes(policy.network)
+    layout = policy.layout
+    n = _probe_length(policy.network, policy.layout)
     batches = [[probe_run(network, 2, *[n // 2] * count)] for count in (2, 4)]
 
     def peak(batch: MicroBatch) -> int:
@@ -192,7 +199,8 @@ def measure_inference(policy: Policy) -> float:
 def measure_pixel(policy: Policy, prompt: Prompt) -> float:
     """Bytes for one pixel in the tower, with what a trainable one saves for its backward pass."""
     assert prompt.images is not None
-    network, pixels = _for_probes(policy.network), prompt.images.pixels([0])
+    network = _for_probes(policy.network)
+    pixels = prompt.images.pixels([0])
 
     def encode() -> int:
         with torch.set_grad_enabled(network.vision.trainable), network.running(), Meter(network.device) as meter:

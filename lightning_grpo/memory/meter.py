@@ -14,12 +14,15 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.live, self.peak = device, 0, 0
+        self.device = device
+        self.live = 0
+        self.peak = 0
         self.saw_math_attention = False  # SDPA's kernel of last resort, which stores every score
 
     def take_peak(self) -> int:
         """The peak so far. A new one begins."""
-        peak, self.peak = self.peak, self.live
+        peak = self.peak
+        self.peak = self.live
         return peak
 
     def _storages(self, tree: Any) -> dict[int, torch.UntypedStorage]:
@@ -31,7 +34,8 @@ class Meter(TorchDispatchMode):
         self.live -= size
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, given = func(*args, **(kwargs or {})), self._storages((args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        given = self._storages((args, kwargs))
         self.saw_math_attention |= func.name() == "aten::_safe_softmax"
         for key, storage in self._storages(result).items():
             if key not in given:

@@ -11,7 +11,7 @@ from lightning_grpo.memory.costs import GenerationCost, UpdateCost, load
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.policy.layouts import Layout, pack
+from lightning_grpo.policy.layouts import Layout, split_into_micro_batches
 from lightning_grpo.records import Prompt, Row, Sample
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.settings import Sizes
@@ -97,12 +97,14 @@ def plan_update(
     network: Network, layout: Layout, work: Workload, cost: UpdateCost, room: float, host_room: float = math.inf
 ) -> UpdatePlan:
     """The largest useful micro-batch that fits, or else the smallest there is."""
-    sizes, samples = network.sizes, work.samples()
+    sizes = network.sizes
+    samples = work.samples()
 
     def plan(budget: int) -> UpdatePlan:
-        batches = pack(samples, layout, budget)
+        batches = split_into_micro_batches(samples, layout, budget)
         loads = np.stack([load(network, batch, layout, cost.stores_scores) for batch in batches])
-        terms, total = loads[loads[:, 1].argmax()], int(loads[:, 1].sum())
+        terms = loads[loads[:, 1].argmax()]
+        total = int(loads[:, 1].sum())
         most = total if layout.mixes_prompts else layout.tokens([samples[: work.generations]])
         terms[1:] *= max(1, min(budget, most) / terms[1])  # shorter completions may fill the budget to the brim
         return UpdatePlan(budget, cost(terms, tile_bytes(network, sizes.head_tile, terms[1])), total)
@@ -140,7 +142,8 @@ def generation_peak(network: Network, work: Workload, cost: GenerationCost, size
     if cost.pools is None:  # each row has its own copy of its prompt
         prompts = min(work.prompts, -(-rows // work.generations) + 1)
         cache = cost.cache_per_token * (prompts * work.prompt + rows * work.sequence)
-        scratch, read_at_once = 0.0, work.prompt
+        scratch = 0.0
+        read_at_once = work.prompt
     else:
         limit = math.inf if sizes.cache_tokens is None else max(sizes.cache_tokens, work.sequence)
         tokens = sum(share * min(limit, paged_tokens(work, rows, window)) for window, share in cost.pools.items())

@@ -31,7 +31,9 @@ def tune_generation(
     rollout: TransformersRollout, sizes: Sizes, rollouts: list[plan.Workload], room: float
 ) -> tuple[Sizes, float]:
     """For the largest of these rollouts. Also returns the predicted peak."""
-    policy, network, ranks = rollout.context.policy, rollout.context.policy.network, rollout.context.ranks
+    policy = rollout.context.policy
+    network = rollout.context.policy.network
+    ranks = rollout.context.ranks
     cost = ranks.gather(costs.measure_generation(rollout.context, rollout.decoder))[0]  # all must choose alike
     kernel = KERNEL in rollout.speedups.active
     most = max(work.completions for work in rollouts)
@@ -61,7 +63,8 @@ def tune_generation(
 
 def tune_teacher(teacher: Teacher, sizes: Sizes, work: plan.Workload, room: float) -> float:
     """Halves its passes until they fit, and returns the predicted peak. Its weights are on the device already."""
-    network, per_token = teacher.frozen.network, costs.measure_inference(teacher.frozen)
+    network = teacher.frozen.network
+    per_token = costs.measure_inference(teacher.frozen)
 
     def peak() -> float:
         tokens = max(work.sequence, min(sizes.micro_batch_tokens // teacher.shrink, work.completions * work.sequence))
@@ -104,7 +107,8 @@ def widen_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float)
 
 def tune_update(policy: Policy, sizes: Sizes, work: plan.Workload, room: float, host_room: float) -> TunedUpdate:
     """Takes the fastest savings that fit, or else the smallest."""
-    network, sizes = policy.network, sizes.suggested(head_tile=plan.choose_tile(policy.network, room))
+    network = policy.network
+    sizes = sizes.suggested(head_tile=plan.choose_tile(policy.network, room))
     fewest_tokens = policy.layout.tokens([work.samples()[: work.generations]]) * work.planned_prompts
     can_offload = plan.offloading_helps(network, work.sequence, host_room)
     can_offload &= sizes.suggested(**_RECOMPUTED).gradient_checkpointing  # it would turn on what the user turned off

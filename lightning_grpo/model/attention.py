@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.ops.packed_attention import Kernel, Rule
+from lightning_grpo.ops.packed_attention import Kernel, MaskRule
 from lightning_grpo.ops.shadow import shadow
 
 ROUTED = "lightning_grpo"
@@ -36,21 +36,25 @@ def sdpa(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Transformers' own, except that keys are repeated for grouped heads exactly where the kernel needs that."""
-    groups, mask = query.shape[1] // key.shape[1], attention_mask
+    groups = query.shape[1] // key.shape[1]
+    mask = attention_mask
     is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
     special = options.get("position_bias") is not None or options.get("softcap") is not None
     if groups == 1 or special or (mask is None and 1 < query.shape[2] != key.shape[2]):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     if query.device.type in FLASH_DEVICES:  # rotary embeddings may have widened these, which autocast would undo later
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
     if not (grouped := _takes_grouped_heads(query, key, value, mask)):
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    is_causal, scale = is_causal and mask is None and query.shape[2] > 1, options.get("scaling")
+        key = key.repeat_interleave(groups, 1)
+        value = value.repeat_interleave(groups, 1)
+    is_causal = is_causal and mask is None and query.shape[2] > 1
+    scale = options.get("scaling")
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
     return output.transpose(1, 2).contiguous(), None
 
 
-Handler = Callable[[Kernel, Rule, Tensor, Tensor, Tensor], Tensor]
+Handler = Callable[[Kernel, MaskRule, Tensor, Tensor, Tensor], Tensor]
 
 # Read only while the model builds its masks. From there the mask carries the handler, so a layer that is recomputed
 # in the backward pass still sees its own.
@@ -65,7 +69,7 @@ def _mask(
     **_: Any,
 ) -> Tensor:
     carrier = torch.zeros((1, 1, 1, 1), device=device)
-    vars(carrier)[ROUTED] = (*_current.get(), Rule(mask_function, allow_is_causal_skip, local_size))
+    vars(carrier)[ROUTED] = (*_current.get(), MaskRule(mask_function, allow_is_causal_skip, local_size))
     return carrier
 
 

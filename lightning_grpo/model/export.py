@@ -31,7 +31,8 @@ _CHOOSE_FILES = ("subfolder", "variant", "gguf_file")
 
 def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> Any:
     """A new plain model on the host, with the adapter in `state` folded into its weights, or left out."""
-    base, adapter = transformer_of(model), copy.deepcopy(model.active_peft_config)
+    base = transformer_of(model)
+    adapter = copy.deepcopy(model.active_peft_config)
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
     adapter.init_lora_weights = True  # the other ways to start would read weights that are not there yet
@@ -43,7 +44,8 @@ def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> A
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
         result = twin.merge_and_unload() if with_adapter else twin.unload()
-    head, embeddings = result.get_output_embeddings(), result.get_input_embeddings()
+    head = result.get_output_embeddings()
+    embeddings = result.get_input_embeddings()
     if head is not None:
         tied = tied and torch.equal(head.weight, embeddings.weight)
         result.config.tie_word_embeddings = result.config.get_text_config().tie_word_embeddings = tied

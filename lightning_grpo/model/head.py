@@ -33,7 +33,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
         ctx: Any, logits: Tensor, indices: Tensor, targets: Tensor, transform: Transform, chunk: int
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits, indices, targets)
-        ctx.transform, ctx.chunk = transform, chunk
+        ctx.transform = transform
+        ctx.chunk = chunk
         pairs = zip(indices.split(chunk), targets.split(chunk), strict=True)
         logprobs, entropy = zip(*(_dense_logprobs(transform(logits[r].float()), t) for r, t in pairs), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
@@ -127,9 +128,11 @@ class FusedHead(ModuleHead):
     def logprobs(
         self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile
     ) -> TokenScores:
-        weight, bias = self.module.weight, self.module.bias
+        weight = self.module.weight
+        bias = self.module.bias
         if len(weight) > self.vocabulary:
-            weight, bias = weight[: self.vocabulary], None if bias is None else bias[: self.vocabulary]
+            weight = weight[: self.vocabulary]
+            bias = None if bias is None else bias[: self.vocabulary]
         transform: dict[str, Any] = asdict(replace(self.transform, temperature=temperature))
         dtype = torch.float32 if self.float32 else None
         options: Any = dict(entropy=entropy, bias=bias, tile=tile, dtype=dtype, compile=self.compile, **transform)

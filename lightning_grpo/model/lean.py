@@ -45,7 +45,10 @@ def _plain(layer: Any, input: Tensor) -> Tensor:
 
 def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Plain LoRA in three matmuls. Peft also casts, scales and adds, and under autocast saves a copy of each input."""
-    base, a, b, scale = adapter.base, adapter.down.weight, adapter.up.weight, adapter.scale
+    base = adapter.base
+    a = adapter.down.weight
+    b = adapter.up.weight
+    scale = adapter.scale
     if args or kwargs or not (x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type)):
         return type(layer).forward(layer, x, *args, **kwargs)  # it adds in float32
     rows = x.reshape(-1, x.shape[-1])
@@ -69,7 +72,9 @@ def plain_adapter(layer: Any) -> Adapter | None:
     if not known or layer.lora_variant or not _has_one_adapter(layer):
         return None
     name = layer.active_adapters[0]
-    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    base = layer.base_layer
+    down = layer.lora_A[name]
+    up = layer.lora_B[name]
     plain = is_bare(down) and is_bare(up) and up.bias is None
     return Adapter(base, down, up, layer.scaling[name]) if plain else None
 

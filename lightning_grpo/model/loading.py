@@ -175,7 +175,8 @@ class ModelSource:
 
 def load_model(source: ModelSource, precision: Precision, device: torch.device, on_meta: bool) -> Any:
     """With `on_meta`, a named model gets no storage: its weights will come from another rank."""
-    lora, train_vision = source.lora, source.train_vision
+    lora = source.lora
+    train_vision = source.train_vision
     if source.name is not None:
         frozen = source.frozen or lora is not None or is_adapter(source.name, source.options)
         dtype = "auto" if precision.autocast and frozen else torch.float32
@@ -221,10 +222,14 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
 
 def meta_model(source: ModelSource) -> Any:
     """The modules of a named model and its adapter, from the configs alone. No weight is read or allocated."""
-    name, lora, hub = str(source.name), source.lora, hub_options(source.options)
+    name = str(source.name)
+    lora = source.lora
+    hub = hub_options(source.options)
     if is_adapter(name, source.options):
-        lora, hub = _adapter_config(name, source.options), _elsewhere(hub)
-        name, lora.inference_mode = lora.base_model_name_or_path, False
+        lora = _adapter_config(name, source.options)
+        hub = _elsewhere(hub)
+        name = lora.base_model_name_or_path
+        lora.inference_mode = False
     config = AutoConfig.from_pretrained(name, **hub)
     with torch.device("meta"):
         model = _auto_class(config)[0].from_config(config, trust_remote_code=hub.get("trust_remote_code"))
@@ -238,11 +243,13 @@ def meta_model(source: ModelSource) -> Any:
 def load_processor(given: Any, model: Any, source: ModelSource) -> Any:
     if given is not None and not isinstance(given, str | PathLike):
         return given
-    base, options = anatomy.transformer_of(model), hub_options(source.options)
+    base = anatomy.transformer_of(model)
+    options = hub_options(source.options)
     name = str(given or source.name or base.name_or_path)
     require(bool(name), "This model does not say where it came from. Pass its tokenizer as processor=...")
     if given is not None:
         options = _elsewhere(options)
     elif source.name is not None and is_adapter(name, options) and not _has_tokenizer(name, options):
-        name, options = base.name_or_path, _elsewhere(options)
+        name = base.name_or_path
+        options = _elsewhere(options)
     return (AutoProcessor if anatomy.tower_of(base) else AutoTokenizer).from_pretrained(name, **options)

@@ -27,7 +27,9 @@ class Network:
 
     def __init__(self, model: Any, sizes: Sizes, autocast: torch.dtype | None, router_loss: bool) -> None:
         self.base = anatomy.transformer_of(model)
-        self.sizes, self.autocast, self.router_loss = sizes, autocast, router_loss
+        self.sizes = sizes
+        self.autocast = autocast
+        self.router_loss = router_loss
         self.layers = anatomy.layers_of(self.base)
         self.mlps = anatomy.mlps_of(self.layers)
         self.vision = Vision(self.base)
@@ -70,7 +72,8 @@ class Network:
         self.head = head
 
     def use_precision(self, autocast: torch.dtype | None, gathered: torch.dtype | None) -> None:
-        self.autocast, self.gathered_dtype = autocast, gathered
+        self.autocast = autocast
+        self.gathered_dtype = gathered
 
     def compile_layers(self) -> None:
         self.compiled = {layer: repeatable_compile(layer.forward, dynamic=True) for layer in self.layers}
@@ -93,7 +96,8 @@ class Network:
     @contextmanager
     def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
         """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers."""
-        sizes, grad = self.sizes, torch.is_grad_enabled()
+        sizes = self.sizes
+        grad = torch.is_grad_enabled()
         with ExitStack() as stack:
             enter = stack.enter_context
             for module in self.base.modules():
@@ -104,8 +108,9 @@ class Network:
                 self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
             implementation = implementation or (attention.OUR_SDPA if self._needs_repeated_keys() else None)
             enter(attention.without_cudnn())
-            for config in self._configs if implementation else ():
-                enter(shadow(config, _attn_implementation_internal=implementation))
+            if implementation:
+                for config in self._configs:
+                    enter(shadow(config, _attn_implementation_internal=implementation))
             enter(default_float32())
             # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
             enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
@@ -114,8 +119,9 @@ class Network:
                 enter(shadow(module, forward=forward))
             if sizes.mlp_slice_tokens and not self.router_loss:
                 enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
-            for layer, forward in self.compiled.items() if grad else ():
-                enter(shadow(layer, forward=forward))
+            if grad:
+                for layer, forward in self.compiled.items():
+                    enter(shadow(layer, forward=forward))
             if grad and sizes.recomputes:
                 enter(savings.wrapped(self.layers, savings.recomputed))
             if grad and sizes.offload_activations:

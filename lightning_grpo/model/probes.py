@@ -34,7 +34,7 @@ def _is_biased_conv(module: nn.Module) -> bool:
 
 
 @contextmanager
-def exactly(network: Network, implementation: str | None = None) -> Iterator[None]:
+def running_in_float32(network: Network, implementation: str | None = None) -> Iterator[None]:
     """Runs the network in float32 arithmetic, whatever its weights are stored in."""
     with ExitStack() as stack:
         if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
@@ -77,7 +77,8 @@ def measure_transform(head: nn.Module | None, forward: Callable[[], Any]) -> tup
 
     def replace_by_ramp(_: nn.Module, args: Any, output: Tensor) -> Tensor:
         ramp = torch.linspace(-12, 12, output.numel(), dtype=torch.float32, device=output.device).sinh().flip(0) / 64
-        ramp[0], ramp[1] = 1e-4, 1e9  # the slope at zero, and the ceiling
+        ramp[0] = 1e-4  # the slope at zero
+        ramp[1] = 1e9  # the ceiling
         ramps.append(ramp.view(output.shape))
         return ramps[-1].clone()
 

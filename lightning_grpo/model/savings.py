@@ -25,7 +25,8 @@ def recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     calls = 0
 
     # Only the states are saved, and so offloaded. A copy of the mask would lose the handler that it carries.
-    first, rest = args[:1], args[1:]
+    first = args[:1]
+    rest = args[1:]
 
     def run(*states: Any) -> Any:
         nonlocal calls

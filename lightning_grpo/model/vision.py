@@ -36,7 +36,8 @@ class Vision:
     def _chunks(self, prompt: Prompt, budget: int | None) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         """Images that fit the budget together, with their pixels. One that exceeds it goes alone."""
         assert prompt.images is not None
-        pixels, count = prompt.images.pixels, len(prompt.row.images)
+        pixels = prompt.images.pixels
+        count = len(prompt.row.images)
         if budget is None or count == 1:
             yield list(range(count)), pixels(range(count))
             return
@@ -50,7 +51,8 @@ class Vision:
                 yield chunk, first if len(chunk) == 1 else pixels(chunk)
                 chunk = []
             if not chunk:
-                used, first = 0, alone
+                used = 0
+                first = alone
             chunk.append(index)
             used += cost
         yield chunk, first if len(chunk) == 1 else pixels(chunk)

@@ -110,7 +110,8 @@ def _by_token(given: Any, completion: Completion, whose: str) -> Values:
     values = np.asarray(given.tolist() if isinstance(given, Tensor) else given, float)
     mask = np.array(completion.loss_mask, bool)
     counts = f"Give 1, {len(mask)} for its ids, or {mask.sum()} for those that the model sampled."
-    fits, finite = values.shape in ((), mask.shape, (mask.sum(),)), bool(np.isfinite(values).all())
+    fits = values.shape in ((), mask.shape, (mask.sum(),))
+    finite = bool(np.isfinite(values).all())
     require(fits, f"{whose} gave a completion {values.size} advantages. {counts}")
     require(finite, f"{whose} gave an advantage that is not finite. A missing reward is NaN: give it 0.")
     full = np.zeros(len(mask))
@@ -120,8 +121,10 @@ def _by_token(given: Any, completion: Completion, whose: str) -> Values:
 
 def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
     """With the loss's own advantages, whose means then replace the group's."""
-    row, places = group.prompt.row, {prompt: place for place, prompt in enumerate(group.prompts)}
-    given, trajectories = list(loss.group_advantages(group)), []
+    row = group.prompt.row
+    places = {prompt: place for place, prompt in enumerate(group.prompts)}
+    given = list(loss.group_advantages(group))
+    trajectories = []
     whose = f"On {row.where}, {type(loss).__name__}.group_advantages"
     require(len(given) == len(group.completions), f"{whose} gave {len(given)} entries. Give one for each completion.")
     for index, c in enumerate(group.completions):
@@ -132,16 +135,18 @@ def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
             mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
             branches = [(places[branch.prompt], branch.length) for branch in c.branches] or [(0, len(c.ids))]
             by_token = mask, c.logprobs, advantages.tolist()
-            trajectories.append(Trajectory(row.serial, c.ids, *by_token, group.policy_version, branches))
+            trajectories.append(Trajectory(row.row_id, c.ids, *by_token, group.policy_version, branches))
     return trajectories
 
 
 def samples_of(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
     """One for each branch. `prompts` are its group's."""
     by_token = torch.tensor([trajectory.advantages, trajectory.sampler_logprobs], dtype=torch.float32)
-    samples, start = [], 0
+    samples = []
+    start = 0
     for place, length in trajectory.branches:
-        own, start = slice(start, start + length), start + length
+        own = slice(start, start + length)
+        start = start + length
         targets = [index for index, has_loss in enumerate(trajectory.loss_mask[own]) if has_loss]
         samples.append(Sample(prompts[place], trajectory.ids[own], targets, *by_token[:, own][:, targets]))
         samples[-1].episode_targets = sum(trajectory.loss_mask)

@@ -111,20 +111,29 @@ class GRPOLoss:
         teacher_coef: float = 1.0,
     ) -> None:
         self.loss_type = loss_type
-        self.beta, self.use_bias_correction_kl = beta, use_bias_correction_kl
-        self.epsilon, self.epsilon_high, self.delta = epsilon, epsilon_high, delta
+        self.beta = beta
+        self.use_bias_correction_kl = use_bias_correction_kl
+        self.epsilon = epsilon
+        self.epsilon_high = epsilon_high
+        self.delta = delta
         self.importance_sampling_level = importance_sampling_level
         self.scale_rewards = "group" if scale_rewards is True else "none" if scale_rewards is False else scale_rewards
         self.mask_truncated_completions = mask_truncated_completions
-        self.leave_one_out, self.multi_objective_aggregation = leave_one_out, multi_objective_aggregation
-        self.entropy_coef, self.top_entropy_quantile = entropy_coef, top_entropy_quantile
+        self.leave_one_out = leave_one_out
+        self.multi_objective_aggregation = multi_objective_aggregation
+        self.entropy_coef = entropy_coef
+        self.top_entropy_quantile = top_entropy_quantile
         self.off_policy_mask_threshold = off_policy_mask_threshold
         self.sync_ref_model = sync_ref_model
-        self.ref_model_mixup_alpha, self.ref_model_sync_steps = ref_model_mixup_alpha, ref_model_sync_steps
+        self.ref_model_mixup_alpha = ref_model_mixup_alpha
+        self.ref_model_sync_steps = ref_model_sync_steps
         self.router_aux_loss_coef = router_aux_loss_coef
-        self.sapo_temperature_pos, self.sapo_temperature_neg = sapo_temperature_pos, sapo_temperature_neg
-        self.vespo_k_pos, self.vespo_lambda_pos = vespo_k_pos, vespo_lambda_pos
-        self.vespo_k_neg, self.vespo_lambda_neg = vespo_k_neg, vespo_lambda_neg
+        self.sapo_temperature_pos = sapo_temperature_pos
+        self.sapo_temperature_neg = sapo_temperature_neg
+        self.vespo_k_pos = vespo_k_pos
+        self.vespo_lambda_pos = vespo_lambda_pos
+        self.vespo_k_neg = vespo_k_neg
+        self.vespo_lambda_neg = vespo_lambda_neg
         self.vllm_importance_sampling_correction = vllm_importance_sampling_correction
         self.vllm_importance_sampling_mode = vllm_importance_sampling_mode
         self.vllm_importance_sampling_clip_max = vllm_importance_sampling_clip_max
@@ -240,7 +249,8 @@ class GRPOLoss:
             yield "kl", self.kl(tokens)
         if tokens.teacher_logprobs is not None:
             yield "teacher_kl", tokens.old_logprobs - tokens.teacher_logprobs
-        ratio, gaining = self.ratio(tokens), tokens.advantages > 0
+        ratio = self.ratio(tokens)
+        gaining = tokens.advantages > 0
         if self.loss_type == "cispo":
             yield "clip_ratio", gaining & (ratio > self.upper_epsilon)
         elif self.loss_type == "dppo":

@@ -34,9 +34,11 @@ def sapo(loss: Loss, tokens: Tokens) -> Tensor:
 def vespo(loss: Loss, tokens: Tokens) -> Tensor:
     """Weights a completion by a gamma kernel of its whole importance ratio, the sampler's part included."""
     floor = math.log(1e-8)
-    steps, kept = tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), torch.ones_like(tokens.advantages)
+    steps = tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    kept = torch.ones_like(tokens.advantages)
     if (correction := loss.sampler_weights(tokens)) is not None:
-        steps, kept = steps + correction.log().clamp(floor, MAX_LOG_RATIO), (correction > 0).float()
+        steps = steps + correction.log().clamp(floor, MAX_LOG_RATIO)
+        kept = (correction > 0).float()
     log_weight = tokens.sequence_sum(steps * kept).clamp(floor, MAX_LOG_RATIO)
     shape = torch.where(tokens.advantages >= 0, loss.vespo_k_pos, loss.vespo_k_neg)
     rate = torch.where(tokens.advantages >= 0, loss.vespo_lambda_pos, loss.vespo_lambda_neg).clamp(min=1e-4)

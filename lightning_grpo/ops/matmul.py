@@ -13,7 +13,8 @@ from torch.nn.functional import linear
 from lightning_grpo.log import log
 
 # Below these, the 50 µs that a call into oneDNN costs are not won back.
-MIN_ROWS, MIN_WEIGHTS = 4, 1 << 16
+MIN_ROWS = 4
+MIN_WEIGHTS = 1 << 16
 _PACKED_FOR_ROWS = 16
 # Once it has found no memory for a kernel's code, it builds no other, and a further try may crash the process.
 _onednn_failed = threading.Event()
@@ -49,7 +50,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: 
     return product if plus is None else product + plus
 
 
-def pack(weight: Tensor) -> Tensor:
+def reorder_for_onednn(weight: Tensor) -> Tensor:
     """A copy in the order in which oneDNN reads it, for a weight that `suits_onednn`."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _PACKED_FOR_ROWS)
 
@@ -58,7 +59,7 @@ def pack(weight: Tensor) -> Tensor:
 def _has_onednn() -> bool:
     def every_form(x: Tensor, weight: Tensor) -> Tensor:
         twice = _onednn_linear(x, weight, plus=_onednn_linear(x, weight.T.contiguous().T))
-        return (twice + _onednn_linear(x, pack(weight))) / 3
+        return (twice + _onednn_linear(x, reorder_for_onednn(weight))) / 3
 
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     like = torch.empty(0, dtype=torch.float32)

@@ -12,7 +12,8 @@ def least_kept(probs: Tensor, top_p: float) -> Tensor:
 
     It is found digit by digit, each from a histogram of the mass. That takes two passes over a real vocabulary.
     """
-    bits, mass = probs.view(torch.int32), (probs * _UNIT).long()
+    bits = probs.view(torch.int32)
+    mass = (probs * _UNIT).long()
     wanted = (mass.sum(1, keepdim=True) * top_p * (1 - 2**-22)).long().clamp(min=1)  # rounding must not exceed the sum
     width = next((width for width in (15, 10, 6) if probs.shape[1] >= 1 << width), 5)
     found = torch.zeros_like(bits[:, :1])

@@ -34,7 +34,7 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Rule:
+class MaskRule:
     """The model's own rule for who attends to whom, for one kind of layer in one forward pass."""
 
     function: Callable[..., Tensor]
@@ -70,7 +70,7 @@ class Segment:
     prefix: int
     lengths: tuple[int, ...]
 
-    def mask(self, rule: Rule, queries: slice, keys: slice, like: Tensor) -> Tensor:
+    def mask(self, rule: MaskRule, queries: slice, keys: slice, like: Tensor) -> Tensor:
         """The model's rule at the positions that the tokens would have alone, cut between siblings."""
         counts = (self.prefix, *self.lengths)
         steps = [torch.arange(n, device=like.device) for n in counts]
@@ -87,16 +87,18 @@ def _lower_right(queries: int, keys: int) -> CausalBias:
     return bias
 
 
-def attend(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor, segment: Segment) -> Tensor:
+def attend(kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor, segment: Segment) -> Tensor:
     """`key` and `value` cover the prefix and the segment, `query` only the segment."""
-    prefix, total = segment.prefix, key.shape[2]
+    prefix = segment.prefix
+    total = key.shape[2]
     single = len(segment.lengths) == 1
     if single and not kernel.eager and rule.is_plain(total):
         if prefix == 0 or query.shape[2] == 1:  # a lone last token sees every key
             return kernel(query, key, value, None)
         if query.device.type in LOWER_RIGHT_DEVICES:
             # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
-            query, key = query.to(value.dtype), key.to(value.dtype)
+            query = query.to(value.dtype)
+            key = key.to(value.dtype)
             return kernel(query, key, value, _lower_right(total - prefix, total))
 
     step = max(MIN_BLOCK_QUERIES, BLOCK_ENTRIES // total)
@@ -123,7 +125,8 @@ class PackedAttention:
         self.runs: list[list[Node]] = []
         for node in nodes:
             # Short completions go together: that wastes a few scores, and saves copies of the prefix's keys.
-            run, prefix = self.runs[-1] if self.runs else [], node.prefix
+            run = self.runs[-1] if self.runs else []
+            prefix = node.prefix
             siblings = run and prefix and run[0].ancestors == node.ancestors and not parents & {run[0], node}
             room = max(MIN_BLOCK_QUERIES, min(prefix // 2, BLOCK_ENTRIES // (2 * prefix))) if merge and siblings else 0
             if sum(other.length for other in run) + node.length > room:
@@ -144,7 +147,7 @@ class PackedAttention:
             total += min(scores, BLOCK_ENTRIES) if eager or segment.prefix else scores
         return total
 
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if len(self.segments) == 1:
             return attend(kernel, rule, query, key, value, self.segments[0])
         sizes = [sum(segment.lengths) for segment in self.segments]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from lightning_grpo.ops.matmul import float32_bmm
-from lightning_grpo.ops.packed_attention import Rule, additive
+from lightning_grpo.ops.packed_attention import MaskRule, additive
 
 _FIXED_READERS = 8
 _LEAST_FIXED_TILES = 64
@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
     rows: Tensor  # [tiles, readers]
     indices: Tensor  # [tiles]: of the page in its rows' tables
 
-    def allowed(self, rule: Rule, lengths: Tensor, page_size: int) -> Tensor:
+    def allowed(self, rule: MaskRule, lengths: Tensor, page_size: int) -> Tensor:
         """[tiles, readers, page size]."""
         now = torch.cat([lengths, lengths.new_full((1,), -1)])[self.rows].view(-1, 1)
         tokens = self.indices[:, None] * page_size + torch.arange(page_size, device=lengths.device)
@@ -59,7 +59,8 @@ def _own_tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: 
     """Where most pages at the pool's start are in use, going over all of those is quicker than gathering."""
     if fixed or not len(pages) or (spanned := pages.max() + 1) > 1.5 * len(pages) + 1:
         return _tiles(pages, rows[:, None], indices, batch, fixed)
-    all_rows, all_indices = np.full((spanned, 1), batch), np.zeros(spanned, np.int64)
+    all_rows = np.full((spanned, 1), batch)
+    all_indices = np.zeros(spanned, np.int64)
     all_rows[pages, 0] = rows
     all_indices[pages] = indices
     return [pages[:0], all_rows, all_indices]
@@ -96,7 +97,8 @@ def plan(tables: Mapping[int, Sequence[int]], batch: int, fixed_shapes: bool) ->
     rows = np.repeat(np.array(list(tables)), counts)
     indices = np.arange(len(pages)) - np.repeat(counts.cumsum() - counts, counts)
     readers = np.bincount(pages)[pages] * (pages != 0)
-    own, shared = readers == 1, readers > 1
+    own = readers == 1
+    shared = readers > 1
     return [
         *_own_tiles(pages[own], rows[own], indices[own], batch, fixed_shapes),
         *_shared_tiles(pages[shared], rows[shared], indices[shared], batch, fixed_shapes),
@@ -110,7 +112,7 @@ class Reading:
     """
 
     def __init__(
-        self, planned: Sequence[Tensor], rule: Rule, lengths: Tensor, heads: int, query_heads: int, page_size: int
+        self, planned: Sequence[Tensor], rule: MaskRule, lengths: Tensor, heads: int, query_heads: int, page_size: int
     ) -> None:
         """`planned` is what `plan` gave, on the device. `lengths` has the index of each row's new token."""
         self.tiles = [tiles for tiles in (Tiles(*planned[:3]), Tiles(*planned[3:])) if len(tiles.rows)]

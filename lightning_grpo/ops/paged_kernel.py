@@ -67,7 +67,8 @@ def attend_to_stored(
     GROUP_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
 ) -> None:
-    row, split = tl.program_id(0), tl.program_id(2)
+    row = tl.program_id(0)
+    split = tl.program_id(2)
     blocks: tl.constexpr = (GROUP + GROUP_BLOCK - 1) // GROUP_BLOCK
     head = tl.program_id(1) // blocks
     length = tl.load(lengths + row).to(tl.int32)
@@ -140,11 +141,14 @@ def merge_and_store(
     HAS_SINKS: tl.constexpr,
     WRITES: tl.constexpr,
 ) -> None:
-    row, query_head = tl.program_id(0), tl.program_id(1)
+    row = tl.program_id(0)
+    query_head = tl.program_id(1)
     head = query_head // GROUP
     length = tl.load(lengths + row).to(tl.int32)
-    key_axis, value_axis = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
-    in_key, in_value = key_axis < KEY_SIZE, value_axis < VALUE_SIZE
+    key_axis = tl.arange(0, KEY_BLOCK)
+    value_axis = tl.arange(0, VALUE_BLOCK)
+    in_key = key_axis < KEY_SIZE
+    in_value = value_axis < VALUE_SIZE
     own_query = tl.load(query + row * query_row_stride + query_head * query_head_stride + key_axis, in_key, 0.0)
     new_key = tl.load(key + row * key_row_stride + head * key_head_stride + key_axis, in_key, 0.0)
     new_value = tl.load(value + row * value_row_stride + head * value_head_stride + value_axis, in_value, 0.0)
@@ -158,7 +162,8 @@ def merge_and_store(
     means = tl.load(partial + at[:, None] * VALUE_SIZE + value_axis[None, :], has_run[:, None] & in_value[None, :], 0.0)
     sink = tl.load(sinks + query_head).to(tl.float32) if HAS_SINKS else _LOWEST
     peak = tl.maximum(tl.maximum(tl.max(lse, 0), score), sink)
-    weights, own_weight = tl.exp(lse - peak), tl.exp(score - peak)
+    weights = tl.exp(lse - peak)
+    own_weight = tl.exp(score - peak)
     total = tl.sum(weights, 0) + own_weight + tl.exp(sink - peak)
     mixed = tl.sum(means * weights[:, None], 0) + own_weight * new_value.to(tl.float32)
     tl.store(output + (row * (HEADS * GROUP) + query_head) * VALUE_SIZE + value_axis, mixed / total, in_value)
@@ -196,7 +201,8 @@ def launches(
 ) -> tuple[Tensor, list[Launch]]:
     """The output that `attend` will fill, and its two launches."""
     query, key, value = map(_dense_last_axis, (query, key, value))
-    (rows, query_heads, key_size), (_, heads, page_size, value_size) = query.shape, values.shape
+    (rows, query_heads, key_size) = query.shape
+    (_, heads, page_size, value_size) = values.shape
     group = query_heads // heads
     splits = min(_MOST_SPLITS, max(2, power_of_two(_PROGRAMS // (rows * heads))))
     partial = query.new_empty(rows, query_heads, splits, value_size, dtype=torch.float32)

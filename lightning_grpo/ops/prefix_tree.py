@@ -55,7 +55,8 @@ class PrefixTree:
     @classmethod
     def of(cls, groups: Sequence[tuple[list[int], Sequence[int]]], share: bool) -> "PrefixTree":
         """From each group's prompt and the lengths of its completions. Without `share`, prompts stay apart."""
-        prompts, tree = [prompt for prompt, _ in groups], cls([], [], [])
+        prompts = [prompt for prompt, _ in groups]
+        tree = cls([], [], [])
         parts = cuts(prompts) if share else [[(len(prompt), i)] for i, prompt in enumerate(prompts)]
         for index, (_, lengths) in enumerate(groups):
             path: tuple[Node, ...] = ()

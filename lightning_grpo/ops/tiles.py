@@ -117,7 +117,8 @@ class _Compiled:
             return self.plain(x, targets, *rest)
 
 
-_COMPILED_FOLD, _COMPILED_GRADIENT = _Compiled(_fold), _Compiled(_logit_gradient)
+_COMPILED_FOLD = _Compiled(_fold)
+_COMPILED_GRADIENT = _Compiled(_logit_gradient)
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,7 +169,8 @@ class _TiledHead(torch.autograd.Function):
         space = _workspace(hidden, weight, job)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _spans(len(hidden), job.tile[0]):
-                states, running = hidden[rows].to(job.dtype), tuple(row[rows].clone() for row in sums)
+                states = hidden[rows].to(job.dtype)
+                running = tuple(row[rows].clone() for row in sums)
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
                     x = _matmul(states, part, bias, span, space)
@@ -179,7 +181,8 @@ class _TiledHead(torch.autograd.Function):
                     del weights
                 sums[:, rows] = torch.stack(running)
             peak, total, others, moment, chosen = sums
-            entropy, miss = total.log() - moment / total, others / total
+            entropy = total.log() - moment / total
+            miss = others / total
             if expected is not None:  # turn it into the gradient of each log-prob with respect to its hidden state
                 damping = job.transform.damping(chosen)
                 pull = miss if damping is None else miss * damping
@@ -204,7 +207,8 @@ class _TiledHead(torch.autograd.Function):
             torch.zeros_like(value, dtype=torch.float32) if wanted else None
             for value, wanted in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        space, gain = _workspace(hidden, weight, job), job.transform.gain
+        space = _workspace(hidden, weight, job)
+        gain = job.transform.gain
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _spans(len(hidden), job.tile[0]):
                 states = hidden[rows].to(job.dtype)

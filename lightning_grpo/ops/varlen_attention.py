@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_grpo.ops.packed_attention import Kernel, PackedAttention, Rule
+from lightning_grpo.ops.packed_attention import Kernel, MaskRule, PackedAttention
 from lightning_grpo.ops.prefix_tree import Node
 from lightning_grpo.ops.transfer import send
 
@@ -28,7 +28,7 @@ def _kernel() -> tuple[Any, dict[str, bool]]:
     return varlen_attn, {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def obstacle(kernel: Kernel, rule: Rule, query: Tensor, value: Tensor) -> str | None:
+def obstacle(kernel: Kernel, rule: MaskRule, query: Tensor, value: Tensor) -> str | None:
     """Why the kernel cannot do this layer's work."""
     if kernel.eager or any(kernel.options.get(name) is not None for name in _BEYOND_THE_KERNEL):
         return "the kernel has no softcap, sinks or bias, and cannot stand in for eager attention"
@@ -74,7 +74,8 @@ class VarlenAttention:
     """The handler for a pack with these nodes. A layer that the kernel cannot serve goes to `fallback`."""
 
     def __init__(self, nodes: Sequence[Node], fallback: PackedAttention, recomputed: bool) -> None:
-        self.nodes, self.fallback = nodes, fallback
+        self.nodes = nodes
+        self.fallback = fallback
         self.recomputed = recomputed  # the layers save nothing anyway, by hooks that ours would displace
         self._plans: dict[int | None, _Plan] = {}  # by window
 
@@ -83,18 +84,20 @@ class VarlenAttention:
         shares = any(node.ancestors for node in self.nodes)
         return sum(node.prefix + node.length for node in self.nodes) if shares else 0
 
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if obstacle(kernel, rule, query, value):
             return self.fallback(kernel, rule, query, key, value)
         if rule.window not in self._plans:
             self._plans[rule.window] = _plan(self.nodes, rule.window, query.device)
-        plan, (attention, options) = self._plans[rule.window], _kernel()
+        plan = self._plans[rule.window]
+        (attention, options) = _kernel()
         # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
         saving = nullcontext()
         if plan.keys is not None:
             sources = key.detach(), value.detach()
-            key, value = key.index_select(0, plan.keys), value.index_select(0, plan.keys)
+            key = key.index_select(0, plan.keys)
+            value = value.index_select(0, plan.keys)
             if torch.is_grad_enabled() and not self.recomputed:
                 saving = _gathered_again({key.data_ptr(): sources[0], value.data_ptr(): sources[1]}, plan.keys)
         pattern = {"scale": kernel.options.get("scaling"), "window_size": (rule.window - 1 if rule.window else -1, 0)}

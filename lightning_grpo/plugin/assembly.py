@@ -54,9 +54,10 @@ def rows_of(batch: Any, trainer: L.Trainer, index: int, maker: RowMaker) -> list
         return batch.rows
     if not (isinstance(batch, list) and all(isinstance(record, dict) for record in batch)):
         raise DataError("A batch must be a list of dicts. Use PromptDataModule, or a DataLoader with collate_fn=list.")
-    number, size = trainer.fit_loop.total_batch_idx if trainer.training else index, trainer.world_size
-    serials = ((number, i * size + trainer.global_rank) for i in range(len(batch)))
-    return [maker(r, f"batch {index}, row {i}", Path(), serial=next(serials)) for i, r in enumerate(batch)]
+    number = trainer.fit_loop.total_batch_idx if trainer.training else index
+    size = trainer.world_size
+    row_ids = ((number, i * size + trainer.global_rank) for i in range(len(batch)))
+    return [maker(r, f"batch {index}, row {i}", Path(), row_id=next(row_ids)) for i, r in enumerate(batch)]
 
 
 def build_policy(
@@ -69,7 +70,8 @@ def build_policy(
     if policy is not None and (trainer is None or sharded == policy.sharded):
         if trainer is not None:
             policy.use_precision(precision)
-            policy.paths, policy.network.router_loss = paths, router_loss
+            policy.paths = paths
+            policy.network.router_loss = router_loss
         return policy
     require(policy is None or not policy.sharded, "This module is sharded. Load its checkpoint into a new one.")
     device = torch.device("cpu") if strategy is None else strategy.root_device
@@ -115,7 +117,9 @@ def _checked_prompts(
     before_checkpoint: bool,
 ) -> tuple[list[Prompt], int]:
     """The previewed prompts, and the longest sequence that they can lead to. An agent's cannot be known: that is 0."""
-    prompts, longest, episodes = [], 0, args.episodes
+    prompts = []
+    longest = 0
+    episodes = args.episodes
     data = trainer.datamodule  # type: ignore[attr-defined]
     if isinstance(data, PromptDataModule) and not before_checkpoint:
         data.check(training=trainer.state.fn == "fit")
@@ -162,7 +166,9 @@ def build_step(
     progress: RolloutProgress,
 ) -> Step:
     """Checks the prompts, then the model's paths, then starts the engine."""
-    base, episodes, ranks = policy.network.base, args.episodes, Ranks(trainer.global_rank, trainer.world_size)
+    base = policy.network.base
+    episodes = args.episodes
+    ranks = Ranks(trainer.global_rank, trainer.world_size)
     args.check_vocabulary(anatomy.vocabulary_of(base))
     args.scorer.place(policy.network.device)  # before the engine and the tuner see what is free
     stop_ids = _stop_ids(base, anatomy.tokenizer_of(args.processor))

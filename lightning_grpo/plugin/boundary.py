@@ -25,7 +25,8 @@ class StepBoundary(L.Callback):
 
     def __init__(self, trainer: Any) -> None:
         """Joins the Trainer as its first callback: the others may fail in a hook, or save from it."""
-        self.signals, self._data = Signals(trainer), trainer.datamodule
+        self.signals = Signals(trainer)
+        self._data = trainer.datamodule
         self._inside = False  # a step has begun
         self.moving = False  # it has begun to move the weights
         self._has_stepped = False
@@ -69,7 +70,8 @@ class StepBoundary(L.Callback):
             raise RuntimeError(f"No checkpoint can be saved while a step moves the weights. {self._earlier(trainer)}")
         recent = recent_of(trainer)  # after a stop in mid-epoch, Lightning's own place counts that epoch as done
         if (self._inside or self.signals.acting or (recent and recent.is_saving)) and trainer.state.fn == "fit":
-            checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = self._place["epoch"], self._place["fit_loop"]
+            checkpoint["epoch"] = self._place["epoch"]
+            checkpoint["loops"]["fit_loop"] = self._place["fit_loop"]
             if self._position:
                 checkpoint[type(self._data).__qualname__] = self._position
 

@@ -78,7 +78,8 @@ class RecentCheckpoint(L.Callback):
         if self._limits is not None:
             trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = self._limits
         trainer.should_stop |= self._had_stopped
-        self._saved_step, self._due = trainer.global_step, 0.0
+        self._saved_step = trainer.global_step
+        self._due = 0.0
         periodic = (
             one._every_n_train_steps or one._train_time_interval
             for one in checkpointers(trainer)
@@ -124,7 +125,8 @@ class RecentCheckpoint(L.Callback):
         start = time.monotonic()
         with shadow(self, is_saving=True):
             path = save_last(trainer)
-        took, self._saved_step = time.monotonic() - start, trainer.global_step
+        took = time.monotonic() - start
+        self._saved_step = trainer.global_step
         self._due = start + took + min(WORK_FOR_A_SAVE * took, LONGEST_GAP)
         return path
 

@@ -37,7 +37,8 @@ def _monitors(trainer: L.Trainer) -> dict[str, str]:
 
 def log_validation(module: L.LightningModule, validation: Validation) -> None:
     """A value with a flaw reaches the loggers, but callbacks that watch it see the worst value there is."""
-    trainer, values = module.trainer, dict(validation.values)
+    trainer = module.trainer
+    values = dict(validation.values)
     withheld = {}
     for name, mode in _monitors(trainer).items():
         is_ours = name in values or validation.has_gaps

@@ -24,7 +24,8 @@ _RECENT_STEPS = 50  # from which the time left is estimated
 
 def total_steps(trainer: L.Trainer) -> int:
     """Of this fit, or -1 where that is not known."""
-    batches, epochs = trainer.num_training_batches, trainer.max_epochs or 0
+    batches = trainer.num_training_batches
+    epochs = trainer.max_epochs or 0
     by_epochs = math.ceil(batches / trainer.accumulate_grad_batches) * epochs if batches != math.inf else -1
     return min((steps for steps in (trainer.max_steps, by_epochs) if steps > 0), default=-1)
 
@@ -89,14 +90,18 @@ class RunProgress(ProgressBar):
         self._count(trainer)
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        now, step, values = time.monotonic(), trainer.global_step, pl_module.logged
-        (first_time, first_step), (last_time, last_step) = self._ends[0], self._ends[-1]
+        now = time.monotonic()
+        step = trainer.global_step
+        values = pl_module.logged
+        (first_time, first_step) = self._ends[0]
+        (last_time, last_step) = self._ends[-1]
         if step == last_step:
             return
         self._ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
         reward = [f"{label} {values[name]:.3f}" for name, label in _MAIN.items() if name in values]
-        ending, count = [f"{_clock(left)} left"] if left > 0 else [], self._count(trainer)
+        ending = [f"{_clock(left)} left"] if left > 0 else []
+        count = self._count(trainer)
         self._status = " · ".join([*reward, *ending])
         self.show()
         if self._bar is None:
@@ -130,7 +135,8 @@ class RunProgress(ProgressBar):
             for handler, stream in self._moved.items():
                 handler.setStream(stream)
             self._bar.stop()
-        self._bar, self._moved = None, {}
+        self._bar = None
+        self._moved = {}
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop()
@@ -158,11 +164,13 @@ class RolloutProgress:
         self.restart()
 
     def restart(self) -> None:
-        self.tokens, self.shown = 0, 0.0
+        self.tokens = 0
+        self.shown = 0.0
 
     def __call__(self, tokens: int) -> None:
         self.tokens += tokens
-        trainer, bar = self.trainer, self.trainer.progress_bar_callback
+        trainer = self.trainer
+        bar = self.trainer.progress_bar_callback
         if time.monotonic() - self.shown < _INTERVAL or not trainer.is_global_zero:
             return
         self.shown = time.monotonic()

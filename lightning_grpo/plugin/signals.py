@@ -18,7 +18,8 @@ class Signals:
     """Stands in front of Lightning's handlers, and calls them later. Lightning puts the first ones back at the end."""
 
     def __init__(self, trainer: L.Trainer) -> None:
-        self.trainer, self.ranks = trainer, Ranks(trainer.global_rank, trainer.world_size)
+        self.trainer = trainer
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.updating = False  # Ctrl-C waits too
         self.acting = False
         self._handlers: dict[int, Any] = {}

@@ -33,9 +33,12 @@ def in_words(count: float) -> str:
 
 def describe_model(policy: Policy, trainer: L.Trainer) -> str:
     """For the start-up line. The memory is this rank's."""
-    base, device, weights = policy.network.base, policy.network.device, list(policy.model.parameters())
+    base = policy.network.base
+    device = policy.network.device
+    weights = list(policy.model.parameters())
     count = sum(weight.numel() * (2 * weight.element_size() if is_quantised(weight) else 1) for weight in weights)
-    trained, size = sum(w.numel() for w in weights if w.requires_grad), sum(local(w).nbytes for w in weights)
+    trained = sum(w.numel() for w in weights if w.requires_grad)
+    size = sum(local(w).nbytes for w in weights)
     where = f"{trainer.world_size} × {device.type}" if trainer.world_size > 1 else device.type
     trainable = f" of which {trained / 1e6:,.1f}M are trainable" if trained else ""
     if trained and (experts := expert_parameters(base)):
@@ -48,7 +51,8 @@ def describe_model(policy: Policy, trainer: L.Trainer) -> str:
 
 
 def workload(trainer: L.Trainer, module: Any, training: bool) -> plan.Workload:
-    data, sampling = trainer.datamodule, module.sampling if training else module.val_sampling  # type: ignore[attr-defined]
+    data = trainer.datamodule
+    sampling = module.sampling if training else module.val_sampling  # type: ignore[attr-defined]
     prompts = 64
     if isinstance(data, PromptDataModule):
         prompts = data.batch_size if training else data.val_batch_size or data.batch_size
@@ -70,9 +74,10 @@ def _optimizer_copies(optimizer: torch.optim.Optimizer, device: torch.device) ->
 def standing_bytes(trainer: L.Trainer, module: Any, training: bool) -> Iterator[int]:
     """What does not exist yet, and will not depend on any size."""
     policy = module.loaded_policy()
-    for optimizer in trainer.optimizers if training else ():
-        trainable = sum(local(weight).nbytes for weight in policy.trainable().values())
-        yield _optimizer_copies(optimizer, module.device) * trainable
+    if training:
+        for optimizer in trainer.optimizers:
+            trainable = sum(local(weight).nbytes for weight in policy.trainable().values())
+            yield _optimizer_copies(optimizer, module.device) * trainable
     yield tuning.gathered_at_once(policy)
 
 
@@ -91,11 +96,13 @@ class Sizing(GRPOCallback):
         self._saved: dict[str, Any] = {}
 
     def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self._module, self._saved = pl_module, {}
+        self._module = pl_module
+        self._saved = {}
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         pl_module.prepare()
-        saved, self._saved = self._saved, {}
+        saved = self._saved
+        self._saved = {}
         sizes = pl_module.sizes.suggested(**saved)
         if saved:
             old = self._tune(trainer, pl_module, replace(sizes, chosen_by_user=frozenset(sizes.values())), True)
@@ -104,7 +111,8 @@ class Sizing(GRPOCallback):
                 return pl_module.loaded_policy().network.resize(sizes)
         self.adopt(trainer, pl_module, self._tune(trainer, pl_module, sizes, training=True))
         if saved and pl_module.sizes != sizes and trainer.is_global_zero:
-            needed, free = in_words(old.needed), in_words(old.free)
+            needed = in_words(old.needed)
+            free = in_words(old.free)
             log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", needed, free)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
@@ -121,11 +129,13 @@ class Sizing(GRPOCallback):
         return (free - kept) * (1 - headroom)
 
     def _tune(self, trainer: L.Trainer, module: Any, sizes: Sizes, training: bool) -> plan.Forecast:
-        rollout, ranks = module.rollout, module.ranks
+        rollout = module.rollout
+        ranks = module.ranks
         free = free_bytes(module.device, trainer.num_devices) - rollout.reserved_bytes("update")
         free = min(ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
         kept = ranks.most(sum(standing_bytes(trainer, module, training)))
-        room, work = self.room(free, kept, self.headroom), workload(trainer, module, training)
+        room = self.room(free, kept, self.headroom)
+        work = workload(trainer, module, training)
         attempt = partial(module.prepare().collector.recovery.attempt, "start-up")
         sizes = attempt(partial(self.tune_tower, module, sizes, room))
         if isinstance(rollout, TransformersRollout):

@@ -16,11 +16,17 @@ from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.model.head import FusedHead, Head, ModuleHead
 from lightning_grpo.model.loading import fall_back_to_sdpa
 from lightning_grpo.model.network import Network
-from lightning_grpo.model.probes import exactly, leaves_after, measure_transform, probe_run
+from lightning_grpo.model.probes import leaves_after, measure_transform, probe_run, running_in_float32
 from lightning_grpo.ops.precision import exact_matmuls
 from lightning_grpo.ops.prefix_tree import MIN_SHARED
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, holds_everywhere, require_close, verdict
+from lightning_grpo.policy.fallbacks import (
+    Fallbacks,
+    first_that_passes,
+    holds_everywhere,
+    require_close,
+    require_everywhere,
+)
 from lightning_grpo.policy.kernel_checks import check_compiled_head
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
 from lightning_grpo.records import MicroBatch, Prompt, Sample
@@ -63,7 +69,7 @@ def check_attention(network: Network) -> None:
             PaddedLayout().logprobs(network, [probe_run(network, 6, 3, 2)]).sum().backward(inputs=leaves)
 
     fallbacks: Fallbacks = [(name, trains), ("SDPA", partial(fall_back_to_sdpa, network.base))]
-    _, chosen = first_that_holds("attn_implementation", "auto", fallbacks)
+    _, chosen = first_that_passes("attn_implementation", "auto", fallbacks)
     if chosen != name:
         log.warning("Attention falls back to %s.", chosen)
 
@@ -71,7 +77,7 @@ def check_attention(network: Network) -> None:
 def choose_head(network: Network, paths: Paths, float32: bool) -> tuple[Head, str]:
     hooked = partial(_hooked_head, network)
     heads: Fallbacks = [("fused", partial(hooked, True)), ("module", partial(hooked, False)), ("logits", Head)]
-    head, chosen = first_that_holds("paths.head", paths.head, heads)
+    head, chosen = first_that_passes("paths.head", paths.head, heads)
     if isinstance(head, ModuleHead):
         head = replace(head, float32=float32)
     else:
@@ -80,7 +86,7 @@ def choose_head(network: Network, paths: Paths, float32: bool) -> tuple[Head, st
         return head, chosen
     if network.device.type == "cuda" if paths.compile_head is None else paths.compile_head:
         tiles: Fallbacks = [("compiled", partial(check_compiled_head, network, head)), ("plain", lambda: False)]
-        compiles, tile = first_that_holds("paths.compile_head", "auto", tiles)
+        compiles, tile = first_that_passes("paths.compile_head", "auto", tiles)
         return replace(head, compile=compiles), chosen if compiles else f"{chosen}, with its tile {tile}"
     return head, chosen
 
@@ -95,7 +101,7 @@ def check_router_loss(network: Network) -> None:
 def _hooked_head(network: Network, fused: bool) -> Head:
     module = network.base.get_output_embeddings()
     ids = torch.tensor([probe_run(network, 6, 1)[0].prompt.ids], device=network.device)
-    with exactly(network):
+    with running_in_float32(network):
         transform, vocabulary = measure_transform(module, lambda: network.base(input_ids=ids, return_dict=True))
     holds_everywhere(True)  # it may have raised on one rank alone
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
@@ -125,23 +131,27 @@ def place_is_irrelevant(network: Network, length: int) -> bool:
         return holds_everywhere(torch.allclose(first, last, rtol=2e-5, atol=1e-4))
 
     # A GPU's half-precision matmuls may round by the place in the pack too, so float32 has the last word.
-    return agree(network.running(ROUTED)) or agree(exactly(network, ROUTED))
+    return agree(network.running(ROUTED)) or agree(running_in_float32(network, ROUTED))
 
 
 def plain_logprobs(network: Network, batch: MicroBatch) -> Tensor:
-    with torch.no_grad(), exactly(network):
+    with torch.no_grad(), running_in_float32(network):
         return PaddedLayout().logprobs(network, batch)
 
 
 def check_shared_layout(network: Network) -> None:
-    layout, run = SharedLayout(), probe_run(network, 19, 12, 12)
-    with torch.enable_grad(), exactly(network, ROUTED), leaves_after(network) as leaves:
+    layout = SharedLayout()
+    run = probe_run(network, 19, 12, 12)
+    with torch.enable_grad(), running_in_float32(network, ROUTED), leaves_after(network) as leaves:
         logprobs = layout.logprobs(network, [run])
         _weighted(logprobs[12:]).backward(inputs=leaves)
     gradient = leaves[0].grad
     apart = gradient is not None and not gradient[0, 19:31].any() and bool(gradient[0, :19].any())
-    verdict(apart, "tokens also mix outside the attention interface")
-    with torch.no_grad(), exactly(network, ROUTED):  # long completions attend one by one, on CUDA with another kernel
+    require_everywhere(apart, "tokens also mix outside the attention interface")
+    with (
+        torch.no_grad(),
+        running_in_float32(network, ROUTED),
+    ):  # long completions attend one by one, on CUDA with another kernel
         one_by_one = SharedLayout(merge=False).logprobs(network, [run])
     plain = plain_logprobs(network, [run])
     for found in (logprobs.detach(), one_by_one):
@@ -150,13 +160,13 @@ def check_shared_layout(network: Network) -> None:
 
 def check_prefixes(network: Network) -> bool:
     """Two prompts that part after a common start, and that start as a prompt of its own."""
-    verdict(not network.router_loss, "the router loss counts each prompt's tokens")
+    require_everywhere(not network.router_loss, "the router loss counts each prompt's tokens")
     batch = [probe_run(network, 3, 2, 2, seed=seed) for seed in range(3)]
     start = probe_run(network, MIN_SHARED, 1, seed=3)[0].prompt
     for index, run in enumerate(batch):
         prompt = replace(start, ids=start.ids + run[0].prompt.ids[: 3 * index])
         batch[index] = [replace(sample, prompt=prompt) for sample in run]
-    with torch.no_grad(), exactly(network, ROUTED):
+    with torch.no_grad(), running_in_float32(network, ROUTED):
         found = SharedLayout().logprobs(network, batch)
     require_close(found, plain_logprobs(network, batch), "a prefix's states depend on the rest of its prompt")
     return True
@@ -166,10 +176,11 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
     """Compares log-probs and the prompt's gradient with the padded layout's, then follows each recurrent state."""
     if network.router_loss or anatomy.rope_switch(network.base.config):
         raise UnsupportedModelError("the router loss and longrope need whole sequences")
-    layout, run = CachedLayout(in_step), probe_run(network, 19, 12, 5)
+    layout = CachedLayout(in_step)
+    run = probe_run(network, 19, 12, 5)
     results = []
     for candidate in (layout, PaddedLayout()):
-        with torch.enable_grad(), exactly(network), leaves_after(network) as leaves:
+        with torch.enable_grad(), running_in_float32(network), leaves_after(network) as leaves:
             logprobs = candidate.logprobs(network, [run])
             _weighted(logprobs).backward(inputs=leaves)
         assert leaves[0].grad is not None
@@ -178,13 +189,14 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
     require_close(results[0][1], results[1][1], "the gradient does not flow back through the cache")
 
     # A state that fades fast could be dropped within the tolerance, so each must be seen to reach the loss.
-    with torch.enable_grad(), exactly(network), leaves_after(network) as leaves:
+    with torch.enable_grad(), running_in_float32(network), leaves_after(network) as leaves:
         last, cache = layout.prefill(network, run[0].prompt, len(run))
-        states, reached = list(cache.recurrent_tensors()), []
+        states = list(cache.recurrent_tensors())
+        reached = []
         for state in states:
             state.register_hook(lambda gradient: reached.append(gradient is not None and bool(gradient.any())))
         _weighted(layout.continue_from(last, cache, network, run).values[:, 0]).backward(inputs=leaves)
-    verdict(sum(reached) >= len(states), "a recurrent state is dropped after the prompt")
+    require_everywhere(sum(reached) >= len(states), "a recurrent state is dropped after the prompt")
     return layout
 
 
@@ -205,14 +217,14 @@ def check_images(network: Network, layout: Layout, prompt: Prompt) -> None:
     with torch.no_grad(), ExitStack() as stack:
         with network.running():
             features = network.vision.features(prompt, network.sizes.vision_pixels)
-        with exactly(network, layout.attention):
+        with running_in_float32(network, layout.attention):
             ours = layout.logprobs(network, [run])
         inputs = {name: nn.functional.pad(value, (0, 3))[None] for name, value in prompt.images.token_inputs.items()}
         inputs |= prompt.images.pixels(range(len(prompt.row.images)))
         stack.enter_context(shadow(owner, get_image_features=lambda *args, **kwargs: features))
         if hasattr(owner, "rope_deltas"):
             stack.enter_context(shadow(owner, rope_deltas=None))
-        with exactly(network):
+        with running_in_float32(network):
             moved: dict[str, Any] = {name: value.to(ids.device) for name, value in inputs.items()}
             states, _ = network.states(ids, **moved)
             theirs = network.head.logits(states[0, -4:-1], 1.0).log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]

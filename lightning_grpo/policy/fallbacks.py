@@ -23,7 +23,7 @@ class _Agreed(UnsupportedModelError):
 
 
 @contextmanager
-def together(ranks: Ranks) -> Iterator[None]:
+def voting(ranks: Ranks) -> Iterator[None]:
     """Inside, a check that fails on one of these ranks fails on all, before they run another forward pass."""
     token = _ranks.set(ranks)
     try:
@@ -47,7 +47,7 @@ def holds_everywhere(own: bool | str) -> bool:
     return all(votes)
 
 
-def verdict(holds: bool, complaint: str) -> None:
+def require_everywhere(holds: bool, complaint: str) -> None:
     holds_everywhere(holds or complaint)
 
 
@@ -56,10 +56,10 @@ def is_close(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> 
 
 
 def require_close(actual: Tensor, expected: Tensor, complaint: str) -> None:
-    verdict(is_close(actual, expected), complaint)
+    require_everywhere(is_close(actual, expected), complaint)
 
 
-def first_that_holds(setting: str, wanted: str, fallbacks: Fallbacks) -> tuple[Any, str]:
+def first_that_passes(setting: str, wanted: str, fallbacks: Fallbacks) -> tuple[Any, str]:
     """Builds the first path that passes its check, and says why each one above it did not."""
     reasons: dict[str, str] = {}
     for name, build in fallbacks:

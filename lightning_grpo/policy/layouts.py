@@ -109,7 +109,8 @@ class SharedLayout(Layout):
         indices: list[int] = []
         positions = []
         for run, path, completions in zip(batch, tree.prompts, tree.completions, strict=True):
-            prompt, end = run[0].prompt, len(run[0].prompt.ids)
+            prompt = run[0].prompt
+            end = len(run[0].prompt.ids)
             whole = network.positions(prompt, max(len(sample.ids) for sample in run))
             begin = end - (completions[0].start - len(ids))  # an earlier prompt has brought the rest
             positions.append(whole[..., begin:end])
@@ -119,7 +120,8 @@ class SharedLayout(Layout):
                 positions.append(whole[..., end : end + len(sample.ids)])
                 ids += sample.ids
         handler = self._attention(tree, network.eager_attention, network.sizes.recomputes)
-        inputs, places = _sent([ids], network.device), _sent(torch.cat(positions, -1), network.device)
+        inputs = _sent([ids], network.device)
+        places = _sent(torch.cat(positions, -1), network.device)
         states, router_loss = network.states(inputs, batch[0][0].prompt, handler, position_ids=places)
         return States(states[0], indices, router_loss)
 
@@ -147,7 +149,8 @@ class CachedLayout(Layout):
 
     def masked(self, batch: MicroBatch) -> int:
         (run,) = batch
-        prompt, width = len(run[0].prompt.ids), max(len(sample.ids) for sample in run)
+        prompt = len(run[0].prompt.ids)
+        width = max(len(sample.ids) for sample in run)
         return 0 if self._is_plain(run) else len(run) * width * (prompt + width)
 
     def run(self, network: Network, batch: MicroBatch) -> States:
@@ -190,7 +193,8 @@ class PaddedLayout(Layout):
 
     def run(self, network: Network, batch: MicroBatch) -> States:
         samples = [sample for run in batch for sample in run]
-        width, first = self.tokens(batch) // len(samples), samples[0].prompt
+        width = self.tokens(batch) // len(samples)
+        first = samples[0].prompt
         ids, mask = _pad([sample.prompt.ids + sample.ids for sample in samples], width, network.device)
         inputs: dict[str, Any] = {}
         positions = network.positions(first, width - len(first.ids))
@@ -202,7 +206,9 @@ class PaddedLayout(Layout):
         return States(states.flatten(0, 1), indices, router_loss)
 
 
-def pack(samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None) -> list[MicroBatch]:
+def split_into_micro_batches(
+    samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None
+) -> list[MicroBatch]:
     """Cuts samples into micro-batches of at most `budget` tokens. One that is longer by itself runs alone."""
 
     def is_long(sample: Sample) -> bool:

@@ -18,9 +18,9 @@ from lightning_grpo.model.network import Network
 from lightning_grpo.ops import varlen_attention
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
-from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together, verdict
+from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
 from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
-from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, pack
+from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 from lightning_grpo.settings import Paths, Sizes
 
@@ -63,7 +63,7 @@ class Policy(Uncast):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
-        with together(ranks):
+        with voting(ranks):
             self.probe(partial(self._choose, self.network, float32_head))
         if self.paths.compile_layers:
             self.network.compile_layers()
@@ -76,7 +76,7 @@ class Policy(Uncast):
         head, self.chosen["head"] = checks.choose_head(network, self.paths, float32_head)
         network.use_head(head)
         checks.check_router_loss(network)
-        self.layout, self.chosen["layout"] = first_that_holds("paths.layout", self.paths.layout, self._layouts())
+        self.layout, self.chosen["layout"] = first_that_passes("paths.layout", self.paths.layout, self._layouts())
 
     def _layouts(self) -> Fallbacks:
         def shared() -> Layout:
@@ -93,26 +93,26 @@ class Policy(Uncast):
         return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
 
     def _holds(self, check: Callable[[Network], bool], fast: str, slow: str, subject: str) -> bool:
-        holds, how = first_that_holds(subject, "auto", [(fast, partial(check, self.network)), (slow, lambda: False)])
+        holds, how = first_that_passes(subject, "auto", [(fast, partial(check, self.network)), (slow, lambda: False)])
         if not holds:
             log.warning("%s %s.", subject, how)
         return holds
 
     def _check_places(self, length: int) -> None:
         self.reads_token_index = not checks.place_is_irrelevant(self.network, length)
-        verdict(not self.reads_token_index, "a token's log-prob depends on its place in the pack")
+        require_everywhere(not self.reads_token_index, "a token's log-prob depends on its place in the pack")
 
     def check_packs(self, samples: list[Sample]) -> None:
         """Some models read a token's index only in long packs. A lone sequence has no offset to go wrong."""
         packs = [batch for batch in self.micro_batches(samples) if sum(map(len, batch)) > 1]
         length = self.shard_ranks.most(max(map(self.layout.tokens, packs), default=0))
         if isinstance(self.layout, SharedLayout) and length > self._checked_length:
-            with together(self.shard_ranks):
+            with voting(self.shard_ranks):
                 try:
                     self.probe(partial(self._check_places, length * 5 // 4))
                     self._checked_length = length * 5 // 4
                 except UnsupportedModelError as error:
-                    choose = partial(first_that_holds, "paths.layout", "auto", self._layouts()[1:])
+                    choose = partial(first_that_passes, "paths.layout", "auto", self._layouts()[1:])
                     self.layout, self.chosen["layout"] = self.probe(choose)
                     log.warning("In packs of %d tokens %s, so the layout is now %s.", length, error, self.layout.name)
         self.check_slices(self.network.sizes)
@@ -121,7 +121,7 @@ class Policy(Uncast):
         """Once, when sizes first ask for MLPs in slices."""
         if sizes.mlp_slice_tokens and not self._checked_slices:
             holds = partial(self._holds, checks.check_mlp_slices, "sliced", "whole", "MLPs run")
-            with together(self.shard_ranks):
+            with voting(self.shard_ranks):
                 if not self.probe(holds):
                     self.network.keep_mlps_whole()
             self._checked_slices = True
@@ -135,7 +135,9 @@ class Policy(Uncast):
 
     def micro_batches(self, samples: list[Sample]) -> list[MicroBatch]:
         network = self.network
-        return pack(samples, self.layout, network.sizes.micro_batch_tokens, anatomy.rope_switch(network.base.config))
+        return split_into_micro_batches(
+            samples, self.layout, network.sizes.micro_batch_tokens, anatomy.rope_switch(network.base.config)
+        )
 
     def inference(self, work: Callable[[], T]) -> T:
         """Runs any number of forward passes without gradients. All ranks must call it."""
@@ -182,6 +184,6 @@ class Policy(Uncast):
             with torch.autocast(loss.device.type, enabled=False):
                 loss.backward()
 
-    def anchor(self) -> Tensor:
+    def sync_loss(self) -> Tensor:
         """A zero whose backward pass makes DDP reduce, once, and gives zeros to any weight that went unused."""
         return torch.stack([parameter.flatten()[:0].sum() for parameter in self.trainable().values()]).sum()

@@ -47,7 +47,8 @@ class ShardedPolicy(Policy):
 
     def gathered_bytes(self) -> int:
         """What all layers take once they are gathered."""
-        dtype, weights = self.network.gathered_dtype, (p for layer in self.network.layers for p in layer.parameters())
+        dtype = self.network.gathered_dtype
+        weights = (p for layer in self.network.layers for p in layer.parameters())
         return sum(p.numel() * (dtype or p.dtype).itemsize for p in weights if isinstance(p, DTensor))
 
     def _hold_root(self, hold: bool) -> None:
@@ -106,7 +107,7 @@ class ShardedPolicy(Policy):
 
     @contextmanager
     def _in_step(self, passes: int) -> Iterator[None]:
-        # The root's gradients wait for the anchor: ranks without images have none for the tower until then.
+        # The root's gradients wait for `sync_loss`: ranks without images have none for the tower until then.
         self._hold_root(True)
         missing = self.shard_ranks.most(passes) - passes
         yield
@@ -114,7 +115,7 @@ class ShardedPolicy(Policy):
         for _ in range(missing):
             self._backward(lambda: self.layout.logprobs(self.network, filler).sum() * 0)
 
-    def anchor(self) -> Tensor:
+    def sync_loss(self) -> Tensor:
         def empty_sum() -> Tensor:
             own = [p for p in self.trainable().values() if not isinstance(p, DTensor)]  # the root's are gathered here
             zero = torch.zeros((), device=self.network.device, requires_grad=True)

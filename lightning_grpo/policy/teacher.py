@@ -75,7 +75,8 @@ class Teacher:
         return anatomy.context_length(self.frozen.network.base.config)
 
     def check_tokens(self, prompt: Prompt, after: list[int]) -> None:
-        base, where = self.frozen.network.base, prompt.row.where
+        base = self.frozen.network.base
+        where = prompt.row.where
         if prompt.images is not None and not anatomy.tower_of(base):
             raise DataError(f"{where} has images, and the teacher takes only text. Choose one of the policy's family.")
         if (largest := max(prompt.ids + after)) >= anatomy.vocabulary_of(base):

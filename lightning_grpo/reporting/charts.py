@@ -64,7 +64,8 @@ def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     rough = max((high - low) / 5, least_gap) or abs(high) / 5 or 0.2
     power = 10 ** math.floor(math.log10(rough))
     gap = next(m * power for m in (1, 2, 5, 10) if m >= rough / power)
-    first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
+    first = math.floor(low / gap + 1e-9)
+    last = math.ceil(high / gap - 1e-9)
     return [i * gap for i in range(first, max(last, first + 1) + 1)]
 
 
@@ -72,7 +73,8 @@ def _chart(title: str, curves: dict[str, list[tuple[int, float]]]) -> Chart | No
     if not (points := [point for curve in curves.values() for point in curve]):
         return None
     steps, values = zip(*points, strict=True)
-    across, up = _ticks(min(steps), max(steps), least_gap=1), _ticks(min(0, *values), max(values))
+    across = _ticks(min(steps), max(steps), least_gap=1)
+    up = _ticks(min(0, *values), max(values))
 
     def x(step: float) -> float:
         return round(LEFT + (step - across[0]) / (across[-1] - across[0]) * (RIGHT - LEFT), 1)

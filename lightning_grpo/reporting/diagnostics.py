@@ -67,6 +67,7 @@ class Diagnostics:
             stages["generation"] = seconds["wait_rollout"]
         if (waited := sum(stages.values())) > max(sum(seconds.values()) / 3, _NOTICEABLE):
             self._said.add("overlap")
-            share, most = waited / sum(seconds.values()), max(stages, key=stages.__getitem__)
+            share = waited / sum(seconds.values())
+            most = max(stages, key=stages.__getitem__)
             advice = "The trainer waits %.0f%% of a step, mostly for %s. Set max_staleness=%d to update meanwhile."
             log.warning(advice, 100 * share, most, enough)

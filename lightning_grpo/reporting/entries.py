@@ -88,7 +88,8 @@ def thumbnails(group: Group) -> list[str]:
     """JPEG, in base64."""
     found = []
     for load in group.prompt.row.images[:_MAX_THUMBNAILS]:
-        image, file = load(), io.BytesIO()
+        image = load()
+        file = io.BytesIO()
         image.thumbnail(_THUMBNAIL)
         image.save(file, "JPEG", quality=85)
         found.append(base64.b64encode(file.getvalue()).decode())

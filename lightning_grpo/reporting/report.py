@@ -24,7 +24,8 @@ def _summary(history: History) -> list[str]:
         if len(values := [value for _, value in values_of(history, "train", name)]) > 1:
             count = max(1, len(values) // 5)
             steps = "step" if count == 1 else f"{count} steps"
-            first, last = fmean(values[:count]), fmean(values[-count:])
+            first = fmean(values[:count])
+            last = fmean(values[-count:])
             lines.append(f"Training {label}: {first:.3g} in the first {steps}, and {last:.3g} in the last.")
     if seconds := seconds_by_stage(history):
         total = sum(seconds.values())

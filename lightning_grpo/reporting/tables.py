@@ -27,12 +27,14 @@ def _completion(entry: Entry, limit: int | None = None) -> str:
 
 def print_group(entries: list[Entry], limit: int) -> None:
     """Everything goes in as `Text`: a plain string would be read as markup."""
-    first, table = entries[0], Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False)
+    first = entries[0]
+    table = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False)
     table.add_column("completion", overflow="fold")
     for name in _parts(first)[1]:
         table.add_column(name, justify="right", no_wrap=True)
     for entry in entries:
-        (each, totals), text = _parts(entry), Text(_completion(entry, limit))
+        (each, totals) = _parts(entry)
+        text = Text(_completion(entry, limit))
         if each:  # below the text, which a column for each would squeeze
             text.append("\n" + ", ".join(f"{name} {value}" for name, value in each.items()), style="dim")
         table.add_row(text, *map(Text, totals.values()))
@@ -47,7 +49,8 @@ def _inert(text: str) -> str:
 
 
 def log_table(logger: Logger, entries: list[Entry]) -> None:
-    key, step = f"{entries[0]['stage']}/completions", entries[0]["step"]
+    key = f"{entries[0]['stage']}/completions"
+    step = entries[0]["step"]
     header = ["prompt", "completion", *(name for part in _parts(entries[0]) for name in part)]
     rows = [[visible(e["prompt"]), _completion(e), *(v for part in _parts(e) for v in part.values())] for e in entries]
     if isinstance(logger, TensorBoardLogger):

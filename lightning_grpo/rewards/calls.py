@@ -19,12 +19,13 @@ from lightning_grpo.log import log
 from lightning_grpo.records import Group, own_copy
 from lightning_grpo.rewards.deadlines import Deadlines, letting_threads_run
 from lightning_grpo.rewards.function import RewardFunction
-from lightning_grpo.rewards.loop import EventLoop, call_user, together
+from lightning_grpo.rewards.loop import EventLoop, call_user, gather_or_cancel
 from lightning_grpo.rewards.threads import end_thread, start_thread, use_device
 
 Entry = tuple[Group, int]  # a completion, by its group and its place there
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
+FIRST_PAUSE = 0.5  # seconds before a retry
+LONGEST_PAUSE = 60.0
 AUTO_TIMEOUT = 300.0  # seconds, for calls that run side by side
 LONG_SILENCE = 30.0  # seconds, after which a call is named
 _JITTER = random.SystemRandom()  # the user's own generator must not move
@@ -56,7 +57,8 @@ class Call:
         metrics, extras = self.metrics, self.extras = [], {}
 
         def log_extra(column: str, values: Any) -> None:
-            extras[column], count = [values] if self.reward.per_sample else list(values), len(self.entries)
+            extras[column] = [values] if self.reward.per_sample else list(values)
+            count = len(self.entries)
             require(
                 len(extras[column]) == count,
                 f"log_extra({column!r}) got {len(extras[column])} values for {count} rows.",
@@ -204,7 +206,8 @@ class Caller:
         return self.deadlines.call(call.title, call.attempt, self.timeout, check)
 
     async def _side_by_side(self, calls: Mapping[Call, Callable[[], Any]]) -> None:
-        tasks, threads = asyncio.Semaphore(self.concurrency), asyncio.Semaphore(self.threads)
+        tasks = asyncio.Semaphore(self.concurrency)
+        threads = asyncio.Semaphore(self.threads)
 
         async def settle(call: Call, work: Callable[[], Any]) -> None:
             seconds = None if call.reward.is_self_limiting else self._side_by_side_timeout
@@ -223,11 +226,12 @@ class Caller:
                     call.accept(result)
                     break
 
-        await together(settle(*pair) for pair in calls.items())
+        await gather_or_cancel(settle(*pair) for pair in calls.items())
 
     def _wait_for_start(self, reward: RewardFunction) -> float:
         """Books this reward's next start, and returns the seconds until then. Built-in rewards call no service."""
-        given, now = self.calls_per_second, time.monotonic()
+        given = self.calls_per_second
+        now = time.monotonic()
         rate = given.get(reward.name) if isinstance(given, Mapping) else None if reward.is_built_in else given
         start = max(now, self._next_start.get(reward.name, now))
         self._next_start[reward.name] = start + self.ranks / (rate or math.inf)
@@ -237,7 +241,8 @@ class Caller:
         """Returns the pause before the next attempt, or gives the call up."""
         call.started = None
         if call.retries < self.retries:
-            pause, call.retries = FIRST_PAUSE * 2 ** min(call.retries, 10), call.retries + 1
+            pause = FIRST_PAUSE * 2 ** min(call.retries, 10)
+            call.retries = call.retries + 1
             return min(LONGEST_PAUSE, max(pause * _JITTER.uniform(0.5, 1), _retry_after(error.__cause__)))
         if isinstance(error, TimeoutError):
             call.failure = f"{call.title} took over reward_timeout={self._side_by_side_timeout:g} s."

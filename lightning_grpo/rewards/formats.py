@@ -22,7 +22,8 @@ class RegexMatch:
         require_text("pattern", pattern)
         require_flag("full", full)
         try:
-            self.pattern, self.full = re.compile(pattern, re.DOTALL), full
+            self.pattern = re.compile(pattern, re.DOTALL)
+            self.full = full
         except re.error as error:
             raise SettingError(f"pattern={pattern!r} is not a regular expression: {error}.") from error
 
@@ -99,7 +100,8 @@ class LengthPenalty:
         require_number("soft_limit", soft_limit, at_least=0)
         require_number("hard_limit", hard_limit)
         require(soft_limit < hard_limit, f"soft_limit={soft_limit} must lie below hard_limit={hard_limit}.")
-        self.soft_limit, self.hard_limit = soft_limit, hard_limit
+        self.soft_limit = soft_limit
+        self.hard_limit = hard_limit
 
     def __call__(self, completion: str, completion_ids: list[int]) -> float:
         return max(-1.0, min(0.0, (self.soft_limit - len(completion_ids)) / (self.hard_limit - self.soft_limit)))

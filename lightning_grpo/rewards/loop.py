@@ -17,7 +17,8 @@ from lightning_grpo.errors import INTERRUPTIONS, Blame, RewardError
 from lightning_grpo.rewards.threads import run_into, start_thread, use_device
 
 T = TypeVar("T")
-_POLL, _CLEAN_UP = 0.05, 3.0  # seconds
+_POLL = 0.05  # seconds
+_CLEAN_UP = 3.0  # seconds
 _TICKS = 10
 
 
@@ -82,7 +83,8 @@ class EventLoop:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(1.0)
             if self._thread.is_alive():
-                self._loops, self._thread = {}, threading.Thread()
+                self._loops = {}
+                self._thread = threading.Thread()
 
 
 class BlockWatch:
@@ -95,7 +97,8 @@ class BlockWatch:
 
     def held_for(self) -> float:
         if (task := self.loop.running_task()) is not self._task:
-            self._task, self._since = task, time.monotonic()
+            self._task = task
+            self._since = time.monotonic()
         return 0.0 if task is None else time.monotonic() - self._since
 
     def complaint(self, seconds: float) -> str:
@@ -105,7 +108,7 @@ class BlockWatch:
         )
 
 
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Runs them at once. The first that fails cancels the others."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
@@ -137,10 +140,13 @@ async def call_user(
             result = work() if inspect.iscoroutinefunction(work) else result
             return await result if inspect.isawaitable(result) else result
 
-    task, seen, ticks = asyncio.create_task(run(), name=title), activity(), 0
+    task = asyncio.create_task(run(), name=title)
+    seen = activity()
+    ticks = 0
     try:
         while not (await asyncio.wait([task], timeout=seconds and seconds / _TICKS))[0]:
-            before, seen = seen, activity()
+            before = seen
+            seen = activity()
             if (ticks := ticks + 1 if seen == before else 0) == _TICKS:
                 raise TimeoutError
     finally:

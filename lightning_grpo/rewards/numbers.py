@@ -27,7 +27,8 @@ _MAX_CHARACTERS = 500
 
 def _decimal(match: re.Match[str], sign: str = "") -> Decimal:
     power = match["e"] or (match["ten"] or "")[2:] or str(SCALES.get((match["word"] or "").lower(), 0))
-    digits, power = re.sub(r"[^\d.]", "", match["digits"]), re.sub(r"[^-\d]", "", power.translate(_TO_ASCII))
+    digits = re.sub(r"[^\d.]", "", match["digits"])
+    power = re.sub(r"[^-\d]", "", power.translate(_TO_ASCII))
     return Decimal(f"{sign.translate(_TO_ASCII)}{digits}e{power}")
 
 

@@ -54,12 +54,15 @@ class Scorer:
         for given in (*rewards, *metrics):
             self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
         self.weights = {f.name: float(weight) for f, weight in zip(self.functions, weights, strict=False)}
-        self.caller, self.pass_at_k_reward = caller or Caller(), pass_at_k_reward
-        names, rates = [function.name for function in self.functions], self.caller.calls_per_second
+        self.caller = caller or Caller()
+        self.pass_at_k_reward = pass_at_k_reward
+        names = [function.name for function in self.functions]
+        rates = self.caller.calls_per_second
         if pass_at_k_reward is not None:
             require_choice("pass_at_k_reward", pass_at_k_reward, names)
-        for name in rates if isinstance(rates, Mapping) else ():
-            require_choice("a name in reward_calls_per_second", name, names)
+        if isinstance(rates, Mapping):
+            for name in rates:
+                require_choice("a name in reward_calls_per_second", name, names)
         self._warned: set[str] = set()
 
     @property

@@ -21,11 +21,12 @@ def _decimal_places(parsed: Any) -> int:
 
     places = 0
     for part in parsed if isinstance(parsed, sympy.MatrixBase) else [parsed]:
-        for node in sympy.preorder_traversal(part) if isinstance(part, sympy.Basic) else ():
-            value = node.evalf() if isinstance(node, sympy.Expr) and node.is_number else None
-            if isinstance(value, sympy.Float) and value:
-                written = Decimal(str(node)).normalize().as_tuple().exponent if node.is_Float else 0
-                places = max(places, -int(written), 4 - Decimal(str(value)).adjusted())
+        if isinstance(part, sympy.Basic):
+            for node in sympy.preorder_traversal(part):
+                value = node.evalf() if isinstance(node, sympy.Expr) and node.is_number else None
+                if isinstance(value, sympy.Float) and value:
+                    written = Decimal(str(node)).normalize().as_tuple().exponent if node.is_Float else 0
+                    places = max(places, -int(written), 4 - Decimal(str(value)).adjusted())
     return places
 
 
@@ -66,7 +67,9 @@ _TASKS: dict[str, tuple[Any, str]] = {
 
 def serve() -> None:
     """Answers each request twice: once its slow imports are done, and with the result. It ends with its input."""
-    requests, replies, nowhere = sys.stdin.buffer, os.fdopen(os.dup(1), "wb", 0), os.open(os.devnull, os.O_WRONLY)
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(1), "wb", 0)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # sent to a whole job, they must not turn a right answer into a 0
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     if sys.platform == "linux":

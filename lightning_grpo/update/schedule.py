@@ -85,7 +85,8 @@ class Schedule:
     def __init__(self, optimizer: Optimizer, make_scheduler: Callable[[Optimizer], LRScheduler] | None) -> None:
         # A fused optimizer offers to unscale the gradients in its own step. They are vetted and clipped before that.
         vars(optimizer)["_step_supports_amp_scaling"] = False
-        self.optimizer, self.scheduler = optimizer, make_scheduler(optimizer) if make_scheduler else None
+        self.optimizer = optimizer
+        self.scheduler = make_scheduler(optimizer) if make_scheduler else None
         self._first_groups = _groups(optimizer.param_groups)
         self.settings = {  # a checkpoint keeps them, to show a later change
             "optimizer": type(optimizer).__name__,
@@ -101,13 +102,15 @@ class Schedule:
         return {"optimizer": self.optimizer, "lr_scheduler": entry}
 
     def check_fits(self, settings: dict[str, Any] | None) -> None:
-        saved, now = (settings or self.settings)["optimizer"], self.settings["optimizer"]
+        saved = (settings or self.settings)["optimizer"]
+        now = self.settings["optimizer"]
         way_out = f"Resume with {saved}, or take the weights alone with GRPOModule.load_from_checkpoint."
         require(saved == now, f"The checkpoint has the state of {saved}, and this run's optimizer is {now}. {way_out}")
 
     def resume(self, settings: dict[str, Any] | None, schedulers: list[dict[str, Any]], steps: int) -> None:
         """Called once Lightning has loaded the optimizer's state, and with it the old settings."""
-        loaded, scheduler = _groups(self.optimizer.param_groups), self.scheduler
+        loaded = _groups(self.optimizer.param_groups)
+        scheduler = self.scheduler
         self._set(self._first_groups)
         if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped

@@ -26,7 +26,7 @@ from lightning_grpo.plugin.callback import Arguments
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher
-from lightning_grpo.records import Group, MicroBatch, Prompt, Sample, Serial, Trajectory
+from lightning_grpo.records import Group, MicroBatch, Prompt, RowId, Sample, Trajectory
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.rollout import TransformersRollout
 
@@ -81,13 +81,15 @@ class Updater:
 
     def check_loss(self) -> None:
         """Two terms need parts that are only built if the run starts with them."""
-        loss, way_out = self.args.loss, "was 0 when the run began, and cannot be raised. Start it at 1e-12 instead."
+        loss = self.args.loss
+        way_out = "was 0 when the run began, and cannot be raised. Start it at 1e-12 instead."
         require(not loss.beta or self.reference is not None, f"loss.beta {way_out}")
         require(not loss.router_aux_loss_coef or self.policy.network.router_loss, f"router_aux_loss_coef {way_out}")
 
-    def plan(self, trajectories: list[Trajectory], prompts: dict[Serial, list[Prompt]], step: int) -> list[MiniBatch]:
+    def plan(self, trajectories: list[Trajectory], prompts: dict[RowId, list[Prompt]], step: int) -> list[MiniBatch]:
         """Cuts a rollout into mini-batches, one an optimizer step, and takes the log-probs that must precede them."""
-        rollout, count = [samples_of(t, prompts[t.prompt_key]) for t in trajectories], self.args.steps_per_generation
+        rollout = [samples_of(t, prompts[t.prompt_key]) for t in trajectories]
+        count = self.args.steps_per_generation
         cuts = [-(-len(rollout) * index // count) for index in range(count + 1)]
         active = _flat(self._active(rollout))
         if self.args.max_staleness:
@@ -119,7 +121,8 @@ class Updater:
 
     def measure_teacher_kl(self, groups: list[Group], temperature: float, metrics: Metrics) -> None:
         """On held-out groups. Greedy ones are scored at the temperature of training."""
-        temperature, samples = temperature or self.args.sampling.temperature, []
+        temperature = temperature or self.args.sampling.temperature
+        samples = []
         for group in groups:
             plain = trajectories_of(replace(group, advantages=[0.0] * len(group.completions)), GRPOLoss())
             samples += [s for trajectory in plain for s in samples_of(trajectory, group.prompts) if s.targets]
@@ -153,7 +156,8 @@ class Updater:
 
     def backward(self, trajectories: MiniBatch, scale: Callable[[Tensor], Tensor]) -> Tensor:
         """Leaves this rank's gradient on the weights; the mean over ranks is the update's. Returns its loss."""
-        samples, active = _flat(trajectories), self._active(trajectories)
+        samples = _flat(trajectories)
+        active = self._active(trajectories)
         tokens = sum(len(sample.targets) for sample in samples)
         coupled = [branches for branches in active if len(branches) > 1 and self.args.loss.couples_tokens]
         counts = self.ranks.gather((len(trajectories), tokens, len(active), len(coupled)))
@@ -205,7 +209,8 @@ class Updater:
         """After the update, on a few of its completions."""
         if not (self.args.max_staleness and self.args.rollout.separate_weights):
             return
-        trained, metrics = [s for some in mini_batches for s in _flat(some) if s.old_logprobs is not None], Metrics()
+        trained = [s for some in mini_batches for s in _flat(some) if s.old_logprobs is not None]
+        metrics = Metrics()
         for sample, scores in self._evaluate(trained[:: -(-len(trained) // DRIFT_SAMPLES) or 1]).items():
             metrics.add("drift", (scores.logprobs - sample.old_logprobs).abs())  # type: ignore[operator]
         self._drifts.appendleft(float(np.nan_to_num(metrics.drain(self.ranks).get("drift", 0.0))))
@@ -221,7 +226,8 @@ class Updater:
         scale: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, Metrics]:
         self.policy.zero_grad()  # an attempt that ran out of memory may have left a part
-        network, metrics = self.policy.network, Metrics()
+        network = self.policy.network
+        metrics = Metrics()
         total = torch.zeros((), dtype=torch.float32, device=network.device)
 
         def measured_loss(sequences: MiniBatch, scores: TokenScores) -> Tensor:
@@ -258,7 +264,8 @@ class Updater:
         return total, metrics
 
     def _tokens(self, sequences: MiniBatch, scores: TokenScores) -> Tokens:
-        samples, device = _flat(sequences), scores.logprobs.device
+        samples = _flat(sequences)
+        device = scores.logprobs.device
         for sample, logprobs in zip(
             samples, scores.logprobs.detach().split([len(s.targets) for s in samples]), strict=True
         ):

@@ -122,7 +122,7 @@ def test_a_checkpoint_of_format_1_still_opens_and_resumes():
     run = job(model, steps=3, lora={"r": 2, "target_modules": ["q_proj"]}, ckpt_path=checkpoint)
     assert run.trainer.optimizers[0].state_dict()["state"][0]["step"] == 3
     assert run.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01 * 0.8**3)
-    assert [group.prompt.row.serial for group in run.groups[0]] == [(0, 4), (0, 5)]
+    assert [group.prompt.row.row_id for group in run.groups[0]] == [(0, 4), (0, 5)]
     assert run.logged[0]["train/kl"] > 0  # the reference is still the policy as training began
 
 
@@ -131,9 +131,9 @@ def test_a_checkpoint_of_format_2_still_brings_its_rollouts_in_flight():
     checkpoint, lora = FORMAT_1.with_name("format_2") / "in_flight.ckpt", {"r": 2, "target_modules": ["q_proj"]}
     saved = torch.load(checkpoint, weights_only=True)["lightning_grpo"]["in_flight"]
     run = job(str(FORMAT_1 / "model"), steps=4, lora=lora, max_staleness=2, ckpt_path=checkpoint)
-    groups = {group.prompt.row.serial: group for groups in run.groups for group in groups}
+    groups = {group.prompt.row.row_id: group for groups in run.groups for group in groups}
     assert list(groups) == [(0, 4), (0, 5), (0, 6), (0, 7)]
     assert [group.policy_version for group in groups.values()] == [0, 0, 1, 1]
-    for serial, group in groups.items():
-        assert [token for completion in group.completions for token in completion.ids] == saved[serial]["ids"].tolist()
+    for row_id, group in groups.items():
+        assert [token for completion in group.completions for token in completion.ids] == saved[row_id]["ids"].tolist()
         assert group.scores == {"varied": [harness.varied("", completion.ids) for completion in group.completions]}

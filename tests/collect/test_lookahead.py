@@ -55,8 +55,8 @@ class Steps(L.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         self.groups.setdefault(self.step, []).extend(module.groups)
 
-    def serials(self):
-        return [group.prompt.row.serial for step in sorted(self.groups) for group in self.groups[step]]
+    def row_ids(self):
+        return [group.prompt.row.row_id for step in sorted(self.groups) for group in self.groups[step]]
 
 
 def train(engine="remote", k=2, steps=5, rows=ROWS, batch_size=2, val=None, delay=0.0, callbacks=(), **arguments):
@@ -109,7 +109,7 @@ def test_the_lag_is_fixed_and_the_gradient_is_the_dense_one(engine, k):
     assert lagged_error(run, 0, 5) > 1e-2  # the correction matters here
     assert [logged["train/staleness"] for logged in run.logged] == [min(step, k) for step in range(6)]
     if engine == "remote":
-        assert run.module.rollout.asked == run.seen.serials()  # and nothing past max_steps
+        assert run.module.rollout.asked == run.seen.row_ids()  # and nothing past max_steps
         assert threading.main_thread() not in run.module.rollout.threads
 
 
@@ -148,7 +148,7 @@ def test_epochs_and_windows_are_those_of_a_run_without_lag(source, trainer):
 
     (lagged, states), (plain, plain_states) = run(2), run(0)
     assert states == plain_states
-    assert lagged.seen.serials() == plain.seen.serials() == lagged.module.rollout.asked
+    assert lagged.seen.row_ids() == plain.seen.row_ids() == lagged.module.rollout.asked
     assert list(map(len, lagged.seen.groups.values())) == list(map(len, plain.seen.groups.values()))
     assert_drawn_by(lagged, lambda step, _: max(0, step - 2))
 
@@ -177,7 +177,7 @@ def test_replacements_and_validation_are_drawn_by_the_newest_weights():
         assert {group.policy_version for group in groups} <= {step, max(0, step - 2)}
         assert not fresh or fresh == sum(group.policy_version == step for group in groups)
     assert any(g.policy_version == step > 0 for step, groups in run.seen.groups.items() for g in groups)
-    assert len(set(run.seen.serials())) == len(run.seen.serials())
+    assert len(set(run.seen.row_ids())) == len(run.seen.row_ids())
 
 
 def test_images():
@@ -352,13 +352,13 @@ def test_a_rollout_whose_generation_failed_is_drawn_again_with_a_message(caplog)
     with pytest.raises(OSError, match="the engine is gone"):
         variant("remote", [Tell(), saver(save_top_k=0, save_on_exception=True)], rollout=Failing(model()))
     resumed = variant("remote", ckpt_path="saved/step=3.ckpt")
-    assert resumed.seen.serials() == variant("remote").seen.serials()[6:]
+    assert resumed.seen.row_ids() == variant("remote").seen.row_ids()[6:]
     assert [resumed.seen.groups[step][0].policy_version for step in (3, 4)] == [1, 3]
     assert caplog.text.count("not bit for bit") == 1
 
 
-def in_order(serials):
-    return sorted(serials) == [(n // len(ROWS), n % len(ROWS)) for n in range(len(serials))]
+def in_order(row_ids):
+    return sorted(row_ids) == [(n // len(ROWS), n % len(ROWS)) for n in range(len(row_ids))]
 
 
 @pytest.mark.slow
@@ -366,10 +366,10 @@ def test_a_resume_with_another_lag_or_batch_size_skips_and_repeats_no_prompt():
     first = train(steps=5, callbacks=[saver()])
     for k, batch_size in ((0, 2), (1, 2), (3, 2), (2, 3), (2, 1)):
         run = train(k=k, steps=6, batch_size=batch_size, ckpt_path="saved/step=2.ckpt")
-        assert in_order(first.seen.serials()[:4] + run.seen.serials())
+        assert in_order(first.seen.row_ids()[:4] + run.seen.row_ids())
         assert all(0 <= step - g.policy_version <= k for step, groups in run.seen.groups.items() for g in groups)
     extended = train(steps=8, ckpt_path="saved/step=5.ckpt")
-    assert in_order(first.seen.serials() + extended.seen.serials())
+    assert in_order(first.seen.row_ids() + extended.seen.row_ids())
     assert_drawn_by(extended, lambda step, _: 5)
 
 
@@ -380,7 +380,7 @@ def test_a_second_fit_after_an_early_stop_takes_the_prompts_that_were_in_flight(
 
     run = train(callbacks=[Stop()])
     harness.trainer_for(max_steps=3, callbacks=[later := Steps()]).fit(run.module, run.trainer.datamodule)
-    assert in_order(run.seen.serials() + later.serials()) and len(run.seen.groups) == 2
+    assert in_order(run.seen.row_ids() + later.row_ids()) and len(run.seen.groups) == 2
 
 
 def on_two_ranks(strategy, engine):
@@ -392,7 +392,7 @@ def on_two_ranks(strategy, engine):
     assert_drawn_by(whole, lambda step, _: max(0, step - 2))
     assert lagged_error(whole, 2, 4) < 1e-4
     assert_equal(whole.end, run(ckpt_path="saved/step=2.ckpt").end)
-    return whole.seen.serials(), whole.end
+    return whole.seen.row_ids(), whole.end
 
 
 @pytest.mark.slow
@@ -400,7 +400,7 @@ def on_two_ranks(strategy, engine):
 def test_two_ranks_and_a_resume_on_one(strategy, engine, tmp_path, caplog):
     (first, weights), (second, _) = launch.results(on_two_ranks, tmp_path, strategy, engine)
     alone = train(engine, ckpt_path="saved/step=2.ckpt")
-    assert in_order(first[:2] + second[:2] + alone.seen.serials()) and "bit for bit" not in caplog.text
+    assert in_order(first[:2] + second[:2] + alone.seen.row_ids()) and "bit for bit" not in caplog.text
     assert dense.relative_error(alone.end, weights) < 1e-5
 
 

@@ -63,7 +63,7 @@ def test_matmuls_go_on_after_onednn_ran_out_of_memory(monkeypatch, caplog):
 
     x, weight, plus = torch.randn(9, 256), torch.randn(300, 256), torch.randn(9, 300)
     monkeypatch.setattr(matmul, "_onednn_failed", matmul.threading.Event())
-    for form in (weight, matmul.pack(weight)):
+    for form in (weight, matmul.reorder_for_onednn(weight)):
         with Exhausted():
             actual = matmul.frozen_linear(x, form, None, plus)
         torch.testing.assert_close(actual, x @ weight.T + plus, atol=1e-3, rtol=0)

@@ -15,7 +15,7 @@ from lightning_grpo import GRPOLoss, Memory, Paths, Sampling, UnsupportedModelEr
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.model.attention import sdpa
 from lightning_grpo.ops import packed_attention
-from lightning_grpo.ops.packed_attention import Kernel, Rule
+from lightning_grpo.ops.packed_attention import Kernel, MaskRule
 
 FAMILIES = {
     "llama": "shared", "gpt2": "shared", "qwen3": "shared", "gemma2": "shared", "cohere": "shared",
@@ -75,7 +75,7 @@ class TestTheLowerRightKernelThatCudaTakes:
         def kernel(query, key, value, mask):
             return mask.untyped_storage().nbytes()
 
-        kernel.eager, rule, x = False, Rule(None, causal=True, window=None), torch.zeros(1, 1, 3000, 1)
+        kernel.eager, rule, x = False, MaskRule(None, causal=True, window=None), torch.zeros(1, 1, 3000, 1)
         assert packed_attention.attend(kernel, rule, x[:, :, :1000], x, x, packed_attention.Segment(2000, (1000,))) == 0
 
 

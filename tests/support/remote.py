@@ -30,7 +30,7 @@ class Remote(Rollout):
     def generate(self, requests, sampling):
         assert not self.busy.locked(), "two calls overlap"
         with self.busy:
-            self.asked += [request.prompt.row.serial for request in requests]
+            self.asked += [request.prompt.row.row_id for request in requests]
             self.threads.add(threading.current_thread())
             dawdle(self.delay)
             return [[self.one(request, seed) for seed in request.seeds] for request in requests]

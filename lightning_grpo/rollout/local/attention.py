@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.ops import paged_attention
-from lightning_grpo.ops.packed_attention import Rule
+from lightning_grpo.ops.packed_attention import MaskRule
 from lightning_grpo.ops.paged_attention import Reading
 from lightning_grpo.rollout.local.cache import Cache, Layer
 from lightning_grpo.rollout.local.scheduler import Slot
@@ -76,7 +76,7 @@ class PlainAttention(StepAttention):
     def __init__(self, cache: Cache, tables: list[list[Tensor]], lengths: Tensor) -> None:
         super().__init__(cache, tables, lengths)
         self._places: dict[int, tuple[Tensor, Tensor]] = {}  # by pool
-        self._readings: dict[tuple[int, Rule, int, int], Reading] = {}
+        self._readings: dict[tuple[int, MaskRule, int, int], Reading] = {}
 
     @staticmethod
     def describe(cache: Cache, pool: int, slots: list[Slot], rows: int) -> list[np.ndarray]:
@@ -93,7 +93,8 @@ class PlainAttention(StepAttention):
     def _place(self, pool: int) -> tuple[Tensor, Tensor]:
         """The page of each row's new token, and its place there."""
         if pool not in self._places:
-            upcoming, size = self.tables[pool][0], self.cache.page_size
+            upcoming = self.tables[pool][0]
+            size = self.cache.page_size
             column = 1 + self.lengths // size - upcoming[:, 0]
             self._places[pool] = upcoming.gather(1, column[:, None])[:, 0], self.lengths % size
         return self._places[pool]

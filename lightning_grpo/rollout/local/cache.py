@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import probe_run
-from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
+from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, attend
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.scheduler import Read, Scheduler, Traits
 
@@ -23,7 +23,7 @@ class Layer:
 
     store: int  # which keys and values it reads
     writes: bool  # false where it borrows an earlier layer's
-    rule: Rule
+    rule: MaskRule
     slides: bool  # its mask is causal, with at most a sliding window
     scale: float
     softcap: float | None
@@ -53,7 +53,7 @@ class Attention:
         layers: list[Layer] = []
         stores = WeakIdKeyDictionary()
 
-        def note(kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def note(kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             borrows = key in stores and stores.get(value) == stores[key]
             if not borrows:
                 stores[key] = stores[value] = sum(layer.writes for layer in layers)

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 import torch
 
 from lightning_grpo.errors import UnsupportedModelError
-from lightning_grpo.model.probes import exactly, probe_run
+from lightning_grpo.model.probes import probe_run, running_in_float32
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.checks import plain_logprobs
 from lightning_grpo.policy.fallbacks import require_close
@@ -50,7 +50,7 @@ def check_decoder(context: RolloutContext, decoder: Decoder) -> Decoder:
     _check_applies(context.policy, decoder)
     runs = [probe_run(network, 21, 2, 4), probe_run(network, 5, 9, seed=1)]
     groups = [[forced(sample, chats=3) for sample in run] for run in runs]
-    with exactly(network, decoder.attention), shadow(decoder, page_size=4):
+    with running_in_float32(network, decoder.attention), shadow(decoder, page_size=4):
         decoder.run(network, groups, sampler)
         decoder.run(network, second_turns := [[forced(runs[0][1], given=3)], [forced(runs[1][0], given=7)]], sampler)
     decoder.drop()

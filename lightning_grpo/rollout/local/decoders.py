@@ -53,7 +53,8 @@ class CachedDecoder(Decoder):
     def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
         wave: list[tuple[list[Sequence], DifferentiableCache, Tensor]] = []
         for sequences in groups:
-            request, cache = sequences[0].request, DifferentiableCache(network.base.config)
+            request = sequences[0].request
+            cache = DifferentiableCache(network.base.config)
             ids = torch.tensor([request.ids], device=network.device)
             positions = network.positions(request.prompt, len(request.prefix) + 1).to(ids.device)
             for span in prefill_spans(network, 0, ids.shape[1], whole=request.prompt.images is not None):
@@ -75,7 +76,9 @@ class CachedDecoder(Decoder):
     ) -> None:
         """Empties `wave`."""
         wave.sort(key=lambda part: -len(part[0][0].request.ids))
-        sequences, cache, device = [sequence for some, *_ in wave for sequence in some], wave[0][1], network.device
+        sequences = [sequence for some, *_ in wave for sequence in some]
+        cache = wave[0][1]
+        device = network.device
         if len(wave) > 1:
             cache.absorb([other for _, other, _ in wave[1:]])
         axes = max((start.shape[:-2] for *_, start in wave), key=len)
@@ -93,7 +96,8 @@ class CachedDecoder(Decoder):
             if live and len(live) < len(sequences):
                 index = torch.tensor(live, device=device)
                 cache.reorder_cache(index)
-                mask, positions = mask[index], positions[..., index, :]
+                mask = mask[index]
+                positions = positions[..., index, :]
             sequences = [sequences[i] for i in live]
 
 

@@ -12,7 +12,7 @@ from lightning_grpo.errors import UnsupportedModelError, require_choice, require
 from lightning_grpo.log import log
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy.fallbacks import Fallbacks, first_that_holds, together
+from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, voting
 from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.base import Rollout, RolloutContext
@@ -97,8 +97,8 @@ class TransformersRollout(Rollout):
             ("generate", partial(check, GenerateDecoder())),
             ("uncached", UncachedDecoder),
         ]
-        with together(ranks):
-            self.decoder, self._chosen = first_that_holds("rollout.decoder", self.wanted, fallbacks)
+        with voting(ranks):
+            self.decoder, self._chosen = first_that_passes("rollout.decoder", self.wanted, fallbacks)
         self._chosen_for = self.context.policy.layout
         self.speedups = Speedups(self.context, self.decoder, [WEIGHTS])
         network = self.context.policy.network
@@ -152,12 +152,13 @@ class TransformersRollout(Rollout):
         if isinstance(self.decoder, UncachedDecoder):
             return
         again: Fallbacks = [("again", partial(check_decoder, self.context, self.decoder)), ("none", lambda: None)]
-        if first_that_holds("rollout.decoder", "auto", again)[0] is None:
+        if first_that_passes("rollout.decoder", "auto", again)[0] is None:
             self._choose_decoder(Ranks())
 
     def _new_session(self, sampling: Sampling, new_tokens: int) -> _Session:
         """The first rollout that runs in another way than the start-up's, such as on copied weights, is checked too."""
-        policy, decoder = self.context.policy, self.decoder
+        policy = self.context.policy
+        decoder = self.decoder
         may_copy = policy.network.sizes.copy_weights
         if (gap := self._unexplained_gap) is not None:
             self._recheck_decoder()
@@ -165,7 +166,8 @@ class TransformersRollout(Rollout):
         if way in self._checked:
             forwards = self.speedups.forwards(new_tokens, may_copy)
         else:
-            dropped, described = len(self.speedups.dropped), self.describe()
+            dropped = len(self.speedups.dropped)
+            described = self.describe()
             forwards = self.speedups.checked_forwards(new_tokens, may_copy, Ranks())
             self._checked.add(way)
             if len(self.speedups.dropped) > dropped or self.decoder is not decoder:
@@ -178,8 +180,10 @@ class TransformersRollout(Rollout):
         return _Session(policy.network.version, Sampler(sampling, self.context), forwards)
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        network, groups = self.context.policy.network, [Sequence.group(request) for request in requests]
-        session, self._session = self._session, None  # after a failure, the next try starts afresh
+        network = self.context.policy.network
+        groups = [Sequence.group(request) for request in requests]
+        session = self._session
+        self._session = None  # after a failure, the next try starts afresh
         if session is None or session.version != network.version or session.sampler.sampling != sampling:
             self.decoder.drop()
             del session  # before its copies are made again
@@ -208,7 +212,8 @@ class TransformersRollout(Rollout):
         return " ".join([", ".join(parts), *(f"(not with {name}: {why})" for name, why in speedups.dropped.items())])
 
     def _describe_capture(self, decoder: SharedDecoder) -> str:
-        policy, why_not = self.context.policy, decoder.capture.why_not
+        policy = self.context.policy
+        why_not = decoder.capture.why_not
         if policy.network.device.type not in graphs.RECORDERS:
             return f"shared (a GPU could not capture it: {why_not})" if why_not else "shared"
         mixtures = experts.experts_of(policy.network.layers)

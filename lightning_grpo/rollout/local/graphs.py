@@ -28,7 +28,8 @@ class CudaGraph:
     """The graphs of a batch never run at once and leave nothing in their memory, so a sibling lends its pool."""
 
     def __init__(self, step: DecodingStep, sibling: "CudaGraph | None") -> None:
-        self.graph, stream = torch.cuda.CUDAGraph(), _capture_stream(step.network.device)
+        self.graph = torch.cuda.CUDAGraph()
+        stream = _capture_stream(step.network.device)
         pool = None if sibling is None else sibling.graph.pool()
         # The outer context restores the stream if the capture fails. Other threads, such as NCCL's, may use CUDA.
         with torch.cuda.stream(stream), torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
@@ -41,7 +42,7 @@ class CudaGraph:
 RECORDERS: dict[str, Callable[[DecodingStep, Any], Replay]] = {"cuda": CudaGraph}
 
 
-class Obstacles(TorchDispatchMode):
+class CaptureChecker(TorchDispatchMode):
     """Notes the first operation that a graph cannot hold. A capture that fails can leave CUDA in a bad state."""
 
     def __init__(self, device: torch.device) -> None:
@@ -92,7 +93,9 @@ class Replayed:
     """A step that runs eagerly for its first token, is recorded and compared at its second, and is then replayed."""
 
     def __init__(self, step: DecodingStep, capture: Capture, siblings: list["Replayed"]) -> None:
-        self.step, self.capture, self._calls = step, capture, 0
+        self.step = step
+        self.capture = capture
+        self._calls = 0
         self._sibling = next((other.replay for other in siblings if other.replay is not None), None)
         self.replay: Replay | None = None
 
@@ -104,12 +107,15 @@ class Replayed:
             (self.replay or self.step)()
 
     def _second_token(self) -> None:
-        step, capture, batch = self.step, self.capture, self.step.rows
-        record, known = RECORDERS.get(step.network.device.type), capture.why_not
+        step = self.step
+        capture = self.capture
+        batch = self.step.rows
+        record = RECORDERS.get(step.network.device.type)
+        known = capture.why_not
         is_new = batch not in capture.obstacles and (record is not None or not capture.obstacles)
         before = [tensor.clone() for tensor in step.changes] if record or is_new else []
         if is_new:
-            with Obstacles(step.network.device) as obstacles:
+            with CaptureChecker(step.network.device) as obstacles:
                 step(fused=False)  # compiled code hides its operations
             capture.obstacles[batch] = obstacles.found
             _assign(step.changes, before)
@@ -124,7 +130,8 @@ class Replayed:
 
     def _record(self, record: Callable[[DecodingStep, Any], Replay], before: list[Tensor]) -> str | None:
         """Repeats the step that has just run, by a replay. Returns why that failed, if it did."""
-        step, eager = self.step, [tensor.clone() for tensor in self.step.outputs]
+        step = self.step
+        eager = [tensor.clone() for tensor in self.step.outputs]
         try:
             _assign(step.changes, before)
             replay = record(step, self._sibling)

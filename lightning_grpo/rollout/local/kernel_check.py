@@ -60,7 +60,8 @@ def _is_right(layer: Layer, page_size: int, device: torch.device) -> bool:
     def made_up(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, layer.dtype)
 
-    rows, width = len(_LENGTHS), max(_LENGTHS) // page_size + 1
+    rows = len(_LENGTHS)
+    width = max(_LENGTHS) // page_size + 1
     table = torch.randperm(rows * width, generator=generator).view(rows, width).to(device, torch.int32)
     keys, values = (made_up(rows * width, layer.heads, page_size, size) for size in (layer.key_size, layer.value_size))
     key, value = (made_up(rows, layer.heads, size) for size in (layer.key_size, layer.value_size))

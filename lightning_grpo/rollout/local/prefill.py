@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.packed_attention import Kernel, Rule, Segment, attend
+from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, attend
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.decoders import prefill_spans
 from lightning_grpo.rollout.local.recurrent import RecurrentState
@@ -49,7 +49,8 @@ class PrefillAttention:
         self._pages: list[Tensor] = []  # by pool: each token's
         self._contexts: list[list[tuple[int, Tensor]]] = []  # by pool and span: the first token seen, and the pages
         for index, pool in enumerate(cache.scheduler.pools):
-            written, contexts = [], []
+            written = []
+            contexts = []
             for span in spans:
                 table = torch.tensor(span.read.slots[0].tables[index][: cache.scheduler.pages_for(span.stop)])
                 first = cache.scheduler.first_page_seen(pool, span.start)
@@ -58,7 +59,7 @@ class PrefillAttention:
             self._pages.append(torch.cat(written).to(device))
             self._contexts.append(contexts)
 
-    def __call__(self, kernel: Kernel, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         layer = next(self._layers)
         stores = self.cache.of_layer(layer, key, value)
         key = key.to(stores[0].dtype)
@@ -92,7 +93,8 @@ def _spans(network: Network, read: Read) -> Iterator[Span]:
 
 def _passes(network: Network, cache: Cache, reads: list[Read]) -> Iterator[list[Span]]:
     """Short spans go together: on a GPU, a pass over one short prompt is all launches."""
-    traits, budget = cache.scheduler.traits, network.sizes.prefill_tokens
+    traits = cache.scheduler.traits
+    budget = network.sizes.prefill_tokens
     if network.device.type == "cpu":
         budget = min(budget, AMPLE_ON_CPU)
     if traits.recurrent or traits.keys_follow_length:

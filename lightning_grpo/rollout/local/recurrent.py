@@ -24,7 +24,8 @@ class RecurrentState(DifferentiableCache):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._far, self.begun = min(_FAR, anatomy.context_length(config) or _FAR) - 1, False
+        self._far = min(_FAR, anatomy.context_length(config) or _FAR) - 1
+        self.begun = False
 
     @classmethod
     def if_needed(cls, config: Any) -> Self | None:
@@ -48,7 +49,8 @@ class RecurrentState(DifferentiableCache):
 
     def over(self, tensors: Iterable[Tensor]) -> Self:
         """A twin whose states are these tensors, which the model then changes in place."""
-        twin, given = self.snapshot(), iter(tensors)
+        twin = self.snapshot()
+        given = iter(tensors)
         for states in (vars(layer).get(name, {}) for layer in twin.layers for name in STATE_NAMES):
             states.update({index: next(given) for index, state in states.items() if state is not None})
         return twin

@@ -42,7 +42,8 @@ class Sampler:
     """`draw` and `stops` run on the device and never wait for it. `extend` is the host's side."""
 
     def __init__(self, sampling: Sampling, context: RolloutContext) -> None:
-        self.sampling, self.context = sampling, context
+        self.sampling = sampling
+        self.context = context
         self.stop_ids = context.stop_ids | set(sampling.stop_token_ids or ())
         self.stop_strings = sampling.stop_strings
         self._characters: dict[int, frozenset[str]] = {}  # of the tokens drawn so far

@@ -154,7 +154,8 @@ class Scheduler:
 
     def _page_keys(self, sequence: Sequence, ids: list[int]) -> Iterator[Hashable]:
         """One for each full page. The first also stands for whatever else the keys depend on."""
-        prompt, size = sequence.request.prompt, self.limits.page_size
+        prompt = sequence.request.prompt
+        size = self.limits.page_size
         context: Hashable = None
         if prompt.images is not None:
             context = prompt
@@ -171,7 +172,8 @@ class Scheduler:
     def _cached_path(self, sequence: Sequence, ids: list[int]) -> list[Prefix]:
         """To the longest prefix that the model can go on from. The last token is always read, for its logits."""
         path: list[Prefix] = []
-        node, usable = self._root, 0
+        node = self._root
+        usable = 0
         last_missing = dict.fromkeys(self.pools, -1)
         for index, key in enumerate(self._page_keys(sequence, ids[: -2 if self.traits.recurrent else -1])):
             if key not in node.children:
@@ -196,7 +198,8 @@ class Scheduler:
 
     def _publish(self, slot: Slot, ids: list[int]) -> tuple[int, Prefix]:
         """Offers the full pages of these tokens to later requests. Returns their count and their prefix."""
-        node, pages = self._root, 0
+        node = self._root
+        pages = 0
         for key in self._page_keys(slot.sequence, ids):
             node = node.child(key)
             for pool, table in zip(self.pools, slot.tables, strict=True):
@@ -267,6 +270,7 @@ class Scheduler:
 
 
 def _have_same_tokens(one: Sequence, other: Sequence) -> bool:
-    a, b = one.request, other.request
+    a = one.request
+    b = other.request
     same_prompt = a.prompt is b.prompt or (a.prompt.images is b.prompt.images is None and a.prompt.ids == b.prompt.ids)
     return one.ids == other.ids and (a is b or (same_prompt and a.prefix == b.prefix))

@@ -50,7 +50,8 @@ class Batch:
         self.sampler = sampler
         self.capture = decoder.capture
         self.granularity = grain = granularity(network)
-        layers, sizes = decoder.layers(network), network.sizes
+        layers = decoder.layers(network)
+        sizes = network.sizes
         limits = Limits(decoder.page_size, grain.ticks, sizes.generation_batch, sizes.cache_tokens)
         self.scheduler = Scheduler(limits, layers.traits)
         stays_put = self.capture.allowed and network.device.type in graphs.RECORDERS
@@ -93,7 +94,9 @@ class Batch:
             self._steps = {}  # graphs share a workspace, so they are freed together, never one by one
 
     def _decode(self) -> None:
-        scheduler, slots, rows = self.scheduler, self.scheduler.running, self._rows()
+        scheduler = self.scheduler
+        slots = self.scheduler.running
+        rows = self._rows()
         self._grow(rows)
         self.cache.move_states(scheduler.compact(rows))
         pools = range(len(scheduler.pools))
@@ -133,7 +136,8 @@ class SharedDecoder(Decoder):
         return self._layers
 
     def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
-        batch, self._batch = self._batch, None  # one that fails half-way is not kept
+        batch = self._batch
+        self._batch = None  # one that fails half-way is not kept
         if batch is None or batch.sampler is not sampler:
             batch = Batch(network, sampler, self)
         batch.submit([sequence for group in groups for sequence in group])

@@ -23,7 +23,10 @@ from lightning_grpo.rollout.local.decoders import Decoder
 from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.shared import SharedDecoder
 
-FUSED, KERNEL, EXPERTS, WEIGHTS = "fused layers", "the attention kernel", "the experts' kernels", "prepared weights"
+FUSED = "fused layers"
+KERNEL = "the attention kernel"
+EXPERTS = "the experts' kernels"
+WEIGHTS = "prepared weights"
 _ROUNDING_MARGIN = 3  # two honest computations in half precision differ from the exact one by unlike amounts
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
@@ -44,7 +47,8 @@ class Speedups:
     def forwards(self, new_tokens: int, may_copy: bool, names: list[str] | None = None) -> Forwards:
         """In place of the modules' own, for one rollout. They hold the weights as they are now."""
         names = self.active if names is None else names
-        policy, found = self.context.policy, Forwards()
+        policy = self.context.policy
+        found = Forwards()
         if policy.is_whole and WEIGHTS in names:
             found |= weights.forwards(policy.network, new_tokens, may_copy, onednn=FUSED not in names)
         if policy.is_whole and EXPERTS in names:
@@ -55,7 +59,8 @@ class Speedups:
     def decoding(self, forwards: Forwards, names: list[str] | None = None) -> Iterator[None]:
         """Around a run of the decoder."""
         names = self.active if names is None else names
-        policy, decoder = self.context.policy, self.decoder
+        policy = self.context.policy
+        decoder = self.decoder
         with ExitStack() as stack:
             for module, forward in forwards.items():
                 if "forward" not in vars(module):

@@ -86,11 +86,13 @@ class DecodingStep:
         return states[:, 0]
 
     def load(self, slots: list[Slot], tables: list[list[np.ndarray]]) -> None:
-        axes, ticks = len(self.state) - _FIELDS, len(self.numbers)
+        axes = len(self.state) - _FIELDS
+        ticks = len(self.numbers)
         state = [[0] * len(self.state)] * self.rows
         numbers = [[0.0] * ticks] * self.rows
         for slot in slots:
-            sequence, length = slot.sequence, slot.sequence.length - 1
+            sequence = slot.sequence
+            length = slot.sequence.length - 1
             # Beside a prompt with images, a text prompt needs its position on every axis.
             position = [length + offset for offset in slot.position_offsets] * (axes // len(slot.position_offsets))
             state[slot.index] = [sequence.ids[-1], sequence.tokens_left, length, *position]

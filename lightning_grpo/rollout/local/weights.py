@@ -74,7 +74,8 @@ def _siblings(network: Network) -> dict[nn.Module, tuple[nn.Module, int]]:
 def _with_copy(layer: _Linear, network: Network, is_long: bool, has_siblings: bool) -> _Linear:
     if not lean.is_bare(layer.base):
         return layer
-    weight, is_adapted = layer.base.weight, layer.adapter is not None
+    weight = layer.base.weight
+    is_adapted = layer.adapter is not None
     if network.compute_dtype == torch.float32:
         copied = is_long and weight.dtype == torch.float32 and (is_adapted or matmul.suits_onednn(weight))
         return replace(layer, copied=copied, folded=copied and is_adapted)
@@ -121,14 +122,17 @@ def _product(layer: _Linear, dtype: torch.dtype, onednn: bool) -> Forward:
     """Without any unfolded adapter."""
     if not lean.is_bare(layer.base):
         return layer.base
-    weight, bias = layer.base.weight, layer.base.bias
+    weight = layer.base.weight
+    bias = layer.base.bias
     if layer.folded and (adapter := layer.adapter) is not None:
         weight = torch.addmm(weight, adapter.up.weight, adapter.down.weight, alpha=adapter.scale)
     if layer.copied:
         weight = weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     if onednn and dtype == torch.float32 and matmul.suits_onednn(weight):
-        return _Product(matmul.onednn_linear, matmul.pack(weight) if layer.copied else weight, bias).forward
+        return _Product(
+            matmul.onednn_linear, matmul.reorder_for_onednn(weight) if layer.copied else weight, bias
+        ).forward
     return _Product(linear, weight, bias).forward
 
 

@@ -41,12 +41,15 @@ class _Watched(HTTPAdapter):
 
 class Server:
     def __init__(self, url: str, timeout: float, api_key: str | None) -> None:
-        self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
         self._api_key = api_key
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.model, self.max_length = "", 0
+        self.model = ""
+        self.max_length = 0
         self.command = "vllm serve"  # the one that starts a server that fits, for messages
-        self.hung_up, self._calls = threading.Event(), set[_Watched]()
+        self.hung_up = threading.Event()
+        self._calls = set[_Watched]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Server, (self.url, self.timeout, self._api_key)

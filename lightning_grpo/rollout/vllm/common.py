@@ -12,7 +12,8 @@ from lightning_grpo.rollout.base import Rollout, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
 
-OLDEST, FIRST_UNSUPPORTED = (0, 32), (0, 36)
+OLDEST = (0, 32)
+FIRST_UNSUPPORTED = (0, 36)
 INSTALL = "pip install 'vllm>=0.32,<0.36'"
 _SET_BY_US = ("n", "seed", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "stop_token_ids", "logprobs")
 _MAX_STOP_STRINGS = 4  # that a server takes by default
@@ -36,7 +37,8 @@ class VLLMBase(Rollout):
 
     def __init__(self, sampling_kwargs: dict[str, Any] | None, max_gap: float | None) -> None:
         require(max_gap is None or max_gap > 0, f"max_gap={max_gap} must be above 0.")
-        self.sampling_kwargs, self.max_gap = dict(sampling_kwargs or {}), max_gap
+        self.sampling_kwargs = dict(sampling_kwargs or {})
+        self.max_gap = max_gap
         clashes = [name for name in _SET_BY_US if name in self.sampling_kwargs]
         require(not clashes, f"sampling_kwargs must not set {', '.join(clashes)}. Use the module's sampling.")
 

@@ -71,7 +71,9 @@ class VLLMRollout(VLLMBase):
     ) -> None:
         super().__init__(sampling_kwargs, max_gap)
         require(0 < gpu_memory_utilization <= 1, "gpu_memory_utilization must be above 0 and at most 1.")
-        self.gpu_memory_utilization, self.sleep, self.engine_kwargs = gpu_memory_utilization, sleep, engine_kwargs or {}
+        self.gpu_memory_utilization = gpu_memory_utilization
+        self.sleep = sleep
+        self.engine_kwargs = engine_kwargs or {}
         fixed = [name for name in _FIXED if name in self.engine_kwargs]
         require(not fixed, f"engine_kwargs must not set {', '.join(fixed)}. For a parallel one, use VLLMServerRollout.")
         self.llm: Any = None
@@ -108,7 +110,8 @@ class VLLMRollout(VLLMBase):
     def _engine_arguments(self, context: RolloutContext) -> dict[str, Any]:
         from vllm.platforms import current_platform
 
-        model, network = context.policy.model, context.policy.network
+        model = context.policy.model
+        network = context.policy.network
         own = Path(self._folder.name, "model")
         reads_files = all(context.ranks.gather(weights.engine_can_read_files(model, context.model_kwargs)))
         if not reads_files:
@@ -140,8 +143,9 @@ class VLLMRollout(VLLMBase):
     def _wake(self, *tags: str) -> None:
         if self._asleep and self.context.policy.network.device.type != "cpu":
             torch.accelerator.empty_cache()
-        for tag in tags if self._asleep else ():
-            self.llm.wake_up([tag])
+        if self._asleep:
+            for tag in tags:
+                self.llm.wake_up([tag])
 
     def sync(self) -> None:
         model = self.context.policy.model
@@ -149,7 +153,8 @@ class VLLMRollout(VLLMBase):
         if self._adapter_only:
             from vllm.lora.request import LoRARequest
 
-            earlier, number = self._adapter, self._adapter.lora_int_id + 1 if self._adapter else 1
+            earlier = self._adapter
+            number = self._adapter.lora_int_id + 1 if self._adapter else 1
             folder = Path(self._folder.name, f"adapter-{number}")
             weights.write_adapter(model, folder, write=True)
             self._adapter = LoRARequest(folder.name, number, str(folder))  # under its old id, the old one would stay

@@ -39,8 +39,10 @@ def _logprobs(choice: dict[str, Any]) -> list[float]:
 
 def _command(url: str, model: Any, kind: type[WeightSync]) -> str:
     """The one that starts a server that fits."""
-    base, address = anatomy.transformer_of(model), urlsplit(url)
-    switch, flags = "VLLM_SERVER_DEV_MODE=1", ["--logprobs-mode", "processed_logprobs"]
+    base = anatomy.transformer_of(model)
+    address = urlsplit(url)
+    switch = "VLLM_SERVER_DEV_MODE=1"
+    flags = ["--logprobs-mode", "processed_logprobs"]
     if kind is AdapterSync:
         switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         flags += ["--enable-lora", "--max-lora-rank", str(lora_room(model))]
@@ -91,8 +93,11 @@ class VLLMServerRollout(VLLMBase):
         require_choice("weight_transfer", weight_transfer, ("folder", "nccl"))
         require_counts(0, retries=retries, start_retries=start_retries)
         self.servers = [Server(one, timeout, api_key) for one in urls]
-        self.sync_dir, self.weight_transfer = sync_dir, weight_transfer
-        self.served_model, self.retries, self.start_retries = served_model, retries, start_retries
+        self.sync_dir = sync_dir
+        self.weight_transfer = weight_transfer
+        self.served_model = served_model
+        self.retries = retries
+        self.start_retries = start_retries
         self._sync: WeightSync | None = None
         self._stop_strings: list[str] = []  # the longest list, which a server limits by a setting of its own
 
@@ -149,7 +154,8 @@ class VLLMServerRollout(VLLMBase):
         same = (c for c in cards if not wanted or place in {Path(c[key]).resolve() for key in ("id", "root")})
         if (card := next(same, None)) is None:
             raise refuse(f"serves {cards[0]['id']}, not {wanted} (if those are the same, set served_model)")
-        server.model, server.max_length = card["id"], card["max_model_len"]
+        server.model = card["id"]
+        server.max_length = card["max_model_len"]
         api = server.get("/openapi.json")
         if missing := [route for route in routes if route not in api["paths"]]:
             raise refuse(f"lacks the routes {', '.join(missing)}")
@@ -168,7 +174,7 @@ class VLLMServerRollout(VLLMBase):
     def sync(self) -> None:
         sync = self._sync
         assert sync is not None
-        sync.pack()
+        sync.snapshot()
         if sync.first:
             with ThreadPoolExecutor(1 if isinstance(sync, NCCLSync) else len(self.servers)) as pool:
                 work = [partial(sync.deliver, server) for server in self.servers]
@@ -176,7 +182,8 @@ class VLLMServerRollout(VLLMBase):
         self.context.ranks.wait()  # for the delivery
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        count, rank = len(self.servers), self.context.ranks.rank
+        count = len(self.servers)
+        rank = self.context.ranks.rank
         shares = [requests[(i + rank) % count :: count] for i in range(count)]
         with ThreadPoolExecutor(count) as pool:
             work = [partial(self._generate_on, *pair, sampling) for pair in zip(self.servers, shares, strict=True)]
@@ -205,10 +212,12 @@ class VLLMServerRollout(VLLMBase):
         return groups
 
     def _complete(self, server: Server, model: str, sampling: Sampling, request: Request) -> list[Completion]:
-        settings, ids = self.parameters(request, sampling, server.max_length), self.prompt_ids(request)
+        settings = self.parameters(request, sampling, server.max_length)
+        ids = self.prompt_ids(request)
         body: dict[str, Any] = {"model": model, "return_token_ids": True}
         if request.prompt.images is None:
-            route, body = "/v1/completions", body | settings | {"prompt": ids}
+            route = "/v1/completions"
+            body = body | settings | {"prompt": ids}
         else:
             images = [_as_url(load()) for load in request.prompt.row.images]
             route = "/inference/v1/generate"
@@ -234,7 +243,8 @@ class VLLMServerRollout(VLLMBase):
     def teardown(self) -> None:
         for server in self.servers:
             server.hung_up.clear()
-        sync, self._sync = self._sync, None
+        sync = self._sync
+        self._sync = None
         if sync is None or not sync.first:
             return
         sync.discard()

@@ -19,7 +19,8 @@ class WeightSync(ABC):
     routes: tuple[str, ...] = ("/pause", "/resume", "/weight_info", "/update_weight_version")
 
     def __init__(self, context: RolloutContext, root: Path) -> None:
-        self.context, self.first = context, context.ranks.rank == 0
+        self.context = context
+        self.first = context.ranks.rank == 0
         self.folder = context.ranks.gather(root.absolute() / f"lightning-grpo-{uuid.uuid4().hex[:12]}")[0]
         self.count = 0
         self._half_done: set[Server] = set()
@@ -32,7 +33,7 @@ class WeightSync(ABC):
     def path(self) -> Path:
         return self.folder / str(self.count)
 
-    def pack(self) -> None:
+    def snapshot(self) -> None:
         """Takes the policy's weights as they are now. All ranks must call it."""
         self.discard()
         self.count += 1

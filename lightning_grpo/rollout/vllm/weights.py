@@ -22,7 +22,8 @@ def adapter_travels_alone(model: Any) -> bool:
     """Whether vLLM can apply this adapter. It ignores some kinds in silence, so only plain LoRA counts."""
     if not isinstance(model, PeftModel):
         return False
-    config, base = model.active_peft_config, anatomy.transformer_of(model)
+    config = model.active_peft_config
+    base = anatomy.transformer_of(model)
     in_layers = {weight for layer in anatomy.layers_of(base) for weight in layer.parameters()}
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     return (

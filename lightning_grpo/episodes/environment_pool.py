@@ -18,7 +18,7 @@ from lightning_grpo.episodes.observations import check_sees, content_of, images_
 from lightning_grpo.errors import Blame, RewardError
 from lightning_grpo.log import log
 from lightning_grpo.records import Row
-from lightning_grpo.rewards.loop import EventLoop, call_user, together
+from lightning_grpo.rewards.loop import EventLoop, call_user, gather_or_cancel
 
 BLOCKING_GRACE = 10.0  # seconds past `call_timeout`, for which async code may hold the loop before the run stops
 
@@ -28,7 +28,8 @@ def with_observation(row: Row, observation: str, tools: list[dict[str, Any]]) ->
     if observation and isinstance(prompt, str):
         prompt = f"{prompt}\n\n{observation}"
     elif observation and not isinstance(prompt, str):
-        content, part = prompt[-1]["content"], {"type": "text", "text": observation}
+        content = prompt[-1]["content"]
+        part = {"type": "text", "text": observation}
         content = f"{content}\n\n{observation}" if isinstance(content, str) else [*content, part]
         prompt = [*prompt[:-1], prompt[-1] | {"content": content}]
     return replace(row, prompt=prompt, tools=[*row.tools, *tools])
@@ -53,75 +54,80 @@ def _fingerprint(image: ImageSource) -> tuple[Any, ...]:
     return image.value.size, hashlib.blake2b(image.value.tobytes()).digest()
 
 
-class Worlds:
+class EnvironmentPool:
     def __init__(self, settings: Episodes, loop: EventLoop) -> None:
-        self.settings, self.loop = settings, loop
+        self.settings = settings
+        self.loop = loop
         self._open: dict[int, Any] = {}
 
     def begin(self, rows: list[Row], count: int, chat: Chat) -> list[list[tuple[Row, Any]]]:
         """For each completion of each row: the row with the first observation and the tools, and the environment."""
         if (make := self.settings.environment) is None:
             return [[(row, None)] * count for row in rows]
-        worlds, firsts = [], []
+        environments = []
+        firsts = []
         for row in rows:
             for _ in range(count):
                 with Blame(f"On {row.where}, the environment"):
-                    worlds.append(world := make())
-                    self._open[id(world)] = world
-                    firsts.append(world.reset(**named_arguments(world.reset, {**row.columns, "prompt": row.prompt})))
+                    environments.append(environment := make())
+                    self._open[id(environment)] = environment
+                    firsts.append(
+                        environment.reset(**named_arguments(environment.reset, {**row.columns, "prompt": row.prompt}))
+                    )
         if pending := [index for index, first in enumerate(firsts) if inspect.isawaitable(first)]:
             resets = self._wait(self._reset(rows[index // count], firsts[index]) for index in pending)
             for index, first in zip(pending, resets, strict=True):
                 firsts[index] = first
         shares = [slice(index * count, (index + 1) * count) for index in range(len(rows))]
-        return [self._begun(row, worlds[own], firsts[own], chat) for row, own in zip(rows, shares, strict=True)]
+        return [self._begun(row, environments[own], firsts[own], chat) for row, own in zip(rows, shares, strict=True)]
 
     async def _reset(self, row: Row, pending: Any) -> Any:
-        title, seconds = f"On {row.where}, the environment", self.settings.call_timeout
+        title = f"On {row.where}, the environment"
+        seconds = self.settings.call_timeout
         try:
             return await call_user(title, partial(asyncio.wait_for, pending, None), seconds)
         except TimeoutError as error:
             raise RewardError(f"{title} took over call_timeout={seconds:g} s to reset. Raise that.") from error
 
     @staticmethod
-    def _begun(row: Row, worlds: list[Any], firsts: list[Any], chat: Chat) -> list[tuple[Row, Any]]:
-        tools = schemas_of(methods_as_tools(worlds[0]))
+    def _begun(row: Row, environments: list[Any], firsts: list[Any], chat: Chat) -> list[tuple[Row, Any]]:
+        tools = schemas_of(methods_as_tools(environments[0]))
         begun: dict[tuple[Any, ...], Row] = {}  # by observation
         members = []
-        for world, first in zip(worlds, firsts, strict=True):
+        for environment, first in zip(environments, firsts, strict=True):
             giver = f"On {row.where}, the environment"
             content = content_of(first or "", str, giver)
             check_sees(chat.encoder, content, giver)
-            text = chat.defused(text_of({"content": content}), "user")
+            text = chat.escape_control_tokens(text_of({"content": content}), "user")
             images = images_of(content)
             key = (text, *map(_fingerprint, images))
             if key not in begun:
                 begun[key] = _with_images(with_observation(row, text, tools), images, chat.encoder)
-            members.append((begun[key], world))
-        if takes_steps(worlds[0]) and len(begun) > 1:
+            members.append((begun[key], environment))
+        if takes_steps(environments[0]) and len(begun) > 1:
             raise RewardError(
                 f"On {row.where}, reset gave different observations, but a group shares one prompt. "
                 "Derive it from the row's columns."
             )
         return members
 
-    def close(self, worlds: Iterable[Any] | None = None) -> None:
+    def close(self, environments: Iterable[Any] | None = None) -> None:
         """By default all that are open. Each is closed once, and a failure is only reported."""
-        keys = list(self._open) if worlds is None else map(id, worlds)
-        closing = [world for key in keys if hasattr(world := self._open.pop(key, None), "close")]
+        keys = list(self._open) if environments is None else map(id, environments)
+        closing = [environment for key in keys if hasattr(environment := self._open.pop(key, None), "close")]
         try:
             self._wait(map(self._close, closing)) if closing else None
         except RewardError as error:
             log.warning("%s", error)
 
-    async def _close(self, world: Any) -> None:
+    async def _close(self, environment: Any) -> None:
         try:
-            await call_user("An environment's close", world.close, self.settings.call_timeout)
+            await call_user("An environment's close", environment.close, self.settings.call_timeout)
         except (RewardError, TimeoutError) as error:
             log.warning("%s", str(error) or "An environment's close took over call_timeout.")
 
     def _wait(self, work: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
-        pending = self.loop.submit(together(work))
+        pending = self.loop.submit(gather_or_cancel(work))
         try:
             return self.loop.result(pending, self.settings.call_timeout + BLOCKING_GRACE, lambda: None)
         finally:
