@@ -12,7 +12,7 @@ import torch
 
 E = TypeVar("E", bound=BaseException)
 
-# How models say that they cannot take a call.
+# How other people's models and templates say that they cannot take a call.
 REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 INTERRUPTIONS = (KeyboardInterrupt, SystemExit)
 # Control characters but for new line and tab, those that reorder text, and lone surrogates.
@@ -55,6 +55,10 @@ class UnsupportedModelError(ValueError):
 
 class EngineError(_Quoting, RuntimeError):
     """A rollout engine is missing, unreachable, or out of step with the policy."""
+
+
+class FastPathWarning(RuntimeWarning):
+    """This package's own code raised an exception in a fast path, which then stepped aside. Tests make it an error."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

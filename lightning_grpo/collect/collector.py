@@ -84,7 +84,7 @@ class Collector:
         return self.finish(job, metrics)
 
     def sync(self, metrics: Metrics) -> None:
-        if self._synced == self.policy.network.version:
+        if self._synced == self.policy.network.weights_version:
             return
         if self.stages.generation.threaded:  # on every rank, since they may share a server
             with metrics.timing("wait_rollout"):
@@ -92,7 +92,7 @@ class Collector:
                 self.stages.agree()
         with metrics.timing("sync"):
             self.args.rollout.sync()
-        self._synced = self.policy.network.version
+        self._synced = self.policy.network.weights_version
 
     def generate(self, job: Job, rows: list[Row], sampling: Sampling, seed: int, metrics: Metrics) -> None:
         """A completion's seed comes from its row's place in the data, not from its rank."""
@@ -118,7 +118,7 @@ class Collector:
 
         with metrics.timing("wait_rollout"):
             job.drawn = (self.policy.inference if self.stages.generation.threaded else self.policy.generation)(begin)
-        self._synced = self.policy.network.version  # under FSDP2 a rollout counts it up, and moves no weight
+        self._synced = self.policy.network.weights_version  # under FSDP2 a rollout counts it up, and moves no weight
 
     def _roll_out(
         self, requests: list[Request], starts: list[list[Start]], sampling: Sampling, version: int, metrics: Metrics

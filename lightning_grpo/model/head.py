@@ -1,15 +1,14 @@
 """Three ways from a forward pass to log-probs: tiles of the weight, the head on chunks, the model's own logits."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.model.dtypes import in_float32
+from lightning_grpo.model.hidden_states import HiddenStateHook
 from lightning_grpo.ops.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
 
 Tile = tuple[int, int]
@@ -52,13 +51,10 @@ class _ChunkedSoftmax(torch.autograd.Function):
 
 
 class Head:
-    """The floor, right for any model: its own logits are the states, and only the temperature is applied."""
+    """The head that suits any model: its own logits are the states, and only the temperature is applied."""
 
     name = "logits"
-
-    def capture(self) -> AbstractContextManager[list[Tensor] | None]:
-        """Around a forward pass: collects the states, where they are not the model's output."""
-        return nullcontext()
+    hook: HiddenStateHook | None = None  # without one, the states are the model's output
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
         """[tokens, vocabulary] in float32, for the few tokens of a sampling step."""
@@ -82,21 +78,10 @@ class ModuleHead(Head):
     vocabulary: int  # some models drop padded entries after the head
     float32: bool = False  # under any precision
     name = "module"
+    tokens_passed_on = 1  # quantised kernels reject an empty input
 
-    @contextmanager
-    def capture(self) -> Iterator[list[Tensor]]:
-        seen: list[Tensor] = []
-
-        def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            seen.append(args[0])
-            return (args[0].detach()[..., : self._tokens_left, :], *args[1:])
-
-        with self.module.register_forward_pre_hook(take, prepend=True):
-            yield seen
-
-    @property
-    def _tokens_left(self) -> int:
-        return 1  # quantised kernels reject an empty input
+    def __post_init__(self) -> None:
+        self.hook = HiddenStateHook(self.module, self.tokens_passed_on)
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
         output = in_float32(self.module, states[None]) if self.float32 else self.module(states[None])
@@ -120,10 +105,7 @@ class FusedHead(ModuleHead):
 
     compile: bool = False
     name = "fused"
-
-    @property
-    def _tokens_left(self) -> int:
-        return 0
+    tokens_passed_on = 0
 
     def logprobs(
         self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, entropy: bool, tile: Tile

@@ -37,7 +37,7 @@ class Network:
         self.head = Head()
         self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
-        self.version = 0  # counts changes of the weights, so that what was derived from them is not used again
+        self.weights_version = 0  # counts the optimizer's steps and the loads, so that an engine knows when it is stale
         self._gated = list(filter(lean.is_gated, (module for layer in self.layers for module in layer.modules())))
         self.eager_attention = False  # known once it is running
         self._configs = anatomy.text_configs(self.base)
@@ -66,6 +66,7 @@ class Network:
         return self.variant(sizes=replace(self.sizes, **changes))
 
     def resize(self, sizes: Sizes) -> None:
+        """In a run, `Sizing` alone calls this on the policy's network."""
         self.sizes = sizes
 
     def use_head(self, head: Head) -> None:
@@ -81,11 +82,8 @@ class Network:
     def keep_mlps_whole(self) -> None:
         self.mlps = []
 
-    def copies_freed(self) -> None:
-        self.version += 1
-
     def weights_changed(self) -> None:
-        self.version += 1
+        self.weights_version += 1
         self.vision.weights_changed()
 
     def _needs_repeated_keys(self) -> bool:
@@ -95,38 +93,56 @@ class Network:
 
     @contextmanager
     def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
-        """Dropout off, precision and memory savings on. It must span the backward pass, which recomputes layers."""
-        sizes = self.sizes
-        grad = torch.is_grad_enabled()
+        """Around a whole phase, with its backward passes, which recompute layers."""
+        with self.patched(implementation, training=torch.is_grad_enabled()), self.precision(autocast):
+            yield
+
+    @contextmanager
+    def precision(self, autocast: bool = True) -> Iterator[None]:
+        enabled = autocast and self.autocast is not None
+        # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
+        with default_float32(), torch.autocast(self.device.type, self.autocast, enabled, cache_enabled=False):
+            yield
+
+    @contextmanager
+    def patched(self, implementation: str | None, training: bool) -> Iterator[None]:
+        """The changes to the model for one phase: dropout off, our attention, the hook, and the ways to save memory."""
         with ExitStack() as stack:
-            enter = stack.enter_context
             for module in self.base.modules():
                 if module.training:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
-            if self.own_attention != attention.ROUTED:
-                self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
-            implementation = implementation or (attention.OUR_SDPA if self._needs_repeated_keys() else None)
-            enter(attention.without_cudnn())
-            if implementation:
-                for config in self._configs:
-                    enter(shadow(config, _attn_implementation_internal=implementation))
-            enter(default_float32())
-            # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
-            enter(torch.autocast(self.device.type, self.autocast, autocast and self.autocast is not None, False))
-            halve_mlps = grad and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
-            for module, forward in list(lean.forwards(self.layers + self._tower, self._gated if halve_mlps else [])):
-                enter(shadow(module, forward=forward))
-            if sizes.mlp_slice_tokens and not self.router_loss:
-                enter(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
-            if grad:
-                for layer, forward in self.compiled.items():
-                    enter(shadow(layer, forward=forward))
-            if grad and sizes.recomputes:
-                enter(savings.wrapped(self.layers, savings.recomputed))
-            if grad and sizes.offload_activations:
-                enter(savings.offloaded(self.device))
+            self._patch_attention(stack, implementation)
+            self._patch_layers(stack, training)
+            if self.head.hook is not None:
+                stack.enter_context(self.head.hook.install())
             yield
+
+    def _patch_attention(self, stack: ExitStack, implementation: str | None) -> None:
+        if self.own_attention != attention.ROUTED:
+            self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
+        if implementation is None and self._needs_repeated_keys():
+            implementation = attention.OUR_SDPA
+        stack.enter_context(attention.without_cudnn())
+        if implementation is not None:
+            for config in self._configs:
+                stack.enter_context(shadow(config, _attn_implementation_internal=implementation))
+
+    def _patch_layers(self, stack: ExitStack, training: bool) -> None:
+        sizes = self.sizes
+        halve_mlps = training and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
+        for module, forward in list(lean.forwards(self.layers + self._tower, self._gated if halve_mlps else [])):
+            stack.enter_context(shadow(module, forward=forward))
+        if sizes.mlp_slice_tokens and not self.router_loss:
+            stack.enter_context(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
+        if not training:
+            return
+        for layer, forward in self.compiled.items():
+            stack.enter_context(shadow(layer, forward=forward))
+        if sizes.recomputes:
+            stack.enter_context(savings.wrapped(self.layers, savings.recomputed))
+        if sizes.offload_activations:
+            stack.enter_context(savings.offloaded(self.device))
 
     def positions(self, prompt: Prompt, extra: int) -> Tensor:
         """[1, tokens] or [axes, 1, tokens]: the positions of a prompt and of `extra` tokens after it."""
@@ -175,7 +191,8 @@ class Network:
                 stack.enter_context(attention.handled_by(handler, self.eager_attention))
                 if images_of is None or images_of.images is None:
                     stack.enter_context(attention.without_image_blocks(self.base.config))
-            captured = stack.enter_context(self.head.capture())
+            hook = self.head.hook
+            recorded = None if hook is None else stack.enter_context(hook.recording())
             output = self.base(input_ids=ids, use_cache=cache is not None, return_dict=True, **inputs)
         router_loss = getattr(output, "aux_loss", None) if self.router_loss else None
-        return output.logits if captured is None else captured[0], router_loss
+        return output.logits if recorded is None else recorded[0], router_loss

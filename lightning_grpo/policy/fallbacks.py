@@ -1,16 +1,19 @@
 """Takes the first path that passes its check, and the same one on every rank."""
 
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import REFUSALS, UnsupportedModelError, is_out_of_memory
+from lightning_grpo.errors import REFUSALS, FastPathWarning, NonFiniteError, UnsupportedModelError, is_out_of_memory
 
-Fallbacks = Sequence[tuple[str, Callable[[], Any]]]  # each path's name, and what checks and builds it
+T = TypeVar("T")
+Fallbacks = Sequence[tuple[str, Callable[[], T]]]  # each path's name, and what checks and builds it
 
 # Relative error in float32. Right paths stay under a tenth of it.
 TOLERANCE = 2e-4
@@ -59,7 +62,30 @@ def require_close(actual: Tensor, expected: Tensor, complaint: str) -> None:
     require_everywhere(is_close(actual, expected), complaint)
 
 
-def first_that_passes(setting: str, wanted: str, fallbacks: Fallbacks) -> tuple[Any, str]:
+def _raised_by_us(error: Exception) -> str | None:
+    """The place in this package that raised it, if one did. A call into torch counts as its caller's."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package != "torch" and not frame.f_code.co_name.startswith("__torch_"):
+            return f"{module}, line {line}" if package == "lightning_grpo" else None
+    return None
+
+
+def reason_to_step_aside(error: Exception, subject: str = "it") -> str:
+    """Why a fast path is not taken, after it raised this. Running out of memory is no reason, and is raised again."""
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, UnsupportedModelError):
+        return str(error)
+    raised = f"raised {type(error).__name__}: {error}".splitlines()[0][:160]
+    if not isinstance(error, NonFiniteError) and (place := _raised_by_us(error)) is not None:
+        advice = "The run goes on by a slower path. Please report this, with the model's name."
+        warnings.warn(f"A fault in {place} {raised}. {advice}", FastPathWarning, stacklevel=1)
+    return f"{subject} {raised}"
+
+
+def first_that_passes(setting: str, wanted: str, fallbacks: Fallbacks[T]) -> tuple[T, str]:
     """Builds the first path that passes its check, and says why each one above it did not."""
     reasons: dict[str, str] = {}
     for name, build in fallbacks:
@@ -69,10 +95,7 @@ def first_that_passes(setting: str, wanted: str, fallbacks: Fallbacks) -> tuple[
             found = build()
             holds_everywhere(True)
         except REFUSALS as error:
-            if is_out_of_memory(error):
-                raise
-            ours = isinstance(error, UnsupportedModelError)
-            reasons[name] = str(error) if ours else f"it raised {type(error).__name__}: {error}".split("\n")[0][:160]
+            reasons[name] = reason_to_step_aside(error)
             failure = error
             if not isinstance(error, _Agreed):
                 _votes(reasons[name])

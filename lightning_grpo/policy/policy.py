@@ -126,10 +126,13 @@ class Policy(Uncast):
                     self.network.keep_mlps_whole()
             self._checked_slices = True
 
+    def must_check_images(self, prompts: list[Prompt]) -> bool:
+        return not self._checked_images and any(prompt.images is not None for prompt in prompts)
+
     def check_images(self, prompts: list[Prompt]) -> None:
         """Needs `inference()` around it."""
-        shown = [prompt for prompt in prompts if prompt.images is not None]
-        if shown and not self._checked_images:
+        if self.must_check_images(prompts):
+            shown = [prompt for prompt in prompts if prompt.images is not None]
             checks.check_images(self.network, self.layout, min(shown, key=lambda prompt: len(prompt.ids)))
             self._checked_images = True
 

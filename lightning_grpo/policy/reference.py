@@ -30,7 +30,7 @@ class Reference(Uncast):
             held = spare[: live.numel()].view_as(live).copy_(live)
             live.copy_(kept)
             kept.copy_(held)
-        policy.network.weights_changed()
+        policy.network.vision.weights_changed()
 
     @contextmanager
     def in_place_of(self, policy: Policy) -> Iterator[None]:

@@ -84,7 +84,6 @@ class ShardedPolicy(Policy):
             finally:
                 for layer in layers:
                     layer.set_reshard_after_forward(True)
-                self.network.copies_freed()  # the gathered weights are about to be freed
 
         return self.probe(whole)
 

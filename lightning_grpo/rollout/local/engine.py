@@ -177,14 +177,14 @@ class TransformersRollout(Rollout):
             elif self.describe() != described and self.context.ranks.rank == 0:
                 log.info("Generation is now: %s.", self.describe())
         self._unexplained_gap = None
-        return _Session(policy.network.version, Sampler(sampling, self.context), forwards)
+        return _Session(policy.network.weights_version, Sampler(sampling, self.context), forwards)
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         network = self.context.policy.network
         groups = [Sequence.group(request) for request in requests]
         session = self._session
         self._session = None  # after a failure, the next try starts afresh
-        if session is None or session.version != network.version or session.sampler.sampling != sampling:
+        if session is None or session.version != network.weights_version or session.sampler.sampling != sampling:
             self.decoder.drop()
             del session  # before its copies are made again
             with torch.no_grad():

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_grpo.errors import REFUSALS, is_out_of_memory
+from lightning_grpo.errors import REFUSALS
 from lightning_grpo.log import log
+from lightning_grpo.policy.fallbacks import reason_to_step_aside
 from lightning_grpo.rollout.local.experts import groups_on_device
 from lightning_grpo.rollout.local.step import DecodingStep
 
@@ -138,9 +139,7 @@ class Replayed:
             _assign(step.changes, before)
             replay()
         except REFUSALS as error:
-            if is_out_of_memory(error):
-                raise
-            return f"the capture raised {type(error).__name__}: {error}".split("\n")[0][:160]
+            return reason_to_step_aside(error, "the capture")
         if not all(torch.allclose(a, b, 0, 1e-5, equal_nan=True) for a, b in zip(step.outputs, eager, strict=True)):
             return "a replay differs from the eager step"
         self.replay = replay

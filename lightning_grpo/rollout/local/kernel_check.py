@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from lightning_grpo.errors import REFUSALS, is_out_of_memory
-from lightning_grpo.policy.fallbacks import TOLERANCE, is_close
+from lightning_grpo.errors import REFUSALS
+from lightning_grpo.policy.fallbacks import TOLERANCE, is_close, reason_to_step_aside
 from lightning_grpo.policy.kernel_checks import HALF_TOLERANCE
 from lightning_grpo.rollout.local.cache import Attention, Layer
 
@@ -34,9 +34,7 @@ def obstacle(attention: Attention, page_size: int, device: torch.device) -> str 
         kinds = dict.fromkeys(replace(layer, store=0, writes=True) for layer in attention.layers)
         is_right = all(_is_right(layer, page_size, device) for layer in kinds)
     except (*REFUSALS, TritonError, OSError, subprocess.SubprocessError) as error:  # it builds with a C compiler
-        if is_out_of_memory(error):
-            raise
-        return f"it raised {type(error).__name__}: {error}".splitlines()[0][:160]
+        return reason_to_step_aside(error)
     return None if is_right else "its result differs from plain attention"
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import REFUSALS, is_out_of_memory
+from lightning_grpo.errors import REFUSALS
 from lightning_grpo.model.dtypes import HALF, is_quantised
 from lightning_grpo.model.probes import probe_run
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.checks import plain_logprobs
-from lightning_grpo.policy.fallbacks import TOLERANCE
+from lightning_grpo.policy.fallbacks import TOLERANCE, reason_to_step_aside
 from lightning_grpo.policy.layouts import PaddedLayout
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local import experts, weights
@@ -133,9 +133,9 @@ class _Probe:
         try:
             distance = max(self._distance(self._decoded(forwards, names, rows)) for rows in self.widths)
         except (*REFUSALS, FloatingPointError) as failure:
-            if is_out_of_memory(failure) or not names:
+            if not names:
                 raise
-            outcome = math.inf, f"decoding raised {type(failure).__name__}: {failure}".splitlines()[0][:160]
+            outcome = math.inf, reason_to_step_aside(failure, "decoding")
         else:
             outcome = distance, f"the log-probs were {distance:.2g} from those of a plain forward pass"
         return max(self.ranks.gather(outcome))
