@@ -22,7 +22,8 @@ from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint, checkpointers
+from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
+from lightning_grpo.plugin.loops import all_callbacks, checkpointers
 from lightning_grpo.redaction import masked
 
 # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
@@ -102,11 +103,11 @@ class GRPOCommand(LightningCLI):
         if ckpt_path is not None:
             self._say(f"Going on from {ckpt_path}.")
         else:
-            trainer.callbacks.append(EarlyDataCheck())  # type: ignore[attr-defined]
+            all_callbacks(trainer).append(EarlyDataCheck())
             if wants_last:
                 self._say("This job has no checkpoint here yet.")
         self._check_log_folder()
-        trainer.callbacks.insert(0, RecentCheckpoint(asdict(defaults), resumes_last=wants_last))  # type: ignore[attr-defined]
+        all_callbacks(trainer).insert(0, RecentCheckpoint(asdict(defaults), wants_last, self.model.results))
         del checkpoint  # it keeps the file open
         trainer.fit(ckpt_path=ckpt_path, **arguments)
         record_finish(trainer)
@@ -135,11 +136,11 @@ class GRPOCommand(LightningCLI):
     def _read(self, ckpt_path: Any, weights_only: bool | None) -> dict[str, Any] | None:
         """Ahead of Lightning, so that the model is built once, with the defaults that its run began with."""
         if ckpt_path is None:
-            self.model.began_unmarked = False
+            self.model.expect_checkpoint(None)
         if ckpt_path in (None, "best", "hpc") or "://" in str(ckpt_path):
             return None
         checkpoint = storage.read_checkpoint(ckpt_path, False, weights_only)
-        self.model.keep_defaults_of(checkpoint)
+        self.model.expect_checkpoint(checkpoint)
         return checkpoint
 
     def _apply_defaults(self, checkpoint: dict[str, Any] | None) -> RunDefaults:

@@ -1,17 +1,20 @@
-"""Metrics by name. A name may appear on some ranks only, so states are merged by name in one exchange."""
+"""A step's metrics by name, each kept by one of torchmetrics' aggregators."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import MaxMetric, MeanMetric, SumMetric
 
 from lightning_grpo.distributed.ranks import Ranks
 
-State = tuple[str, str, float, float]  # name, kind ("mean", "max" or "sum"), value, weight
+Kind = Literal["mean", "max", "sum"]
+State = tuple[str, Kind, float, float]  # a name, its kind, its value so far and that value's weight
 
 # What this package logs by itself, beside each reward's mean and pass@k.
 BUILT_IN = """
@@ -24,21 +27,37 @@ BUILT_IN = """
     curriculum/skipped curriculum/resting
 """.split()  # noqa: SIM905
 
+_AGGREGATORS = {"mean": MeanMetric, "max": MaxMetric, "sum": SumMetric}
+_ON_DEVICE = {"mean": torch.mean, "max": torch.amax, "sum": torch.sum}
+
+
+def _aggregate(kind: Kind, values: list[float], weights: list[float]) -> float:
+    # A NaN must stay one, and the strategy "disable" would drop the weights too.
+    aggregator = _AGGREGATORS[kind](nan_strategy=math.nan, sync_on_compute=False).set_dtype(torch.float64)
+    columns = (values, weights) if kind == "mean" else (values,)
+    aggregator.update(*torch.tensor(columns, dtype=torch.float64))
+    return float(aggregator.compute())
+
 
 class Metrics:
-    def __init__(self) -> None:
-        self._values: dict[tuple[str, str], list[tuple[float | Tensor, float]]] = defaultdict(list)
+    """Collects values, and aggregates them when they are asked for.
 
-    def add(self, name: str, value: float | Tensor, kind: str = "mean", weight: float = 1.0) -> None:
-        """Takes a number or a tensor of them. Nothing moves to or from a device until `states`."""
-        if isinstance(value, Tensor):
-            if not value.numel():
-                return
-            reduce = {"mean": Tensor.mean, "max": Tensor.amax, "sum": Tensor.sum}[kind]
-            value, weight = reduce(value.detach().float()), weight * value.numel()  # type: ignore[operator]
-        elif np.ndim(value):
-            return self.add(name, torch.tensor(value), kind, weight)
-        self._values[name, kind].append((value, weight))
+    Torchmetrics' own sync needs every rank to have every name, and hangs otherwise. So ranks merge by name, in `drain`.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, Kind], list[tuple[float | Tensor, float]]] = defaultdict(list)
+
+    def add(self, name: str, value: float | Sequence[float] | Tensor, kind: Kind = "mean", weight: float = 1.0) -> None:
+        """Takes one number or several. Nothing moves to or from a device until `states`."""
+        if isinstance(value, Sequence):
+            for number in value:
+                self.add(name, number, kind, weight)
+        elif not isinstance(value, Tensor):
+            self._entries[name, kind].append((value, weight))
+        elif value.numel():
+            reduced = _ON_DEVICE[kind](value.detach().float())  # type: ignore[operator]
+            self._entries[name, kind].append((reduced, weight * value.numel()))
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -47,29 +66,37 @@ class Metrics:
         self.add(f"time/{phase}", time.perf_counter() - start, "sum")
 
     def states(self) -> list[State]:
-        """Reads the device once."""
-        on_device = [v for some in self._values.values() for v, _ in some if isinstance(v, Tensor) and not v.is_cpu]
-        read = iter(torch.stack(on_device).tolist() if on_device else ())
-        states = []
-        for (name, kind), some in self._values.items():
-            values = [next(read) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v, _ in some]
-            weights = [weight for _, weight in some]
-            value = np.average(values, weights=weights) if kind == "mean" else getattr(np, kind)(values)
-            states.append((name, kind, float(value), sum(weights)))
+        """This rank's values. It reads the device once."""
+        every = [value for entries in self._entries.values() for value, _ in entries]
+        on_device = [value for value in every if isinstance(value, Tensor) and not value.is_cpu]
+        read = dict(zip(map(id, on_device), torch.stack(on_device).tolist(), strict=True)) if on_device else {}
+        states: list[State] = []
+        for (name, kind), entries in self._entries.items():
+            values = [float(read.get(id(value), value)) for value, _ in entries]
+            weights = [weight for _, weight in entries]
+            states.append((name, kind, _aggregate(kind, values, weights), sum(weights)))
         return states
 
-    def absorb(self, states: list[State]) -> None:
+    def merge(self, other: "Metrics") -> None:
+        for key, entries in other._entries.items():
+            self._entries[key] += entries
+
+    def load(self, states: list[State]) -> None:
         for name, kind, value, weight in states:
             self.add(name, value, kind, weight)
 
     def drain(self, ranks: Ranks) -> dict[str, float]:
         """The values over all ranks, which must all call it. Starts afresh."""
-        merged = Metrics()
-        for states in ranks.gather(self.states()):
-            # Ranks work side by side, so a phase takes as long as its slowest.
-            merged.absorb([(name, "max" if name.startswith("time/") else kind, *rest) for name, kind, *rest in states])  # type: ignore[misc]
-        self._values.clear()
-        values = {name: value for name, _, value, _ in sorted(merged.states())}
+        states = self.states()
+        self._entries.clear()
+        if ranks.size > 1:
+            merged = Metrics()
+            for some in ranks.gather(states):
+                for name, kind, value, weight in some:
+                    # Ranks work side by side, so a phase takes as long as its slowest.
+                    merged.add(name, value, "max" if name.startswith("time/") else kind, weight)
+            states = merged.states()
+        values = {name: value for name, _, value, _ in sorted(states)}
         if values.get("time/rollout"):
             values["tokens_per_second"] = values.get("tokens", 0.0) / values["time/rollout"]
         return values

@@ -75,7 +75,7 @@ class Prompt:
     prefill: str = ""  # the start of the model's message, where the prompt already holds it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """One completion for each seed, going on from the prompt and then `prefix`, the earlier turns of an episode."""
 

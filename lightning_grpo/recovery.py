@@ -1,16 +1,15 @@
-"""Repeats work that ran out of memory or overflowed, for as long as a callback can change something."""
+"""Repeats work that ran out of memory or overflowed, for as long as a remedy can change something."""
 
 import gc
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
 from lightning_grpo.errors import NonFiniteError, is_out_of_memory
 from lightning_grpo.memory.free import empty_cache
-from lightning_grpo.plugin.callback import GRPOCallback
 
 T = TypeVar("T")
 
@@ -26,14 +25,23 @@ FP16_ADVICE = (
 )
 
 
+class Remedy(Protocol):
+    """Each method gets the phase that failed, and returns whether it has changed something."""
+
+    def on_out_of_memory(self, phase: str) -> bool: ...
+
+    def on_overflow(self, phase: str) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Recovery:
-    callbacks: list[GRPOCallback]
+    remedies: Sequence[Remedy]
     fp16: bool
     sharded: bool  # a rank under FSDP2 cannot repeat a collective alone
 
     def widen(self, phase: str) -> bool:
-        return any(callback.on_overflow(phase) for callback in self.callbacks)
+        """After an overflow. Returns whether a part of the model has moved to float32."""
+        return any(remedy.on_overflow(phase) for remedy in self.remedies)
 
     def likely_cause(self) -> str:
         return FP16_ADVICE if self.fp16 else "The likely cause is too high a learning rate, or broken weights."
@@ -50,7 +58,7 @@ class Recovery:
                 if not is_out_of_memory(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
-                if self.sharded or not any(callback.on_out_of_memory(phase) for callback in self.callbacks):
+                if self.sharded or not any(remedy.on_out_of_memory(phase) for remedy in self.remedies):
                     advice = f"Lower {_SETTINGS[phase]}. The MemoryAutotune callback does that while it can."
                     raise torch.OutOfMemoryError(f"Out of memory in {phase}. {advice} Torch said: {error}") from error
             gc.collect()

@@ -1,116 +1,219 @@
-"""A training step, from top to bottom. `GRPOModule`'s hooks call it."""
+"""A training step, from top to bottom: collect, update, report. It knows nothing of Lightning's loops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_grpo.collect.collector import Collector
-from lightning_grpo.collect.lookahead import Lookahead
+from lightning_grpo.collect.context import CollectContext, Split
+from lightning_grpo.collect.lookahead import Lookahead, Upcoming
 from lightning_grpo.data.feed import Feed, PromptBatch
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.objective.advantages import attach_advantages, trajectories_of
-from lightning_grpo.plugin.callback import Arguments
+from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.records import Group, Prompt, Row, RowId, Trajectory
 from lightning_grpo.reporting.diagnostics import Diagnostics
+from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rollout import Rollout
 from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.update.updater import MiniBatch, Updater
+from lightning_grpo.update.chunked_loss import Scale
+from lightning_grpo.update.context import MiniBatch, UpdateSettings
+from lightning_grpo.update.sampler_gap import SamplerGap
+from lightning_grpo.update.updater import Updater
 
 
-def _rewards_that_teach(args: Arguments, values: dict[str, float]) -> list[str]:
-    """An agent or an environment may leave the scoring to the others, and a group of one compares nothing."""
-    silent = {name for name in ("agent", "environment") if "reward" in values and f"rewards/{name}" not in values}
-    return [name for name in args.scorer.weights if name not in silent and args.compares_rewards]
+@dataclass(frozen=True)
+class StepSettings:
+    """The module's settings that a callback may replace between two steps."""
+
+    loss: GRPOLoss
+    sampling: Sampling
+    val_sampling: Sampling
+    scorer: Scorer
+    num_iterations: int
+    steps_per_generation: int
+    dynamic_sampling_rounds: int
+
+    @property
+    def compares_rewards(self) -> bool:
+        return bool(self.scorer.weights) and self.sampling.num_generations > 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's rows, and where they stand in the run."""
+
+    rows: list[Row]
+    state: TrainerState
+    seed: int
+    drawn: PromptBatch | None  # None for a user's own DataLoader, from which no more rows can be drawn
+    upcoming: Upcoming | None = None  # where max_staleness is above 0
 
 
 @dataclass
 class Step:
-    """All ranks must call each method."""
+    """All ranks must call each method. With `accumulate_grad_batches`, several batches are collected for one update."""
 
+    settings: StepSettings
+    rollout: Rollout
     collector: Collector
     lookahead: Lookahead | None  # where max_staleness is above 0
     updater: Updater
-    known_prompts: list[Prompt]  # some of the data, the longest among them
-    _trajectories: list[Trajectory] = field(default_factory=list)  # they wait for the end of accumulate_grad_batches
+    gap: SamplerGap
+    ranks: Ranks
+    metrics: Metrics
+    corrects_sampler: bool
+    _trajectories: list[Trajectory] = field(default_factory=list)
     _prompts: dict[RowId, list[Prompt]] = field(default_factory=dict)
+    _is_collecting: bool = False
     _mini_batch: MiniBatch | None = None
+    _lag: int = 0  # of the oldest rollout in this update, in steps
     _feed: Feed | None = None
     _diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _val_metrics: Metrics = field(default_factory=Metrics)
 
-    def follow(self, module: Any) -> None:
-        """Between two steps, takes over the settings that a callback has changed."""
-        if not self._prompts:
-            self.collector.args.follow(module)
+    def use_settings(self, settings: StepSettings) -> None:
+        """Only between two steps, so that no step is split between two values."""
+        if not self._is_collecting:
+            self.settings = settings
+            settings.scorer.place(self.updater.policy.network.device, self.ranks.size)
 
-    def collect(self, rows: list[Row], batch: PromptBatch, seed: int) -> list[Group]:
-        """Rolls out, scores, and finds the advantages."""
-        collector = self.collector
-        args = self.collector.args
-        metrics = self.updater.metrics
-        self.updater.check_loss()
-        self._feed = batch.feed if isinstance(batch, PromptBatch) else None
-        if self.lookahead is not None:
-            groups = self.lookahead.take(batch, seed, metrics)
-        else:
-            groups = collector.collect(rows, args.sampling, seed, "train", metrics)
-            groups = collector.replace_flat_groups(groups, batch, seed, metrics)
-        collector.rest()
-        attach_advantages(groups, args.loss, args.scorer.weights, collector.ranks)
+    # 1. Generate, score, and find the advantages
+
+    def collect(self, batch: Batch) -> list[Group]:
+        loss = self.settings.loss
+        self.updater.check_loss(loss)
+        self._is_collecting = True
+        groups = self._scored_groups(batch)
+        self.collector.rest()
+        attach_advantages(groups, loss, self.settings.scorer.weights, self.ranks)
         for group in groups:
             self._prompts[group.prompt.row.row_id] = group.prompts
-            self._trajectories += trajectories_of(group, args.loss)
-        self._diagnostics.note(groups, collector.ranks)
+            self._trajectories += trajectories_of(group, loss)
+        self._diagnostics.note(groups, self.ranks)
         return groups
 
-    def update(self, optimizer_step: Callable[[], None], steps_taken: int) -> dict[str, float]:
-        """Trains on what has been collected, and returns the metrics. `optimizer_step` calls `backward`."""
-        updater = self.updater
-        args = self.updater.args
-        policy = self.updater.policy
-        updater.check_loss()
-        mini_batches = updater.plan(self._trajectories, self._prompts, steps_taken)
-        with updater.metrics.timing("update"):
-            for self._mini_batch in mini_batches * args.num_iterations:
-                optimizer_step()
-                policy.zero_grad()
-                policy.network.weights_changed()
-            updater.measure_drift(mini_batches)
+    def _scored_groups(self, batch: Batch) -> list[Group]:
+        context = self._context(batch, "train", self.settings.sampling, self.metrics)
+        if batch.drawn is None:
+            return self.collector.collect(batch.rows, context)
+        self._feed = batch.drawn.feed
+        if self.lookahead is not None and batch.upcoming is not None:
+            return self.lookahead.take(batch.drawn, batch.upcoming, context)
+        groups = self.collector.collect(batch.rows, context)
+        return self.collector.replace_flat_groups(groups, batch.drawn, context)
+
+    # 2. Update the weights
+
+    def update(self, optimizer_step: Callable[[], None], steps_taken: int) -> None:
+        """Trains on what has been collected. Each `optimizer_step` calls `backward`, clips, and moves the weights."""
+        settings = self._update_settings
+        self.updater.check_loss(settings.loss)
+        if self.lookahead is not None:
+            self._lag = self.ranks.most(
+                max((steps_taken - one.policy_version for one in self._trajectories), default=0)
+            )
+        mini_batches = self.updater.plan(self._trajectories, self._prompts, settings)
+        with self.metrics.timing("update"):
+            for _ in range(self.settings.num_iterations):
+                for mini_batch in mini_batches:
+                    self._mini_batch = mini_batch
+                    optimizer_step()
+                    self.updater.after_optimizer_step()
+            self.gap.measure_drift(mini_batches, settings.temperature)
+        self.updater.sync_reference(settings.loss, steps_taken + 1)
         self._trajectories = []
         self._prompts = {}
         self._mini_batch = None
+        self._is_collecting = False
         if self.lookahead is not None:
             self.lookahead.end_step()
-        if updater.reference and args.loss.sync_ref_model and (steps_taken + 1) % args.loss.ref_model_sync_steps == 0:
-            updater.reference.follow(policy, args.loss.ref_model_mixup_alpha)
-        values = updater.metrics.drain(updater.ranks)
-        outcomes = self.collector.outcomes
-        self.collector.outcomes = []
+
+    def backward(self, scale: Scale) -> Tensor:
+        """Leaves the mini-batch's gradient on the weights. The result's backward pass reduces it over the ranks."""
+        policy = self.updater.policy
+        if self._mini_batch is None:  # accumulating: the weights will not move, so all is trained at the window's end
+            return torch.zeros((), device=policy.network.device, requires_grad=True)
+        loss = self.updater.backward(self._mini_batch, self._update_settings, scale)
+        if self.rollout.checks_gap or self.corrects_sampler:
+            self._check_sampler(self._mini_batch)
+        return loss + policy.sync_loss()
+
+    def _check_sampler(self, mini_batch: MiniBatch) -> None:
+        """Before the weights move, so that an engine whose log-probs are wrong can still stop the step."""
+        gap = self.gap.measure(mini_batch, self.updater.has_gradient, self.settings.sampling.temperature, self.metrics)
+        unexplained = self.gap.unexplained(gap, self._lag)
+        if self.rollout.checks_gap and unexplained is not None:
+            self.rollout.observe_gap(unexplained)
+
+    def check_gradients(self, scaler_can_shrink: bool) -> bool:
+        """Once they are reduced. Returns whether they are finite."""
+        return self.updater.check_gradients(scaler_can_shrink)
+
+    # 3. Report
+
+    def report(self) -> dict[str, float]:
+        """The step's metrics over all ranks. The curriculum and the diagnostics learn from the step here."""
+        values = self.metrics.drain(self.ranks)
+        outcomes = self.collector.take_outcomes()
         if self._feed is not None and self._feed.has_curriculum:
-            values |= self._feed.learn([outcome for some in updater.ranks.gather(outcomes) for outcome in some])
-        if updater.ranks.rank == 0:
-            self._diagnostics.observe(values, _rewards_that_teach(args, values))
-            self._diagnostics.advise(args.max_staleness, args.rollout.concurrent)
+            values |= self._feed.learn([outcome for some in self.ranks.gather(outcomes) for outcome in some])
+        if self.ranks.rank == 0:
+            compared = list(self.settings.scorer.weights) if self.settings.compares_rewards else []
+            self._diagnostics.observe(values, compared)
+            self._diagnostics.advise(self.lookahead.max_staleness if self.lookahead else 0, self.rollout.concurrent)
         return values
 
-    def backward(self, scale: Callable[[Tensor], Tensor]) -> Tensor:
-        """Leaves the mini-batch's gradient on the weights. What it returns makes Lightning reduce it over the ranks."""
-        if self._mini_batch is None:  # accumulating: the weights will not move, so all is trained at the window's end
-            return torch.zeros((), device=self.updater.policy.network.device, requires_grad=True)
-        return self.updater.backward(self._mini_batch, scale) + self.updater.policy.sync_loss()
+    # Validation
 
-    def validate(self, rows: list[Row], sampling: Sampling, seed: int) -> list[Group]:
+    def begin_validation(self) -> None:
+        for metric in self.settings.scorer.held_out_metrics:
+            metric.reset()
+
+    def validate(self, batch: Batch, sampling: Sampling) -> list[Group]:
+        context = self._context(batch, "val", sampling, self._val_metrics)
         # Lightning sets its precision around validation. In training, rewards and environments run outside it.
         with torch.autocast(self.updater.policy.network.device.type, enabled=False), default_float32():
-            groups = self.collector.collect(rows, sampling, seed, "val", self._val_metrics)
+            groups = self.collector.collect(batch.rows, context)
+            for metric in self.settings.scorer.held_out_metrics:
+                metric.update(groups, self.ranks)
         if self.updater.teacher is not None:
             self.collector.rest()
-            self.updater.measure_teacher_kl(groups, sampling.temperature, self._val_metrics)
+            temperature = sampling.temperature or self.settings.sampling.temperature  # greedy has no distribution
+            self.updater.measure_teacher_kl(self.updater.teacher, groups, temperature, self._val_metrics)
         return groups
 
     def end_validation(self) -> dict[str, float]:
         self.collector.rest()
-        return self._val_metrics.drain(self.collector.ranks)
+        values = self._val_metrics.drain(self.ranks)
+        for metric in self.settings.scorer.held_out_metrics:
+            values |= metric.compute()
+        return values
+
+    # What each part is given
+
+    def _context(self, batch: Batch, split: Split, sampling: Sampling, metrics: Metrics) -> CollectContext:
+        return CollectContext(
+            split=split,
+            sampling=sampling,
+            scorer=self.settings.scorer,
+            loss=self.settings.loss,
+            dynamic_sampling_rounds=self.settings.dynamic_sampling_rounds,
+            seed=batch.seed,
+            state=batch.state,
+            metrics=metrics,
+        )
+
+    @property
+    def _update_settings(self) -> UpdateSettings:
+        return UpdateSettings(
+            loss=self.settings.loss,
+            temperature=self.settings.sampling.temperature,
+            max_new_tokens=self.settings.sampling.max_new_tokens,
+            steps_per_generation=self.settings.steps_per_generation,
+            corrects_sampler=self.corrects_sampler,
+        )

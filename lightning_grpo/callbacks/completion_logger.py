@@ -10,6 +10,7 @@ import lightning as L
 from lightning_grpo import files
 from lightning_grpo.errors import require_counts
 from lightning_grpo.log import log
+from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.ownership import results_folder
 from lightning_grpo.reporting import report, tables
 from lightning_grpo.reporting.charts import is_charted
@@ -49,31 +50,31 @@ class CompletionLogger(L.Callback):
         self.folder: Path | None = None
         self._held_out: list[Entry] = []
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
         self.folder = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked), self.dirpath)
         if trainer.num_sanity_val_steps:  # in full, the sanity check is the score before training
             trainer.num_sanity_val_steps = math.inf
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:
         self._step = trainer.global_step + 1
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:
         stepped = trainer.global_step >= self._step
         due = stepped and (self._step == 1 or self._step % self.every_n_steps == 0)
         self._take(trainer, pl_module, "train", self._step, show=due, keep=True)
         if stepped:
             self._record(pl_module, "train", self._step)
 
-    def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         self._held_out = []
 
-    def on_validation_batch_end(  # type: ignore[override]
-        self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
+    def on_validation_batch_end(
+        self, trainer: L.Trainer, pl_module: GRPOModule, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
         first = batch_idx == 0
         self._take(trainer, pl_module, "val", pl_module.steps_trained, show=first, keep=first)
 
-    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         self._record(pl_module, "val", step := pl_module.steps_trained)
         if self._held_out and self.folder:
             figures = {f"val/{name}": value for name, value in pl_module.logged.items()}
@@ -83,11 +84,11 @@ class CompletionLogger(L.Callback):
             log.info("The held-out figures and completions are in %s.", path)
         self._held_out = []
 
-    def _record(self, module: Any, stage: str, step: int) -> None:
+    def _record(self, module: GRPOModule, stage: str, step: int) -> None:
         values = {name: value for name, value in module.logged.items() if is_charted(name)}
         self.history.append({"stage": stage, "step": step, **values})
 
-    def _take(self, trainer: L.Trainer, module: Any, stage: str, step: int, show: bool, keep: bool) -> None:
+    def _take(self, trainer: L.Trainer, module: GRPOModule, stage: str, step: int, show: bool, keep: bool) -> None:
         """All ranks must call it."""
         columns = dict.fromkeys(name for function in module.scorer.functions for name in function.columns)
         own = [entries_of(group, stage, step, columns) for group in module.groups]
@@ -110,7 +111,7 @@ class CompletionLogger(L.Callback):
                 telling = next((group for group in groups if any(entry["advantage"] for entry in group)), groups[0])
                 tables.print_group(telling, self.max_characters)
 
-    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
         if self.history and self.folder and trainer.is_global_zero and pl_module.policy is not None:
             base = pl_module.policy.network.base
             page = report.render(str(base.name_or_path or type(base).__name__), self.history, self.early, self.late)
@@ -121,7 +122,7 @@ class CompletionLogger(L.Callback):
                 draft.write_text(page, encoding="utf-8")
             log.info("The report is in %s.", path)
 
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, pl_module: GRPOModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, trainer.state.fn or "fit")
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """Spends generation on the prompts that teach."""
 
 import warnings
-from typing import Any
 
 import lightning as L
 
-from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.errors import require
-from lightning_grpo.plugin.callback import Arguments
-from lightning_grpo.plugin.progress import total_steps
+from lightning_grpo.errors import SettingError, require
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin.loops import prompt_data, total_steps
 
 
 class Curriculum(L.Callback):
@@ -17,21 +15,22 @@ class Curriculum(L.Callback):
     What it remembers is part of the position in the data, so `PromptDataModule` keeps it, and a checkpoint holds it.
     """
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
         if stage != "fit":
             return
-        require(
-            isinstance(trainer.datamodule, PromptDataModule), "Curriculum needs a PromptDataModule. Pass one to fit."
-        )
-        compares = Arguments.of(pl_module).compares_rewards
+        data = prompt_data(trainer)
+        if data is None:
+            raise SettingError("Curriculum needs a PromptDataModule. Pass one to fit.")
+        compares = pl_module.step_settings.compares_rewards
         require(compares, "Curriculum compares a group's rewards. Give a reward, and num_generations of at least 2.")
-        for name in trainer.datamodule.start_curriculum():
+        for name in data.start_curriculum():
             warnings.warn(
                 f"Curriculum cannot help with {name}: it is a stream, whose rows it cannot recognise.", stacklevel=1
             )
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        data = trainer.datamodule
+    def on_train_start(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
+        data = prompt_data(trainer)
+        assert data is not None
         steps = total_steps(trainer)
         feed = data.feeds["train"]
         batches = steps * trainer.accumulate_grad_batches

@@ -77,10 +77,10 @@ class DtypeAlignment(GRPOCallback):
             log.warning("%s overflows in fp16, so it now runs in float32.", name)
         return bool(suspects)
 
-    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._undo.close()
 
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self._undo.close()
 
     def state_dict(self) -> dict[str, Any]:

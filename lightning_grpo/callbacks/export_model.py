@@ -10,12 +10,12 @@ import torch
 
 from lightning_grpo import files
 from lightning_grpo.checkpoint import exports, folders
-from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
-from lightning_grpo.plugin.ownership import Locks, on_first_rank, ranks_of, results_folder
-from lightning_grpo.plugin.validation import MOST_UNSCORED, Validation
+from lightning_grpo.plugin.loops import is_fitting, prompt_data, ranks_of, validates_all_rows
+from lightning_grpo.plugin.ownership import Locks, on_first_rank, results_folder
+from lightning_grpo.plugin.results import MOST_UNSCORED, Validation
 
 _RECORD = "best.json"
 _SETTING = "ExportModel's dirpath"
@@ -61,12 +61,12 @@ class ExportModel(L.Callback):
     def state_key(self) -> str:
         return f"ExportModel({self.dirpath})"
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
         if stage != "fit":
             return
         if self.monitor is not None:
-            data = trainer.datamodule  # type: ignore[attr-defined]
-            has_rows = not isinstance(data, PromptDataModule) or "val" in data.feeds
+            data = prompt_data(trainer)
+            has_rows = data is None or "val" in data.feeds
             validates = has_rows and trainer.limit_val_batches != 0
             require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
         if self.dirpath is None:
@@ -104,10 +104,10 @@ class ExportModel(L.Callback):
             self._locks.take(module.ranks, self.folder, "export", _SETTING)
             self._has_claimed = True
 
-    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         self._claim(pl_module)
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         """A resume makes up for an export of its step that was cut short."""
         self._claim(pl_module)
         self._last_step = step = trainer.global_step
@@ -116,8 +116,9 @@ class ExportModel(L.Callback):
             is_whole = on_first_rank(pl_module.ranks, lambda: folders.exported_step(periodic) == step)
             if not is_whole:
                 self._export(pl_module, periodic)
-        if step and pl_module.validation is not None and pl_module.validation.step == step:
-            self._export_if_best(pl_module, pl_module.validation)
+        validation = pl_module.results.validation
+        if step and validation is not None and validation.step == step:
+            self._export_if_best(pl_module, validation)
 
     def _read_record(self, step: int) -> dict[str, Any] | None:
         """The folder has the last word: a killed run may have exported after its last checkpoint."""
@@ -136,19 +137,20 @@ class ExportModel(L.Callback):
     def _export(self, module: GRPOModule, folder: Path) -> None:
         module.save_pretrained(folder, self.merge, getattr(torch, self.dtype))
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:
         step = trainer.global_step
         if step != self._last_step and (periodic := self._periodic_folder(step)) is not None:
             self._export(pl_module, periodic)
         self._last_step = step
 
-    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if self.monitor is None or trainer.state.fn != "fit" or not pl_module.validated_all:
+    def on_validation_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
+        validation = pl_module.results.validation
+        if self.monitor is None or validation is None or not (is_fitting(trainer) and validates_all_rows(trainer)):
             return
-        if not pl_module.validation.has_gaps:  # so a name that is missing is misspelt
+        if not validation.has_gaps:  # so a name that is missing is misspelt
             require_choice("ExportModel's monitor", self.monitor, [f"val/{name}" for name in pl_module.logged])
         if not trainer.sanity_checking:
-            self._export_if_best(pl_module, pl_module.validation)
+            self._export_if_best(pl_module, validation)
 
     def _export_if_best(self, module: GRPOModule, validation: Validation) -> None:
         if self.monitor is None:
@@ -179,7 +181,7 @@ class ExportModel(L.Callback):
             with files.replacing(self.folder / _RECORD) as draft:
                 draft.write_text(json.dumps(best))
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         assert self.folder is not None
         what = f"The model of step {trainer.global_step}"
         if self.best is None:
@@ -192,10 +194,10 @@ class ExportModel(L.Callback):
                 files.remove(self.folder / _RECORD)
             log.info("%s is in %s.", what, self.folder)
 
-    def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
         self._locks.release()
 
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, pl_module: GRPOModule, exception: BaseException) -> None:
         self._locks.release()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Fits the batch and chunk sizes to the memory that is free."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -12,8 +11,9 @@ from lightning_grpo.errors import require
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
-from lightning_grpo.module import GRPOModule
-from lightning_grpo.plugin.sizing import GIB, Sizing, in_words, workload
+from lightning_grpo.plugin.loops import ranks_of
+from lightning_grpo.plugin.sizing import SizedRun, Sizing
+from lightning_grpo.plugin.start_up import GIB, in_words
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.settings import Sizes
 
@@ -39,23 +39,23 @@ class MemoryAutotune(Sizing):
     def room(self, free: float, kept: float, headroom: float) -> float:
         return free * (1 - headroom) - kept
 
-    def tune_tower(self, module: GRPOModule, sizes: Sizes, room: float) -> Sizes:
-        shown = next((prompt for prompt in module.prepare().known_prompts if prompt.images is not None), None)
-        return sizes if shown is None else tuning.tune_tower(module.loaded_policy(), sizes, shown, room)
+    def tune_tower(self, run: SizedRun, sizes: Sizes, room: float) -> Sizes:
+        shown = next((prompt for prompt in run.parts.known_prompts if prompt.images is not None), None)
+        return sizes if shown is None else tuning.tune_tower(run.policy, sizes, shown, room)
 
-    def tune_update(self, module: GRPOModule, sizes: Sizes, work: plan.Workload, room: float) -> tuning.TunedUpdate:
-        host_room = min(module.ranks.gather(free_bytes(torch.device("cpu"), module.trainer.num_devices)))
-        return tuning.tune_update(module.loaded_policy(), sizes, work, room, host_room * (1 - self.headroom))
+    def tune_update(self, run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> tuning.TunedUpdate:
+        host_room = min(ranks_of(run.trainer).gather(_free_on_host(run)))
+        return tuning.tune_update(run.policy, sizes, work, room, host_room * (1 - self.headroom))
 
-    def adopt(self, trainer: L.Trainer, module: GRPOModule, forecast: plan.Forecast) -> None:
-        super().adopt(trainer, module, forecast)
+    def review(self, run: SizedRun, forecast: plan.Forecast) -> None:
+        super().review(run, forecast)
         work = forecast.work
         needed = in_words(forecast.needed)
         free = in_words(forecast.free)
         kept = f"{in_words(forecast.kept)} of it for gradients and optimizer state"
         if forecast.needed > forecast.free:
-            pinned = "".join(f"unset {name}; " for name in sorted(module.sizes.chosen_by_user))
-            pinned += "" if isinstance(module.rollout, TransformersRollout) else "give the engine less memory; "
+            pinned = "".join(f"unset {name}; " for name in sorted(forecast.sizes.chosen_by_user))
+            pinned += "" if isinstance(run.rollout, TransformersRollout) else "give the engine less memory; "
             shortage = (
                 f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {needed} ({kept}), and {free} "
                 f"is free. What would help: {pinned}lower max_new_tokens or max_prompt_length; use lora, 4-bit weights "
@@ -63,30 +63,21 @@ class MemoryAutotune(Sizing):
             )
             if self.budget_gib is not None and forecast.needed > self.budget_gib * GIB:
                 raise torch.OutOfMemoryError(shortage)
-            if trainer.is_global_zero:  # no completion may ever grow that long
+            if run.trainer.is_global_zero:  # no completion may ever grow that long
                 log.warning("%s The run goes on, with the smallest sizes.", shortage)
-        if trainer.is_global_zero:
-            log.info("MemoryAutotune: %s free, predicted peak %s, with:\n%s", free, needed, _yaml(module))
+        if run.trainer.is_global_zero:
+            log.info("MemoryAutotune: %s free, predicted peak %s, with:\n%s", free, needed, _yaml(run))
 
-    def on_out_of_memory(self, phase: str) -> bool:
-        if phase == "start-up":
-            return False
-        module = self._module
-        policy = self._module.loaded_policy()
-        work = workload(module.trainer, module, module.trainer.training)
-        if phase != "generation" and module.groups:  # the lengths are known by now
-            prompt = max(len(group.prompt.ids) for group in module.groups)
-            longest = max(len(group.prompt.ids) + len(c.ids) for group in module.groups for c in group.completions)
+    def shrink(self, run: SizedRun, phase: str) -> dict[str, Any]:
+        work = run.workload(run.trainer.training)
+        groups = run.results.groups
+        if phase != "generation" and groups:  # the lengths are known by now
+            prompt = max(len(group.prompt.ids) for group in groups)
+            longest = max(len(group.prompt.ids) + len(one.ids) for group in groups for one in group.completions)
             work = plan.Workload(prompt, longest - prompt, work.generations, work.prompts)
-        host_room = free_bytes(torch.device("cpu"), module.trainer.num_devices)
-        if changes := plan.shrunk(policy.network, phase, work, host_room):
-            policy.network.resize(replace(module.sizes, **changes))
-            policy.check_slices(module.sizes)
-            listed = ", ".join(f"{name}={value}" for name, value in changes.items())
-            log.warning("Out of memory in %s. Trying again with %s.", phase, listed)
-        return bool(changes)
+        return plan.shrunk(run.policy.network, phase, work, _free_on_host(run))
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if state := checkpoint["callbacks"].get(Sizing().state_key):  # the run began without this callback
             super().load_state_dict(state)
 
@@ -94,13 +85,17 @@ class MemoryAutotune(Sizing):
         self._saved = state_dict["sizes"]
 
 
-def _yaml(module: GRPOModule) -> str:
+def _free_on_host(run: SizedRun) -> int:
+    return free_bytes(torch.device("cpu"), run.trainer.num_devices)
+
+
+def _yaml(run: SizedRun) -> str:
     """The sizes in force, as one line of settings for a config file."""
-    values = module.sizes.values()
+    values = run.policy.network.sizes.values()
     memory = ("gradient_checkpointing", "mlp_slice_tokens", "offload_activations", "head_tile", "prefill_tokens")
     model = {"micro_batch_tokens": values["micro_batch_tokens"], "memory": {name: values[name] for name in memory}}
     settings: dict[str, Any] = {"model": model}
-    if isinstance(module.rollout, TransformersRollout):
+    if isinstance(run.rollout, TransformersRollout):
         widths = {"max_batch_size": values["generation_batch"], "cache_tokens": values["cache_tokens"]}
         model["rollout"] = {"class_path": "TransformersRollout", "init_args": widths}
     if values["vision_pixels"] is not None:

@@ -2,7 +2,7 @@
 
 from lightning_grpo.errors import require_counts
 from lightning_grpo.plugin.callback import GRPOCallback
-from lightning_grpo.policy.policy import Policy
+from lightning_grpo.settings import Sizes
 
 DEFAULT_PIXELS = 1024 * 1024
 
@@ -19,6 +19,6 @@ class VisionChunking(GRPOCallback):
         require_counts(max_pixels=max_pixels)
         self.max_pixels = max_pixels
 
-    def before_checks(self, policy: Policy) -> None:
-        sizes = policy.network.sizes.pinned(vision_pixels=self.max_pixels)
-        policy.network.resize(sizes.suggested(vision_pixels=sizes.vision_pixels or DEFAULT_PIXELS))
+    def first_sizes(self, sizes: Sizes) -> Sizes:
+        sizes = sizes.pinned(vision_pixels=self.max_pixels)
+        return sizes.suggested(vision_pixels=sizes.vision_pixels or DEFAULT_PIXELS)

@@ -2,33 +2,31 @@
 
 import hashlib
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Generator
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 
+from lightning_grpo.collect.context import CollectContext
 from lightning_grpo.collect.failures import Failures
-from lightning_grpo.collect.group_metrics import measure_group
+from lightning_grpo.collect.generation import CheckedStream, RecoveringStream
+from lightning_grpo.collect.group_metrics import measure_calls, measure_episodes, measure_group
 from lightning_grpo.collect.stages import Stages, finished
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Outcome, PromptBatch
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.episodes.runner import Engine, Runner, Start
-from lightning_grpo.errors import EngineError, require
-from lightning_grpo.metrics import BUILT_IN, Metrics
-from lightning_grpo.objective.advantages import has_signal, rewards_of
-from lightning_grpo.plugin.callback import Arguments
+from lightning_grpo.metrics import Metrics
+from lightning_grpo.objective.advantages import rewards_of
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.records import Completion, Group, Row, RowId
+from lightning_grpo.records import Group, Request, Row, RowId
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.rewards.calls import first_failures
-from lightning_grpo.rewards.scorer import Scorer, TrainerState
-from lightning_grpo.rollout import Request
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rewards.scorer import Scoring, TrainerState
+from lightning_grpo.rollout import Rollout
 
 
 def _seed(*parts: object) -> int:
@@ -39,8 +37,8 @@ def _seed(*parts: object) -> int:
 class Job:
     """This rank's share of one batch, on its way through generation and the rewards."""
 
-    stage: str  # "train" or "val"
     state: TrainerState  # of the step that it is for
+    scoring: Scoring
     row_ids: list[RowId] = field(default_factory=list)  # of the rows that get a group
     restored: list[Group] = field(default_factory=list)  # from a checkpoint
     drawn: Future[list[Group]] = field(default_factory=lambda: finished([]))
@@ -50,6 +48,10 @@ class Job:
     rollout_metrics: Metrics = field(default_factory=Metrics)
     reward_metrics: Metrics = field(default_factory=Metrics)
 
+    @classmethod
+    def of(cls, context: CollectContext, state: TrainerState) -> "Job":
+        return cls(state, Scoring(context.scorer, state, with_metrics=context.split == "val"))
+
     @property
     def groups(self) -> list[Group]:
         """Waits for generation."""
@@ -58,176 +60,198 @@ class Job:
 
 @dataclass
 class Collector:
-    """All ranks must call each method. `metrics` are always those of the step under way."""
+    """All ranks must call each method."""
 
-    args: Arguments
+    rollout: Rollout
     policy: Policy
     ranks: Ranks
     encoder: PromptEncoder
     engine_encoder: PromptEncoder  # a thread of generation needs its own tokenizer
     recovery: Recovery
-    state: Callable[[], TrainerState]
     stages: Stages
     runner: Runner | None  # of episodes
-    outcomes: list[Outcome] = field(default_factory=list)  # of this step's groups, those replaced too
+    needs_finite_logprobs: bool
+    _outcomes: list[Outcome] = field(default_factory=list)
     _failures: Failures = field(default_factory=Failures)
-    _synced: int | None = None  # the version of the weights that the engine has
-    _resting: bool = True
+    _synced_version: int | None = None  # of the weights that the engine has
+    _is_resting: bool = True
 
-    def collect(self, rows: list[Row], sampling: Sampling, seed: int, stage: str, metrics: Metrics) -> list[Group]:
-        """By the weights of this moment."""
-        job = Job(stage, self.state())
-        self.generate(job, rows, sampling, seed, metrics)
-        if self.args.scorer.reward_models:  # they need the room that generation holds
+    def collect(self, rows: list[Row], context: CollectContext) -> list[Group]:
+        """Generates with the weights of this moment, and scores."""
+        job = Job.of(context, context.state)
+        self.generate(job, rows, context)
+        if context.scorer.reward_models:  # they need the room that generation holds
             self.rest()
-        self.score(job, metrics)
-        return self.finish(job, metrics)
+        self.score(job, context)
+        return self.finish(job, context)
+
+    def replace_flat_groups(self, groups: list[Group], batch: PromptBatch, context: CollectContext) -> list[Group]:
+        """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
+        for _ in range(context.dynamic_sampling_rounds):
+            own = [group.prompt.row.row_id for group in groups if not context.has_signal(group)]
+            flat = sorted(row_id for some in self.ranks.gather(own) for row_id in some)
+            if not flat:
+                break
+            fresh = self.collect(batch.more(len(flat)), context)
+            replaced = set(flat[: sum(self.ranks.gather(len(fresh)))])
+            groups = [group for group in groups if group.prompt.row.row_id not in replaced] + fresh
+            context.metrics.add("resampled_prompts", len(fresh), "sum")
+        return groups
+
+    # Generation
 
     def sync(self, metrics: Metrics) -> None:
-        if self._synced == self.policy.network.weights_version:
+        """Gives the engine the policy's weights, if they have changed."""
+        version = self.policy.network.weights_version
+        if self._synced_version == version:
             return
         if self.stages.generation.threaded:  # on every rank, since they may share a server
             with metrics.timing("wait_rollout"):
                 self.stages.wait(self.stages.generation.latest)
                 self.stages.agree()
         with metrics.timing("sync"):
-            self.args.rollout.sync()
-        self._synced = self.policy.network.weights_version
+            self.rollout.sync()
+        self._synced_version = version
 
-    def generate(self, job: Job, rows: list[Row], sampling: Sampling, seed: int, metrics: Metrics) -> None:
-        """A completion's seed comes from its row's place in the data, not from its rank."""
-        self.sync(metrics)
-        self._resting = False
-        self.encoder.announce(rows)  # a user's own DataLoader has no preview
-        count = sampling.num_generations
-        most = sampling.max_new_tokens
-        if self.runner is not None:
-            starts = [some for some in self.runner.begin(rows, count, most) if some]
-            prompts = [some[0][0] for some in starts]
-        else:
-            starts = []
-            prompts = [prompt for row in rows if (prompt := self.encoder(row, most)) is not None]
-        requests = [Request(p, [_seed(seed, job.stage, p.row.row_id, n) for n in range(count)], most) for p in prompts]
+    def generate(self, job: Job, rows: list[Row], context: CollectContext) -> None:
+        self.sync(context.metrics)
+        self._is_resting = False
+        requests, starts = self._requests(rows, context)
         job.row_ids += [request.prompt.row.row_id for request in requests]
         job.skipped = len(rows) - len(requests)
-        roll_out = partial(self._roll_out, requests, starts, sampling, self.state().global_step, job.rollout_metrics)
 
         def begin() -> Future[list[Group]]:
-            self.recovery.attempt("generation", partial(self.policy.check_images, [r.prompt for r in requests]))
-            return self.stages.generation.submit(roll_out)
+            prompts = [request.prompt for request in requests]
+            self.recovery.attempt("generation", partial(self.policy.check_images, prompts))
+            return self.stages.generation.submit(partial(self._roll_out, job, requests, starts, context))
 
-        with metrics.timing("wait_rollout"):
-            job.drawn = (self.policy.inference if self.stages.generation.threaded else self.policy.generation)(begin)
-        self._synced = self.policy.network.weights_version  # under FSDP2 a rollout counts it up, and moves no weight
+        run = self.policy.inference if self.stages.generation.threaded else self.policy.generation
+        with context.metrics.timing("wait_rollout"):
+            job.drawn = run(begin)
+
+    def _requests(self, rows: list[Row], context: CollectContext) -> tuple[list[Request], list[list[Start]]]:
+        """A completion's seed comes from its row's place in the data, not from its rank."""
+        self.encoder.announce(rows)  # a user's own DataLoader has no preview
+        count = context.sampling.num_generations
+        max_new_tokens = context.sampling.max_new_tokens
+        if self.runner is None:
+            starts = []
+            prompts = [self.encoder(row, max_new_tokens) for row in rows]
+        else:
+            starts = [some for some in self.runner.begin(rows, count, max_new_tokens) if some]
+            prompts = [some[0].prompt for some in starts]
+        requests = []
+        for prompt in filter(None, prompts):
+            seeds = [_seed(context.seed, context.split, prompt.row.row_id, index) for index in range(count)]
+            requests.append(Request(prompt, seeds, max_new_tokens))
+        return requests, starts
 
     def _roll_out(
-        self, requests: list[Request], starts: list[list[Start]], sampling: Sampling, version: int, metrics: Metrics
+        self, job: Job, requests: list[Request], starts: list[list[Start]], context: CollectContext
     ) -> list[Group]:
-        generate = partial(self._complete, sampling)
-        stop_ids = sampling.stop_token_ids or ()
-        with metrics.timing("rollout"):
-            if self.runner is not None:
-                longest = self.args.rollout.longest_sequence()
-                check = self.stages.generation.check
-                engine = Engine(generate, self.engine_encoder, stop_ids, longest, check)
-                groups = self.runner.play(requests, starts, engine, metrics.add)
+        # A stage of rewards overlaps with generation anyway, and a deterministic run leaves nothing to timing.
+        scores_early = not (self.stages.rewards.threaded or torch.are_deterministic_algorithms_enabled())
+        groups = []
+        self.stages.generation.check()
+        with job.rollout_metrics.timing("rollout"), self._stream(context) as stream:
+            if self.runner is None:
+                arriving = self._single_turns(stream, requests, context)
             else:
-                groups = [Group(r.prompt, some) for r, some in zip(requests, generate(requests), strict=True)]
-                decode = self.engine_encoder.decoder(stop_ids)
-                for completion in (completion for group in groups for completion in group.completions):
-                    completion.text = decode(completion.ids)
-        for group in groups:
-            group.policy_version = version
+                arriving = self._episodes(self.runner, stream, requests, starts, context, job.rollout_metrics)
+            with closing(arriving), job.scoring.cancelled_on_failure():
+                for group in arriving:
+                    group.policy_version = context.state.global_step
+                    groups.append(group)
+                    if scores_early:
+                        job.scoring.start(group)
         return groups
 
-    def _complete(self, sampling: Sampling, requests: list[Request]) -> list[list[Completion]]:
-        rollout = self.args.rollout
-        stage = self.stages.generation
-        stage.check()
-        if not stage.threaded:  # an agent may bring the first images
-            self.policy.check_images([request.prompt for request in requests])
-        work = partial(rollout.generate, requests, sampling)
-        results = work() if stage.threaded else self.recovery.attempt("generation", work)  # remedies change the policy
-        fits = [len(result) for result in results] == [len(request.seeds) for request in requests]
-        whole = all(0 < len(c.ids) == len(c.logprobs) == len(c.loss_mask) for result in results for c in result)
-        engine = type(rollout).__name__
-        require(fits and whole, f"{engine} must return a completion a seed, with a log-prob a token.")
-        if self.args.reads_sampler and not all(np.isfinite(c.logprobs).all() for result in results for c in result):
-            raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
-        return results
+    def _stream(self, context: CollectContext) -> CheckedStream:
+        if self.stages.generation.threaded:
+            return CheckedStream(self.rollout, context.sampling, self.needs_finite_logprobs)
+        return RecoveringStream(self.rollout, context.sampling, self.needs_finite_logprobs, self.policy, self.recovery)
 
-    def score(self, job: Job, metrics: Metrics) -> None:
-        self.args.scorer.place(self.policy.network.device)  # a callback may have brought a new scorer
-        with metrics.timing("wait_reward"):
-            job.scored = self.stages.score(partial(self._score, job, self.args.scorer))
+    def _single_turns(
+        self, stream: CheckedStream, requests: list[Request], context: CollectContext
+    ) -> Generator[Group, None, None]:
+        decode = self.engine_encoder.decoder(context.sampling.stop_token_ids or ())
+        for request, completions in stream.groups(requests):
+            for completion in completions:
+                completion.text = decode(completion.ids)
+            yield Group(request.prompt, completions)
 
-    def _score(self, job: Job, scorer: Scorer) -> None:
-        ours = {*BUILT_IN, *(f"{kind}/{one.name}" for kind in ("rewards", "metrics") for one in scorer.functions)}
+    def _episodes(
+        self,
+        runner: Runner,
+        stream: CheckedStream,
+        requests: list[Request],
+        starts: list[list[Start]],
+        context: CollectContext,
+        metrics: Metrics,
+    ) -> Generator[Group, None, None]:
+        stop_ids = context.sampling.stop_token_ids or ()
+        longest = self.rollout.longest_sequence()
+        engine = Engine(stream, self.engine_encoder, stop_ids, longest, self.stages.generation.check)
+        with closing(runner.play(requests, starts, engine)) as playing:
+            for episodes in playing:
+                group = Group(episodes[0].prompt, [episode.completion() for episode in episodes])
+                measure_episodes(episodes, group, runner.settings.agent is not None, metrics)
+                yield group
 
+    def rest(self) -> None:
+        """Lets the engine free its memory for other work."""
+        if not (self._is_resting or self.stages.generation.threaded):
+            has_dropped_weights = self.rollout.rest()
+            if has_dropped_weights:
+                self._synced_version = None
+        self._is_resting = True
+
+    # Rewards
+
+    def score(self, job: Job, context: CollectContext) -> None:
+        with context.metrics.timing("wait_reward"):
+            job.scored = self.stages.score(partial(self._score, job, context))
+
+    def _score(self, job: Job, context: CollectContext) -> None:
         groups = [group for group in job.groups if not group.scores]
-        metrics = job.reward_metrics
-        with metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
-            calls = scorer.score(groups, job.state, job.stage == "val", self.stages.rewards.check)
+        with job.reward_metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
+            calls = job.scoring.finish(groups, self.stages.rewards.check)
         job.failures = first_failures(calls)
-        for call in calls:
-            if call.failure is None:
-                for name, value in call.metrics:
-                    last = name.rpartition("/")[2]  # a source's metrics have its name before ours
-                    clashes = name in ours or (job.stage == "val" and re.fullmatch(r"pass@\d+", last))
-                    clashes = clashes or any(
-                        name.removeprefix(f"{group.prompt.row.source}/") in ours for group in groups
-                    )
-                    metrics.add(f"custom/{name}" if clashes else name, value)
-            metrics.add("retried_rewards", call.retries, "sum")
-            metrics.add("failed_rewards", call.failure is not None, "sum")
+        measure_calls(calls, groups, context, job.reward_metrics)
         if self.runner is not None:
-            self.runner.environments.close(
-                completion.environment for group in groups for completion in group.completions
-            )
+            completions = [completion for group in groups for completion in group.completions]
+            self.runner.environments.close(completion.environment for completion in completions)
 
-    def finish(self, job: Job, metrics: Metrics) -> list[Group]:
+    def finish(self, job: Job, context: CollectContext) -> list[Group]:
+        """Waits for the job, and logs its groups."""
+        metrics = context.metrics
         with metrics.timing("wait_rollout"):
             self.stages.wait(job.drawn)
         with metrics.timing("wait_reward"):
             self.stages.wait(job.scored)
             self.stages.agree()
-        metrics.absorb([*job.rollout_metrics.states(), *job.reward_metrics.states()])
+        metrics.merge(job.rollout_metrics)
+        metrics.merge(job.reward_metrics)
         if job.skipped:
             metrics.add("skipped_prompts", job.skipped, "sum")
-        for group in (groups := job.groups):  # by the weights of now, which a callback may have changed
-            group.rewards = rewards_of(group, self.args.scorer.weights)
+        groups = job.groups
+        for group in groups:  # by the weights of now, which a callback may have changed
+            group.rewards = rewards_of(group, context.scorer.weights)
         self._failures.observe(groups, job.failures, self.ranks, job.state.global_step)
         for group in groups:
-            measure_group(group, self.args, job.stage, metrics)
-            if job.stage == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:
+            measure_group(group, context)
+            if context.split == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:
                 row = group.prompt.row
-                self.outcomes.append((row.row_id, row.source, row.index, self.has_signal(group)))
+                self._outcomes.append((row.row_id, row.source, row.index, context.has_signal(group)))
         return groups
 
-    def rest(self) -> None:
-        if not (self._resting or self.stages.generation.threaded) and self.args.rollout.rest():
-            self._synced = None
-        self._resting = True
+    def take_outcomes(self) -> list[Outcome]:
+        """Whether each group since the last call had signal, those that were replaced too."""
+        outcomes = self._outcomes
+        self._outcomes = []
+        return outcomes
 
     def close(self) -> None:
-        self.stages.close(self.args.rollout.cancel)
-        self.args.scorer.caller.deadlines.close()
+        self.stages.close(self.rollout.cancel)
         if self.runner is not None:
             self.runner.close()
-
-    def has_signal(self, group: Group) -> bool:
-        return has_signal(group, self.args.loss, self.args.scorer.weights)
-
-    def replace_flat_groups(self, groups: list[Group], batch: PromptBatch, seed: int, metrics: Metrics) -> list[Group]:
-        """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
-        ranks = self.ranks
-        for _ in range(self.args.dynamic_sampling_rounds):
-            own = [group.prompt.row.row_id for group in groups if not self.has_signal(group)]
-            flat = sorted(row_id for some in ranks.gather(own) for row_id in some)
-            if not flat:
-                break
-            fresh = self.collect(batch.more(len(flat)), self.args.sampling, seed, "train", metrics)
-            replaced = set(flat[: sum(ranks.gather(len(fresh)))])
-            groups = [group for group in groups if group.prompt.row.row_id not in replaced] + fresh
-            metrics.add("resampled_prompts", len(fresh), "sum")
-        return groups

@@ -1,13 +1,16 @@
 """What is logged of a scored group: over all rows, and again under the name of its source."""
 
 import math
+import re
 
 import numpy as np
 
-from lightning_grpo.metrics import Metrics
-from lightning_grpo.objective.advantages import failed_completions, has_signal
-from lightning_grpo.plugin.callback import Arguments
+from lightning_grpo.collect.context import CollectContext
+from lightning_grpo.episodes.episode import Episode
+from lightning_grpo.metrics import BUILT_IN, Metrics
+from lightning_grpo.objective.advantages import failed_completions
 from lightning_grpo.records import Group
+from lightning_grpo.rewards.calls import Call
 from lightning_grpo.rewards.scorer import Scorer
 
 
@@ -33,32 +36,70 @@ def _judged(group: Group, scorer: Scorer) -> list[float]:
     return [0.0] * len(overran)
 
 
-def measure_group(group: Group, args: Arguments, stage: str, metrics: Metrics) -> None:
-    weights = args.scorer.weights
-    source = group.prompt.row.source
+def _values(group: Group, context: CollectContext) -> dict[str, list[float]]:
+    """By name, the values whose mean is logged."""
+    weights = context.scorer.weights
     rewards = _known(group.rewards)
+    count = len(group.completions)
     kept = [completion for completion in group.completions if completion.error is None]
-    failures = len(group.completions) - len(kept) + len(failed_completions(group, weights))
-    means = {
+    failures = count - len(kept) + len(failed_completions(group, weights))
+    values = {
         "reward": rewards,
-        "reward_std": [float(np.std(rewards, ddof=1)) if len(rewards) > 1 else 0.0],
-        "frac_reward_zero_std": [float(not has_signal(group, args.loss, weights))],
         "completion_length": [float(sum(completion.loss_mask)) for completion in kept],
         "truncated": [float(completion.truncated) for completion in kept],
-        "failed_share": [1.0] * failures + [0.0] * (len(group.completions) - failures),
+        "failed_share": [1.0] * failures + [0.0] * (count - failures),
     }
-    if not weights:  # only a teacher
-        del means["reward_std"], means["frac_reward_zero_std"]
-    for name, values in group.scores.items():
-        means[f"{'rewards' if name in weights else 'metrics'}/{name}"] = _known(values)
-        metrics.add("missing_rewards", len(values) - len(_known(values)), "sum")
-    if stage == "val" and (judged := _judged(group, args.scorer)):
-        for k in {(count := len(group.completions)), *(2**n for n in range(count.bit_length()))}:
-            means[f"pass@{k}"] = [pass_at_k(len(judged), sum(v >= 1 for v in judged), min(k, len(judged)))]
-    metrics.add("tokens", sum(means["completion_length"]), "sum")
-    for prefix in ["", f"{source}/"] if source else [""]:
-        for name, values in means.items():
-            if values:
-                metrics.add(prefix + name, float(np.mean(values)), weight=len(values))
+    if weights:  # a run may have only a teacher
+        values["reward_std"] = [float(np.std(rewards, ddof=1)) if len(rewards) > 1 else 0.0]
+        values["frac_reward_zero_std"] = [float(not context.has_signal(group))]
+    for name, scores in group.scores.items():
+        values[f"{'rewards' if name in weights else 'metrics'}/{name}"] = _known(scores)
+    if context.split == "val" and (judged := _judged(group, context.scorer)):
+        right = sum(score >= 1 for score in judged)
+        for k in {count, *(2**n for n in range(count.bit_length()))}:
+            values[f"pass@{k}"] = [pass_at_k(len(judged), right, min(k, len(judged)))]
+    return values
+
+
+def measure_group(group: Group, context: CollectContext) -> None:
+    metrics = context.metrics
+    source = group.prompt.row.source
+    by_name = _values(group, context)
+    for scores in group.scores.values():
+        metrics.add("missing_rewards", len(scores) - len(_known(scores)), "sum")
+    metrics.add("tokens", sum(by_name["completion_length"]), "sum")
+    for name, values in by_name.items():
+        metrics.add(name, values)
+        if source:
+            metrics.add(f"{source}/{name}", values)
     if source:
         metrics.add(f"{source}/prompts", 1, "sum")
+
+
+def measure_episodes(episodes: list[Episode], group: Group, has_agent: bool, metrics: Metrics) -> None:
+    for episode in episodes:
+        metrics.add("episode/turns", len(episode.turns))
+        for name in ("tool_calls", "malformed_calls", "tool_errors", "timeouts"):
+            metrics.add(f"episode/{name}", episode.counts[name])
+    if has_agent:
+        for completion in group.completions:
+            metrics.add("episode/failed", completion.error is not None)
+            metrics.add("episode/branches", len(completion.branches))
+
+
+def measure_calls(calls: list[Call], groups: list[Group], context: CollectContext, metrics: Metrics) -> None:
+    """Counts retries and failures, and logs what rewards gave to `log_metric`: under `custom/` if the name is ours."""
+    ours = {*BUILT_IN, *(f"{kind}/{name}" for kind in ("rewards", "metrics") for name in context.scorer.names)}
+    sources = {group.prompt.row.source for group in groups}
+
+    def is_ours(name: str) -> bool:
+        if context.split == "val" and re.fullmatch(r"pass@\d+", name.rpartition("/")[2]):
+            return True
+        return name in ours or any(name.removeprefix(f"{source}/") in ours for source in sources)
+
+    for call in calls:
+        metrics.add("retried_rewards", call.retries, "sum")
+        metrics.add("failed_rewards", call.failure is not None, "sum")
+        if call.failure is None:
+            for name, values in call.metrics:
+                metrics.add(f"custom/{name}" if is_ours(name) else name, values)

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import Precision
 from lightning_grpo.callbacks import CompletionLogger, DtypeAlignment, ExportModel, MemoryAutotune
 from lightning_grpo.checkpoint.format import has_job
 from lightning_grpo.plugin.last_checkpoint import COMMAND_DEFAULTS
+from lightning_grpo.plugin.loops import all_callbacks
 from lightning_grpo.plugin.sizing import Sizing
 
 
@@ -45,7 +46,7 @@ def precision_for(trainer: Mapping[str, Any]) -> str | None:
 
 def add_callbacks(trainer: L.Trainer, autotune: bool, report: bool, export: bool) -> None:
     """Each is left out where the user has given one of its kind."""
-    callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = all_callbacks(trainer)
 
     def lacks(kind: type) -> bool:
         return not any(isinstance(callback, kind) for callback in callbacks)

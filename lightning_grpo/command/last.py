@@ -17,7 +17,8 @@ from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
 from lightning_grpo.command import saved_config
 from lightning_grpo.log import log
-from lightning_grpo.plugin.last_checkpoint import checkpointers, stopped_early
+from lightning_grpo.plugin.last_checkpoint import stopped_early
+from lightning_grpo.plugin.loops import checkpointers
 
 
 def _folders(trainer: L.Trainer, callback: ModelCheckpoint) -> list[Path]:

@@ -8,6 +8,7 @@ import yaml
 from lightning.pytorch.cli import SaveConfigCallback
 
 from lightning_grpo import files
+from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.ownership import results_folder
 from lightning_grpo.redaction import without_secrets
 
@@ -23,7 +24,7 @@ def is_saved_config(path: Path) -> bool:
 class SavedConfig(SaveConfigCallback):
     """Holds no secret, and is written only once the run's folders are known to be its own."""
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:  # type: ignore[override]
         self._path = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked)) / NAME
 
     def settings(self) -> dict[str, Any]:

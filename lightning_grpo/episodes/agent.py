@@ -191,7 +191,7 @@ class AgentSession:
                 raise self.episode.at_limit(str(error), "context_length_exceeded") from error
             raise Refusal(str(error) if isinstance(error, ValueError) else f"This request raised {error!r}") from error
         turn.tools = request.tools if request.may_call else ()
-        turn.most = request.max_tokens
+        turn.max_tokens = request.max_tokens
         turn.stop = request.stop
         self._asked[turn] = digest
         return turn

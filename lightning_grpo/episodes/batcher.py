@@ -10,20 +10,17 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from itertools import groupby
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from lightning_grpo.episodes.episode import Episode, Refusal, Turn
 from lightning_grpo.errors import RewardError
-from lightning_grpo.records import Completion, Request
+from lightning_grpo.records import Prompt, Request
 from lightning_grpo.rewards.loop import BlockWatch
+from lightning_grpo.rollout.stream import Arrival, Stream
 
-Generate = Callable[[list[Request]], list[list[Completion]]]
-
+ADMIT_EVERY = 32  # tokens, in a deterministic run
 _POLL = 0.01  # this and those below are seconds
-_FIRST_LINGER = 0.2
-_LEAST_LINGER = 0.02
 _SETTLE = 0.1  # for an agent's other requests, which it may have sent at the same time
-_HELD = 0.5  # an async agent that holds the loop for so long is making a blocking call
+_BLOCKED = 0.5  # an async agent that holds the loop for so long is making a blocking call
 _OVER = "This episode is over.", "episode_limit"
 
 
@@ -34,109 +31,165 @@ class _Ask:
     answer: Future[Turn] = field(default_factory=Future)
 
     @property
-    def is_void(self) -> bool:
+    def is_abandoned(self) -> bool:
         return self.answer.cancelled() or not self.episode.is_playing
 
     def settle(self, outcome: Turn | Refusal) -> None:
         with contextlib.suppress(InvalidStateError):  # whoever asked has gone
-            self.answer.set_exception(outcome) if isinstance(outcome, Refusal) else self.answer.set_result(outcome)
+            if isinstance(outcome, Refusal):
+                self.answer.set_exception(outcome)
+            else:
+                self.answer.set_result(outcome)
+
+
+@dataclass(frozen=True)
+class _Sent:
+    ask: _Ask
+    turn: Turn
+    max_new_tokens: int
 
 
 class Batcher:
-    """The engine takes whichever turns are waiting. With `in_step` it waits for every episode, so timing is moot."""
+    """Submits each turn to the engine's stream as it comes, so that no episode waits for another's reply.
 
-    def __init__(self, episodes: list[Episode], generate: Generate, in_step: bool, agents: bool) -> None:
-        self.episodes = episodes
-        self.generate = generate
-        self.in_step = in_step
-        self.agents = agents
-        self._arrivals: SimpleQueue[_Ask] = SimpleQueue()
+    A `deterministic` run admits turns only every `ADMIT_EVERY` tokens, and waits there until every episode has a turn
+    ready or running. Token counts then decide which turns share a batch, and timing does not.
+
+    Args:
+        patience: Seconds for which a task may block the event loop.
+    """
+
+    def __init__(
+        self,
+        episodes: list[Episode],
+        stream: Stream,
+        watch: BlockWatch,
+        patience: float,
+        deterministic: bool,
+        has_agents: bool,
+    ) -> None:
+        self._episodes = episodes
+        self._stream = stream
+        self._watch = watch
+        self._patience = patience
+        self._deterministic = deterministic
+        self._has_agents = has_agents
+        self._incoming: SimpleQueue[_Ask] = SimpleQueue()
         self._waiting: list[_Ask] = []
+        self._running: dict[tuple[Request, int], _Sent] = {}  # by request and seed
         self._order = {episode: number for number, episode in enumerate(episodes)}
         self._chats: Counter[Episode] = Counter()
-        self._linger: float | None = _FIRST_LINGER if agents else None  # a group's first turns go in one request
+        self._has_begun = False
+        self._tokens_since_admission = 0
+        self._last_event = time.monotonic()
 
     async def ask(self, episode: Episode, make_turn: Callable[[], Turn]) -> Turn:
         """From any event loop. Raises `Refusal`."""
-        self._arrivals.put(ask := _Ask(episode, make_turn))
+        ask = _Ask(episode, make_turn)
+        self._incoming.put(ask)
         return await asyncio.wrap_future(ask.answer)
 
-    def serve(self, playing: Future[Any], watch: BlockWatch, patience: float, check: Callable[[], None]) -> None:
-        """Until `playing` is done. The loop may be blocked for `patience` seconds, between two turns."""
-        last_event = time.monotonic()
-        while not playing.done():
-            check()
-            with contextlib.suppress(Empty):
-                self._waiting.append(self._arrivals.get(timeout=_POLL))
-                while not self._arrivals.empty():
-                    self._waiting.append(self._arrivals.get())
-                last_event = time.monotonic()
-            held = watch.held_for()
-            quiet = time.monotonic() - last_event
-            if self._waiting and self._is_ready(quiet, held):
-                self._take_turns()
-                last_event = time.monotonic()
-            elif min(held, quiet) > patience:
-                raise RewardError(watch.complaint(patience))
-        playing.result()
+    def serve(self) -> None:
+        """Admits the turns that may start, and advances the engine once. With nothing to do, it waits a moment."""
+        self._receive()
+        blocked = self._watch.held_for()
+        if self._is_admission_due and self._may_admit(blocked):
+            self._admit()
+        if self._stream.busy and not (self._deterministic and self._is_admission_due):
+            arrivals = self._stream.advance()
+            self._tokens_since_admission += self._stream.ticks
+            self._deliver(arrivals)
+        elif min(blocked, self._quiet_for) > self._patience:
+            raise RewardError(self._watch.complaint(self._patience))
+        else:
+            self._receive(_POLL)
 
-    def _is_ready(self, quiet: float, held: float) -> bool:
-        asking = {ask.episode for ask in self._waiting}
-        everyone = all(episode in asking for episode in self.episodes if episode.is_playing)
-        if self.agents and held > _HELD:  # no other async agent can ask until this one has its answer
-            if self.in_step and not everyone:
+    def _receive(self, timeout: float = 0.0) -> None:
+        with contextlib.suppress(Empty):
+            while True:
+                self._waiting.append(self._incoming.get(timeout=timeout))
+                self._last_event = time.monotonic()
+                timeout = 0.0
+
+    @property
+    def _quiet_for(self) -> float:
+        return time.monotonic() - self._last_event
+
+    @property
+    def _is_admission_due(self) -> bool:
+        if self._deterministic and self._stream.busy:
+            return self._tokens_since_admission >= ADMIT_EVERY
+        return bool(self._waiting)
+
+    def _may_admit(self, blocked: float) -> bool:
+        present = {ask.episode for ask in self._waiting} | {sent.ask.episode for sent in self._running.values()}
+        has_everyone = all(episode in present for episode in self._episodes if episode.is_playing)
+        if self._has_agents and blocked > _BLOCKED:  # no other async agent can ask until this one has its answer
+            if self._deterministic and not has_everyone:
                 warnings.warn(
                     "An async agent blocks the event loop, so turns may not stay in step. Use a plain def.",
                     stacklevel=1,
                 )
             return True
-        if self.in_step or self._linger is None:
-            return everyone and (not self.agents or quiet >= _SETTLE)
-        return everyone or quiet >= self._linger
+        if self._deterministic:
+            return has_everyone and (not self._has_agents or self._quiet_for >= _SETTLE)
+        if not (self._has_begun or self._has_agents):  # a group's first turns go in one request
+            return has_everyone
+        return has_everyone or self._quiet_for >= self._stream.linger
 
-    def _take_turns(self) -> None:
-        start = time.monotonic()
-        sent = []
+    def _admit(self) -> None:
+        admitted = []
         for ask in self._waiting:
             try:
-                if ask.is_void:
-                    raise Refusal(*_OVER)
-                turn = ask.make_turn()
-                sent.append((ask, turn, int(min(ask.episode.room(turn), turn.most))))
-                self._chats[ask.episode] += turn.parent is None
+                admitted.append(self._prepare(ask))
             except Refusal as refusal:
                 ask.settle(refusal)
-        sent.sort(key=lambda item: (self._order[item[0].episode], item[1].seed))
-        requests = self._requests([(turn, room) for _, turn, room in sent])
-        sampled = [completion for some in self.generate(requests) for completion in some] if sent else []
-        outcomes: list[Turn | Refusal] = []
-        for (ask, turn, _), completion in zip(sent, sampled, strict=True):
-            try:
-                if ask.is_void:  # a reply that nobody read has led to nothing
-                    ask.episode.was_abandoned = True
-                else:
-                    ask.episode.take(turn, completion)
-                outcomes.append(turn)
-            except Refusal as refusal:
-                outcomes.append(refusal)
-        for (ask, *_), outcome in zip(sent, outcomes, strict=True):
-            ask.settle(outcome)
+                self._last_event = time.monotonic()
         self._waiting = []
-        # A fuller batch is worth a wait, if that is short beside the time that a batch takes.
-        self._linger = max(_LEAST_LINGER, (time.monotonic() - start) / 10)
-
-    def _requests(self, turns: list[tuple[Turn, int]]) -> list[Request]:
-        """vLLM derives all seeds of a request from its first, so turns share one only where timing has no say."""
-        chats = sum(min(2, max(1, self._chats[episode])) for episode in self.episodes)
+        self._has_begun = True
+        self._tokens_since_admission = 0
+        admitted.sort(key=lambda sent: (self._order[sent.ask.episode], sent.turn.seed))
+        chats = sum(min(2, max(1, self._chats[episode])) for episode in self._episodes)
         requests = []
-        for _, alike in groupby(turns, lambda pair: pair[0] if self.agents or pair[0].parent else pair[0].prompt):
-            (first, room), *others = alike
-            seeds = [first.seed, *(turn.seed for turn, _ in others)]
-            requests.append(Request(first.prompt, seeds, room, list(first.prefix), chats, first.stop))
-        return requests
+        for _, alike in groupby(admitted, self._shares_a_request_by):
+            members = list(alike)
+            first = members[0].turn
+            seeds = [sent.turn.seed for sent in members]
+            request = Request(first.prompt, seeds, members[0].max_new_tokens, list(first.prefix), chats, first.stop)
+            self._running |= {(request, index): sent for index, sent in enumerate(members)}
+            requests.append(request)
+        self._stream.submit(requests)
+
+    def _prepare(self, ask: _Ask) -> _Sent:
+        if ask.is_abandoned:
+            raise Refusal(*_OVER)
+        turn = ask.make_turn()
+        max_new_tokens = int(min(ask.episode.room(turn), turn.max_tokens))
+        self._chats[ask.episode] += turn.parent is None
+        return _Sent(ask, turn, max_new_tokens)
+
+    def _shares_a_request_by(self, sent: _Sent) -> Turn | Prompt:
+        """vLLM derives all seeds of a request from its first, so turns share one only where timing has no say."""
+        return sent.turn if self._has_agents or sent.turn.parent else sent.turn.prompt
+
+    def _deliver(self, arrivals: list[Arrival]) -> None:
+        outcomes: dict[_Ask, Turn | Refusal] = {}
+        for arrival in arrivals:
+            sent = self._running[arrival.request, arrival.index]
+            outcomes[sent.ask] = sent.turn
+            try:
+                if sent.ask.is_abandoned:  # a reply that nobody read has led to nothing
+                    sent.ask.episode.was_abandoned = True
+                else:
+                    sent.ask.episode.take(sent.turn, arrival.completion)
+            except Refusal as refusal:
+                outcomes[sent.ask] = refusal
+        for arrival in arrivals:  # only now, so that no episode goes on while another of its turns is being read
+            ask = self._running.pop((arrival.request, arrival.index)).ask
+            ask.settle(outcomes[ask])
+            self._last_event = time.monotonic()
 
     def close(self) -> None:
-        while not self._arrivals.empty():
-            self._waiting.append(self._arrivals.get())
-        for ask in self._waiting:
+        self._receive()
+        for ask in [*self._waiting, *(sent.ask for sent in self._running.values())]:
             ask.settle(Refusal(*_OVER))

@@ -46,7 +46,7 @@ class Turn:
     observation: Messages = field(default_factory=list)  # since the parent
     observation_ids: list[int] = field(default_factory=list)
     opening: list[int] = field(default_factory=list)  # of a forced call: the start of the message, not sampled
-    most: float = math.inf  # tokens, and then stop strings, with which an agent may shorten the reply
+    max_tokens: float = math.inf  # tokens, and then stop strings, with which an agent may shorten the reply
     stop: list[str] = field(default_factory=list)
     sampled: Completion = field(default_factory=lambda: Completion([], [], False))
     reply: Reply = field(default_factory=lambda: Reply("", ""))
@@ -87,7 +87,8 @@ class Episode:
     truncated: bool = False
     was_refused: bool = False  # a turn, for a limit
     was_abandoned: bool = False  # a reply, for which nobody waited
-    is_playing: bool = True
+    is_playing: bool = True  # not while it waits for a place among `max_agents`
+    has_ended: bool = False
     agent_reward: float | None = None
     overran: bool = False  # its agent met a limit and gave no score
     error: str | None = None
@@ -169,7 +170,7 @@ class Episode:
             turn.reply = self.chat.read(context, message, turn.tools, self.chat.decode(turn.opening) + text)
         self.turns.append(turn)
         self._spent += turn.observation_length + count
-        self.truncated |= cut_off and (count < turn.most or count == room)
+        self.truncated |= cut_off and (count < turn.max_tokens or count == room)
         self.counts["malformed_calls"] += turn.reply.malformed is not None
 
     def _until_stop(self, ids: list[int], stops: list[str]) -> tuple[int, str | None]:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import torch
 
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.episodes.agent import AgentSession, excuse_cut_off
-from lightning_grpo.episodes.batcher import Batcher, Generate
+from lightning_grpo.episodes.batcher import Batcher
 from lightning_grpo.episodes.call_format import ANY_TOOL, check_reads_calls
 from lightning_grpo.episodes.chat import Chat
 from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
@@ -22,20 +22,27 @@ from lightning_grpo.episodes.episode import Episode, Limits
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.episodes.tool_loop import ToolLoop
 from lightning_grpo.policy.teacher import Teacher
-from lightning_grpo.records import Group, Prompt, Request, Row
+from lightning_grpo.records import Prompt, Request, Row
 from lightning_grpo.rewards.loop import BlockWatch, EventLoop, gather_or_cancel
+from lightning_grpo.rollout.stream import Stream
 
 if TYPE_CHECKING:
     from lightning_grpo.episodes.endpoint import Endpoint
 
-Start = tuple[Prompt, Any]  # an episode's prompt and its environment
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """What an episode begins with."""
+
+    prompt: Prompt
+    environment: Any  # the user's
 
 
 @dataclass(frozen=True, slots=True)
 class Engine:
     """What episodes need of one rollout."""
 
-    generate: Generate
+    stream: Stream
     encoder: PromptEncoder  # of the thread that generates
     stop_ids: Collection[int]
     longest: int | None  # the tokens that it takes, if it has a limit of its own
@@ -79,58 +86,67 @@ class Runner:
             self._environment_checked = True
             room = 1 if self.settings.agent else max_new_tokens  # an agent's requests are measured as they come
             prompts = {key: self._chat.encoder(row, room) for key, row in {id(row): row for row, _ in members}.items()}
-            starts = [(prompt, environment) for row, environment in members if (prompt := prompts[id(row)]) is not None]
+            encoded = [(prompts[id(row)], environment) for row, environment in members]
+            starts = [Start(prompt, environment) for prompt, environment in encoded if prompt is not None]
             if len(starts) < count:
                 self.environments.close(environment for _, environment in members)
             groups.append(starts if len(starts) == count else [])
         return groups
 
     def play(
-        self, requests: list[Request], starts: list[list[Start]], engine: Engine, count: Callable[[str, float], None]
-    ) -> list[Group]:
-        settings = self.settings
-        chat = Chat(engine.encoder, engine.stop_ids, self.settings.parse_calls)
-        contexts = engine.encoder.context, engine.longest, self._teacher.context if self._teacher else None
-        context = min(filter(None, contexts), default=math.inf)
-        budget = max((r.max_new_tokens for r in requests), default=0)
-        deadline = settings.timeout or math.inf
-        limits = Limits(
-            settings.max_turns, budget, context if settings.agent else math.inf, time.monotonic() + deadline
+        self, requests: list[Request], starts: list[list[Start]], engine: Engine
+    ) -> Generator[list[Episode], None, None]:
+        """Yields each group's episodes as soon as the last of them has ended."""
+        groups = self._episodes(requests, starts, engine)
+        batcher = Batcher(
+            [episode for group in groups for episode in group],
+            engine.stream,
+            BlockWatch(self.loop),
+            patience=self.settings.call_timeout + BLOCKING_GRACE,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            has_agents=self.settings.agent is not None,
         )
-        groups = [
-            [
-                Episode(prompt, seed, limits, chat, environment)
-                for seed, (prompt, environment) in zip(r.seeds, some, strict=True)
-            ]
-            for r, some in zip(requests, starts, strict=True)
-        ]
-        everyone = [e for group in groups for e in group]
-        in_step = torch.are_deterministic_algorithms_enabled()
-        batcher = Batcher(everyone, engine.generate, in_step, agents=settings.agent is not None)
-        if settings.agent is not None and self._endpoint is None:
+        if self.settings.agent is not None and self._endpoint is None:
             from lightning_grpo.episodes import endpoint  # aiohttp comes with an extra
 
             self._endpoint = endpoint.Endpoint()
         playing = self.loop.submit(self._play_all(groups, batcher))
+        unfinished = list(groups)
         try:
-            batcher.serve(playing, BlockWatch(self.loop), settings.call_timeout + BLOCKING_GRACE, engine.check)
+            while unfinished:
+                engine.check()
+                batcher.serve()
+                if playing.done():
+                    playing.result()  # which raises an episode's error
+                for group in [group for group in unfinished if all(episode.has_ended for episode in group)]:
+                    unfinished.remove(group)
+                    excuse_cut_off(group)
+                    yield group
         finally:
-            playing.cancel()
+            if unfinished:  # an agent must meet its cancellation before a refusal, or that would cut its clean-up short
+                self.loop.cancel(playing)
             batcher.close()
-        for group in groups:
-            excuse_cut_off(group)
-        for episode in everyone:
-            count("episode/turns", len(episode.turns))
-            for name in ("tool_calls", "malformed_calls", "tool_errors", "timeouts"):
-                count(f"episode/{name}", episode.counts[name])
-        results = [Group(group[0].prompt, [episode.completion() for episode in group]) for group in groups]
-        if settings.agent:
-            for completion in (c for group in results for c in group.completions):
-                count("episode/failed", completion.error is not None)
-                count("episode/branches", len(completion.branches))
-        return results
+
+    def _episodes(self, requests: list[Request], starts: list[list[Start]], engine: Engine) -> list[list[Episode]]:
+        settings = self.settings
+        chat = Chat(engine.encoder, engine.stop_ids, settings.parse_calls)
+        contexts = engine.encoder.context, engine.longest, self._teacher.context if self._teacher else None
+        limits = Limits(
+            turns=settings.max_turns,
+            tokens=max((request.max_new_tokens for request in requests), default=0),
+            context=min(filter(None, contexts), default=math.inf) if settings.agent else math.inf,
+            deadline=time.monotonic() + (settings.timeout or math.inf),
+        )
+        groups = []
+        for request, members in zip(requests, starts, strict=True):
+            pairs = zip(request.seeds, members, strict=True)
+            groups.append([Episode(start.prompt, seed, limits, chat, start.environment) for seed, start in pairs])
+        return groups
 
     async def _play_all(self, groups: list[list[Episode]], batcher: Batcher) -> None:
+        places = asyncio.Semaphore(self.settings.max_agents or sum(map(len, groups)))
+        tool_slots = asyncio.Semaphore(self.settings.concurrency)
+
         async def until_over(episode: Episode, play: Callable[[], Coroutine[Any, Any, None]]) -> None:
             episode.is_playing = not places.locked()
             async with places:
@@ -139,15 +155,14 @@ class Runner:
                     await play()
                 finally:
                     episode.is_playing = False
+            episode.has_ended = True
 
-        places = asyncio.Semaphore(self.settings.max_agents or sum(map(len, groups)))
-        slots = asyncio.Semaphore(self.settings.concurrency)
         work = []
         for group in groups:
             prompts: dict[bytes, Prompt] = {}
             for episode in group:
                 if self._endpoint is None:
-                    work.append(until_over(episode, ToolLoop(self.settings, batcher, slots, episode).play))
+                    work.append(until_over(episode, ToolLoop(self.settings, batcher, tool_slots, episode).play))
                 else:
                     session = AgentSession(self.settings, batcher, episode, prompts, self._teacher)
                     work.append(until_over(episode, partial(self._endpoint.play, session)))

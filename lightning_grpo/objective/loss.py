@@ -258,8 +258,6 @@ class GRPOLoss:
         else:
             too_low = (ratio < 1 - self.epsilon) & (tokens.advantages < 0)
             yield "clip_ratio", torch.where(gaining, ratio > 1 + self.upper_epsilon, too_low)
-        if tokens.sampler_logprobs is not None:
-            yield "sampler/gap", (tokens.old_logprobs - tokens.sampler_logprobs).abs()
         if (weights := self.sampler_weights(tokens)) is not None:
             yield "sampler/weight", weights
             yield "sampler/capped", weights.ne(self._raw_sampler_weights(tokens))  # type: ignore[arg-type]

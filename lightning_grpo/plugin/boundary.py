@@ -7,110 +7,120 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.log import log
-from lightning_grpo.plugin.last_checkpoint import checkpointers, recent_of, save_last
+from lightning_grpo.plugin import loops
+from lightning_grpo.plugin.last_checkpoint import keeper_of_last, save_last
 from lightning_grpo.plugin.signals import Signals
 
 
 def exception_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in checkpointers(trainer) if callback.save_on_exception]
+    return [callback for callback in loops.checkpointers(trainer) if callback.save_on_exception]
 
 
-class StepBoundary(L.Callback):
+def saves_on_failure(trainer: L.Trainer) -> bool:
+    return bool(exception_savers(trainer) or keeper_of_last(trainer))
+
+
+class StepBoundary:
     """Remembers where the last whole step ended, and puts that place in any checkpoint from inside the next one.
 
     Until the optimizer steps, the weights are still those of that place.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        """Joins the Trainer as its first callback: the others may fail in a hook, or save from it."""
-        self.signals = Signals(trainer)
-        self._data = trainer.datamodule
-        self._inside = False  # a step has begun
-        self.moving = False  # it has begun to move the weights
+    def __init__(self, trainer: L.Trainer, signals: Signals) -> None:
+        self._trainer = trainer
+        self._signals = signals
+        self._data = loops.data_module(trainer)
+        self._is_inside_step = False
+        self._is_moving_weights = False
         self._has_stepped = False
         self._muted: list[ModelCheckpoint] = []
-        for earlier in (one for one in trainer.callbacks if isinstance(one, StepBoundary)):
-            for callback in earlier._muted:
-                callback.save_on_exception = True
-        trainer.callbacks = [self, *(one for one in trainer.callbacks if not isinstance(one, StepBoundary))]
-        self._mark(trainer)
+        self._mark(trainer.current_epoch, trainer.fit_loop.state_dict())
 
-    def _mark(self, trainer: L.Trainer) -> None:
-        self._place = {"epoch": trainer.current_epoch, "fit_loop": trainer.fit_loop.state_dict()}
-        self._position = None if self._data is None else copy.deepcopy(self._data.state_dict())
+    @property
+    def is_moving_weights(self) -> bool:
+        return self._is_moving_weights
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def _mark(self, epoch: int, fit_loop: dict[str, Any]) -> None:
+        self._epoch = epoch
+        self._fit_loop = fit_loop
+        self._data_position = None if self._data is None else copy.deepcopy(self._data.state_dict())
+
+    def checkpoint_loaded(self, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint:
-            self._place = {"epoch": checkpoint["epoch"], "fit_loop": copy.deepcopy(checkpoint["loops"]["fit_loop"])}
-            self._position = None if self._data is None else copy.deepcopy(self._data.state_dict())
+            self._mark(checkpoint["epoch"], copy.deepcopy(checkpoint["loops"]["fit_loop"]))
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self.signals.listen()
-        pl_module.resume()
+    def batch_begins(self) -> None:
+        self._is_inside_step = True
+        loops.count_epoch_as_begun(self._trainer)
 
-    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self.signals.listen()
+    def weights_begin_to_move(self) -> None:
+        self._is_moving_weights = True
 
-    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._inside = True
-        # Resumed from an epoch's last batch, Lightning does not count the next as begun, and may later repeat it.
-        for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
-            epochs.ready = epochs.started = epochs.processed + 1  # type: ignore[attr-defined]
-
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        if self.moving:
-            self._mark(trainer)
+    def batch_ends(self) -> None:
+        if self._is_moving_weights:
+            self._mark(self._trainer.current_epoch, self._trainer.fit_loop.state_dict())
             self._has_stepped = True
-            self._inside = self.moving = self.signals.updating = False
+            self._is_inside_step = False
+            self._is_moving_weights = False
+            self._signals.update_ends()
 
-    def rewind(self, trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
-        if self.moving:
-            raise RuntimeError(f"No checkpoint can be saved while a step moves the weights. {self._earlier(trainer)}")
-        recent = recent_of(trainer)  # after a stop in mid-epoch, Lightning's own place counts that epoch as done
-        if (self._inside or self.signals.acting or (recent and recent.is_saving)) and trainer.state.fn == "fit":
-            checkpoint["epoch"] = self._place["epoch"]
-            checkpoint["loops"]["fit_loop"] = self._place["fit_loop"]
-            if self._position:
-                checkpoint[type(self._data).__qualname__] = self._position
+    def rewind(self, checkpoint: dict[str, Any]) -> None:
+        """Makes a checkpoint that is being written point to the end of the last whole step."""
+        if self._is_moving_weights:
+            raise RuntimeError(f"No checkpoint can be saved while a step moves the weights. {self._earlier()}")
+        keeper = keeper_of_last(self._trainer)
+        # After a stop in mid-epoch, Lightning's own place counts that epoch as done.
+        is_out_of_turn = self._signals.is_acting or (keeper is not None and keeper.is_saving)
+        if (self._is_inside_step or is_out_of_turn) and loops.is_fitting(self._trainer):
+            checkpoint["epoch"] = self._epoch
+            checkpoint["loops"]["fit_loop"] = self._fit_loop
+            if self._data_position:
+                checkpoint[type(self._data).__qualname__] = self._data_position
 
-    def _earlier(self, trainer: L.Trainer) -> str:
-        paths = [callback.last_model_path or callback.best_model_path for callback in checkpointers(trainer)]
-        path = next(filter(None, [*paths, trainer.ckpt_path]), None)
+    def _earlier(self) -> str:
+        paths = [one.last_model_path or one.best_model_path for one in loops.checkpointers(self._trainer)]
+        path = next(filter(None, [*paths, self._trainer.ckpt_path]), None)
         return f"Resume from {path}." if path else "There is no earlier checkpoint."
 
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
-        self._inside = True
-        try:
-            if self.moving:
-                self._muted = exception_savers(trainer)
-                for callback in self._muted:
-                    callback.save_on_exception = False
-                log.error(note := f"A step had begun to move the weights, so none are saved. {self._earlier(trainer)}")
-                exception.add_note(note)
-            elif trainer.state.fn == "fit":
-                if isinstance(self._data, PromptDataModule) and self._position:
-                    self._data.load_state_dict(self._position)  # for a later fit in this process
-                if isinstance(exception, SIGTERMException):
-                    self._save_last(trainer, "Stopped by SIGTERM.")
-                elif self._can_save_after(trainer, exception):
-                    self._save_last(trainer, "The run stops early.")
-                if exception_savers(trainer):
-                    pl_module.settle()  # they save after the threads have ended
-        finally:
-            pl_module.release()
+    # When the run fails
 
-    def _can_save_after(self, trainer: L.Trainer, exception: BaseException) -> bool:
+    def run_fails(self, exception: BaseException) -> None:
+        self._is_inside_step = True
+        if self._is_moving_weights:
+            self._forbid_saving(exception)
+        elif loops.is_fitting(self._trainer):
+            data = loops.prompt_data(self._trainer)
+            if data is not None and self._data_position:
+                data.load_state_dict(self._data_position)  # for a later fit in this process
+            if isinstance(exception, SIGTERMException):
+                self._save_last("Stopped by SIGTERM.")
+            elif self._can_save_after(exception):
+                self._save_last("The run stops early.")
+
+    def _forbid_saving(self, exception: BaseException) -> None:
+        self._muted = exception_savers(self._trainer)
+        for callback in self._muted:
+            callback.save_on_exception = False
+        note = f"A step had begun to move the weights, so none are saved. {self._earlier()}"
+        log.error(note)
+        exception.add_note(note)
+
+    def allow_saving(self) -> None:
+        """For the Trainer's next call."""
+        for callback in self._muted:
+            callback.save_on_exception = True
+
+    def _can_save_after(self, exception: BaseException) -> bool:
         """Saving is a collective, so a rank that fails alone cannot."""
-        together = trainer.world_size == 1 or vars(exception).get("on_all_ranks", False)
-        return recent_of(trainer) is not None and self._has_stepped and together
+        all_ranks_fail = self._trainer.world_size == 1 or vars(exception).get("on_all_ranks", False)
+        return keeper_of_last(self._trainer) is not None and self._has_stepped and all_ranks_fail
 
-    def _save_last(self, trainer: L.Trainer, why: str) -> None:
+    def _save_last(self, why: str) -> None:
         try:
-            path = save_last(trainer)
+            path = save_last(self._trainer)
         except OSError as error:  # which must not hide the first one
-            log.error("%s No checkpoint could be written: %s. %s", why, error, self._earlier(trainer))
+            log.error("%s No checkpoint could be written: %s. %s", why, error, self._earlier())
             return
-        if path and trainer.is_global_zero:
-            log.warning("%s Step %d is in %s.", why, trainer.global_step, path)
+        if path and self._trainer.is_global_zero:
+            log.warning("%s Step %d is in %s.", why, self._trainer.global_step, path)

@@ -10,17 +10,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_grpo.log import log
 from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.plugin import loops
+from lightning_grpo.plugin.loops import checkpointers
+from lightning_grpo.plugin.results import Results
 
 WORK_FOR_A_SAVE = 50  # times as long as the last one took, so that saving costs 2% of a run
 LONGEST_GAP = 1800.0  # seconds
 COMMAND_DEFAULTS = "lightning_grpo_command"
 _VALIDATION_DUE = "lightning_grpo_validation_due"
-
-
-def checkpointers(trainer: L.Trainer) -> list[ModelCheckpoint]:
-    """Those that follow the run come before those that keep its best step."""
-    found = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-    return sorted(found, key=lambda callback: callback.monitor is not None)
 
 
 def save_last(trainer: L.Trainer) -> str | None:
@@ -49,77 +46,68 @@ class RecentCheckpoint(L.Callback):
     Args:
         defaults: The command's, for each checkpoint to hold.
         resumes_last: A run that had stopped early takes no further step.
+        results: The module's.
     """
 
-    def __init__(self, defaults: dict[str, Any], resumes_last: bool) -> None:
+    def __init__(self, defaults: dict[str, Any], resumes_last: bool, results: Results) -> None:
         self.defaults = defaults
         self.resumes_last = resumes_last
         self.is_saving = False
+        self._results = results
         self._validation_due = False
         self._had_stopped = False
-        self._limits: tuple[int, int | None] | None = None  # the user's, while Lightning sees wider ones
+        self._users_limits: loops.Limits | None = None  # while Lightning sees wider ones
 
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[COMMAND_DEFAULTS] = self.defaults
         if self._validation_due:
             checkpoint[_VALIDATION_DUE] = True
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self._validation_due = checkpoint.get(_VALIDATION_DUE, False)
         self._had_stopped = self.resumes_last and stopped_early(trainer, checkpoint)
-        # At its limit, Lightning would call no hook of training at all.
-        self._limits = trainer.max_steps, trainer.max_epochs
-        if trainer.max_epochs is not None and 0 <= trainer.max_epochs <= checkpoint["epoch"] + 1:
-            trainer.fit_loop.max_epochs = checkpoint["epoch"] + 2
-        if 0 <= trainer.max_steps <= checkpoint["global_step"]:
-            trainer.fit_loop.epoch_loop.max_steps = checkpoint["global_step"] + 1
+        self._users_limits = loops.Limits.of(trainer)
+        self._users_limits.past(checkpoint).apply_to(trainer)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self._limits is not None:
-            trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = self._limits
+        if self._users_limits is not None:
+            self._users_limits.apply_to(trainer)
         trainer.should_stop |= self._had_stopped
         self._saved_step = trainer.global_step
-        self._due = 0.0
-        periodic = (
-            one._every_n_train_steps or one._train_time_interval
-            for one in checkpointers(trainer)
-            if one.save_last and one.monitor is None
-        )
-        self._is_needed = not any(periodic)
-
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._validation_due = trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
-
-    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._validation_due = False
+        self._next_save_time = 0.0
+        self._is_needed = not any(map(_saves_last_periodically, checkpointers(trainer)))
 
     def catch_up(self, trainer: L.Trainer) -> None:
         """Once every callback has heard that training starts."""
         if self._validation_due:
             self._validate(trainer)
 
-    def _validate(self, trainer: L.Trainer) -> None:
-        trainer.validating = True
-        trainer.fit_loop.epoch_loop.val_loop.run()
-        trainer.training = True
-        self._validation_due = False
-        self._saved_step = -1
-
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         """By now the last step has been validated, too."""
-        if (
-            self._is_needed
-            and trainer.global_step != self._saved_step
-            and pl_module.ranks.most(time.monotonic() >= self._due)
-        ):
-            self._save(trainer)
+        if self._is_needed and trainer.global_step != self._saved_step:
+            is_time = loops.ranks_of(trainer).most(time.monotonic() >= self._next_save_time)
+            if is_time:
+                self._save(trainer)
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        latest = pl_module.validation
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._validation_due = loops.is_validation_due(trainer)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._validation_due = False
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        latest = self._results.validation
         if trainer.enable_validation and (latest is None or latest.step != trainer.global_step):
             self._validate(trainer)
-        if trainer.global_step != self._saved_step and (path := self._save(trainer)) and trainer.is_global_zero:
-            log.info("The last checkpoint is %s.", path)
+        if trainer.global_step != self._saved_step:
+            path = self._save(trainer)
+            if path and trainer.is_global_zero:
+                log.info("The last checkpoint is %s.", path)
+
+    def _validate(self, trainer: L.Trainer) -> None:
+        loops.validate_now(trainer)
+        self._validation_due = False
+        self._saved_step = -1
 
     def _save(self, trainer: L.Trainer) -> str | None:
         start = time.monotonic()
@@ -127,11 +115,16 @@ class RecentCheckpoint(L.Callback):
             path = save_last(trainer)
         took = time.monotonic() - start
         self._saved_step = trainer.global_step
-        self._due = start + took + min(WORK_FOR_A_SAVE * took, LONGEST_GAP)
+        self._next_save_time = start + took + min(WORK_FOR_A_SAVE * took, LONGEST_GAP)
         return path
 
 
-def recent_of(trainer: Any) -> RecentCheckpoint | None:
+def _saves_last_periodically(callback: ModelCheckpoint) -> bool:
+    is_periodic = callback._every_n_train_steps or callback._train_time_interval
+    return bool(callback.save_last and callback.monitor is None and is_periodic)
+
+
+def keeper_of_last(trainer: L.Trainer) -> RecentCheckpoint | None:
     """None also where checkpoints are off."""
-    found = (callback for callback in trainer.callbacks if isinstance(callback, RecentCheckpoint))
-    return next(found, None) if checkpointers(trainer) else None
+    found = loops.callbacks_of(trainer, RecentCheckpoint)
+    return found[0] if found and checkpointers(trainer) else None

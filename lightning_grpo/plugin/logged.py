@@ -6,7 +6,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_grpo.log import log
 from lightning_grpo.ops.transfer import send
-from lightning_grpo.plugin.validation import Validation
+from lightning_grpo.plugin.loops import callbacks_of, is_fitting
+from lightning_grpo.plugin.results import Validation
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -30,8 +31,8 @@ def log_step(module: L.LightningModule, values: dict[str, float], step: int) -> 
 
 def _monitors(trainer: L.Trainer) -> dict[str, str]:
     """The held-out values that Lightning's own callbacks watch, each with "min" or "max"."""
-    watchers = [one for one in trainer.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)]  # type: ignore[attr-defined]
-    monitors = {str(one.monitor): one.mode for one in watchers}
+    watchers = callbacks_of(trainer, EarlyStopping), callbacks_of(trainer, ModelCheckpoint)
+    monitors = {str(one.monitor): one.mode for some in watchers for one in some}
     return {name.removeprefix("val/"): mode for name, mode in monitors.items() if name.startswith("val/")}
 
 
@@ -42,7 +43,7 @@ def log_validation(module: L.LightningModule, validation: Validation) -> None:
     withheld = {}
     for name, mode in _monitors(trainer).items():
         is_ours = name in values or validation.has_gaps
-        if trainer.state.fn != "fit" or trainer.sanity_checking or not is_ours or not (flaw := validation.flaw(name)):
+        if not is_fitting(trainer) or trainer.sanity_checking or not is_ours or not (flaw := validation.flaw(name)):
             continue
         if name in values:
             withheld[name] = values.pop(name)

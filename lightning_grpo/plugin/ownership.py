@@ -13,7 +13,7 @@ from lightning_grpo.checkpoint import folders
 from lightning_grpo.checkpoint.job import Job
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import SettingError
-from lightning_grpo.plugin.last_checkpoint import checkpointers
+from lightning_grpo.plugin.loops import checkpointers, is_fitting, ranks_of
 
 T = TypeVar("T")
 
@@ -34,10 +34,6 @@ def on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
     return outcome
 
 
-def ranks_of(trainer: L.Trainer) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.world_size)
-
-
 def results_folder(trainer: L.Trainer, job: Job, adopt: bool, wanted: str | Path | None = None) -> Path:
     """Where this run's report, export and config go: by default the Trainer's log folder. All ranks must call it."""
     wanted = str(wanted or trainer.log_dir or "")
@@ -45,7 +41,7 @@ def results_folder(trainer: L.Trainer, job: Job, adopt: bool, wanted: str | Path
 
     def claim() -> Path:
         folders.check_writable(folder, "that folder, or the Trainer's default_root_dir")
-        return folders.claim_for_results(folder, job, trainer.state.fn == "fit", adopt)
+        return folders.claim_for_results(folder, job, is_fitting(trainer), adopt)
 
     return on_first_rank(ranks_of(trainer), claim)
 

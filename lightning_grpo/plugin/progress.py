@@ -1,7 +1,6 @@
 """Progress in the terminal: one bar for the whole run, or one plain line a step where output goes to a file."""
 
 import logging
-import math
 import sys
 import time
 from collections import deque
@@ -15,6 +14,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from lightning_grpo.errors import visible
+from lightning_grpo.plugin.loops import all_callbacks, is_fitting, total_steps, validates_all_rows
+from lightning_grpo.plugin.results import Results
 from lightning_grpo.reporting.charts import source_rewards
 
 _INTERVAL = 0.5  # seconds
@@ -22,12 +23,8 @@ _MAIN = {"reward": "reward", "teacher_kl": "teacher KL"}
 _RECENT_STEPS = 50  # from which the time left is estimated
 
 
-def total_steps(trainer: L.Trainer) -> int:
-    """Of this fit, or -1 where that is not known."""
-    batches = trainer.num_training_batches
-    epochs = trainer.max_epochs or 0
-    by_epochs = math.ceil(batches / trainer.accumulate_grad_batches) * epochs if batches != math.inf else -1
-    return min((steps for steps in (trainer.max_steps, by_epochs) if steps > 0), default=-1)
+def _figures(labels: dict[str, str], values: dict[str, float]) -> list[str]:
+    return [f"{label} {values[name]:.3f}" for name, label in labels.items() if name in values]
 
 
 def _clock(seconds: float) -> str:
@@ -37,12 +34,13 @@ def _clock(seconds: float) -> str:
 class RunProgress(ProgressBar):
     """Stands in for Lightning's default bar, which counts epochs."""
 
-    def __init__(self) -> None:
+    def __init__(self, results: Results) -> None:
         super().__init__()
+        self._results = results
         self.is_enabled = True
         self._bar: Progress | None = None
-        self._ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # of steps: the time and the number
-        self._moved: dict[logging.StreamHandler[Any], Any] = {}
+        self._step_ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # of steps: the time and the number
+        self._redirected: dict[logging.StreamHandler[Any], Any] = {}
         self._status = self._held_out = ""
 
     def enable(self) -> None:
@@ -66,8 +64,10 @@ class RunProgress(ProgressBar):
             self._bar.start()
             # A handler keeps the stream that it was made with, and would write through the bar.
             handlers = (h for name in ("lightning", "lightning.pytorch", "") for h in logging.getLogger(name).handlers)
-            self._moved = {h: before for h in handlers if isinstance(h, logging.StreamHandler) and h.stream is before}
-            for handler in self._moved:
+            self._redirected = {
+                h: before for h in handlers if isinstance(h, logging.StreamHandler) and h.stream is before
+            }
+            for handler in self._redirected:
                 handler.setStream(sys.stderr)
 
     def show(self, activity: str = "") -> None:
@@ -84,22 +84,22 @@ class RunProgress(ProgressBar):
         return text
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._ends.clear()
-        self._ends.append((time.monotonic(), trainer.global_step))
+        self._step_ends.clear()
+        self._step_ends.append((time.monotonic(), trainer.global_step))
         self._start()
         self._count(trainer)
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
         now = time.monotonic()
         step = trainer.global_step
-        values = pl_module.logged
-        (first_time, first_step) = self._ends[0]
-        (last_time, last_step) = self._ends[-1]
+        values = self._results.logged
+        (first_time, first_step) = self._step_ends[0]
+        (last_time, last_step) = self._step_ends[-1]
         if step == last_step:
             return
-        self._ends.append((now, step))
+        self._step_ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
-        reward = [f"{label} {values[name]:.3f}" for name, label in _MAIN.items() if name in values]
+        reward = _figures(_MAIN, values)
         ending = [f"{_clock(left)} left"] if left > 0 else []
         count = self._count(trainer)
         self._status = " · ".join([*reward, *ending])
@@ -114,29 +114,31 @@ class RunProgress(ProgressBar):
         self._start()
 
     def on_validation_batch_start(
-        self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int, *_: Any
     ) -> None:  # type: ignore[override]
         self.show(f"validating batch {batch_idx + 1}")
 
-    def on_validation_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        values = pl_module.logged if pl_module.validated_all else {}
-        sources = source_rewards(values)
-        if figures := [f"{label} {values[name]:.3f}" for name, label in (_MAIN | sources).items() if name in values]:
-            self._held_out = f"held-out {figures[0]}"
-            self.print(visible(" | ".join([f"held out at step {pl_module.steps_trained}", *figures])))
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        validation = self._results.validation
+        if validation is not None and validates_all_rows(trainer):
+            labels = _MAIN | source_rewards(validation.values)
+            figures = _figures(labels, validation.values)
+            if figures:
+                self._held_out = f"held-out {figures[0]}"
+                self.print(visible(" | ".join([f"held out at step {validation.step}", *figures])))
         self.show()
-        if trainer.state.fn != "fit":
+        if not is_fitting(trainer):
             self._stop(erase=True)
 
     def _stop(self, erase: bool = False) -> None:
         if self._bar is not None:
             self.show()
             self._bar.live.transient = erase
-            for handler, stream in self._moved.items():
+            for handler, stream in self._redirected.items():
                 handler.setStream(stream)
             self._bar.stop()
         self._bar = None
-        self._moved = {}
+        self._redirected = {}
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop()
@@ -149,11 +151,13 @@ class RunProgress(ProgressBar):
         self._stop()
 
 
-def replace_default_bar(trainer: Any) -> None:
-    """A bar of another class, or with a theme, is the user's choice."""
-    for index, callback in enumerate(trainer.callbacks):
-        if type(callback) is RichProgressBar and callback.theme == RichProgressBar().theme:
-            trainer.callbacks[index] = RunProgress()
+def replace_default_bar(trainer: L.Trainer, results: Results) -> None:
+    """A bar of another class, or with a theme, is the user's choice. Our own may be of an earlier module."""
+    callbacks = all_callbacks(trainer)
+    for index, callback in enumerate(callbacks):
+        is_default = type(callback) is RichProgressBar and callback.theme == RichProgressBar().theme
+        if is_default or isinstance(callback, RunProgress):
+            callbacks[index] = RunProgress(results)
 
 
 class RolloutProgress:

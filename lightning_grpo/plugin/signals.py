@@ -4,14 +4,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.log import log
+from lightning_grpo.plugin.loops import ranks_of
 
 
 class Signals:
@@ -19,12 +20,12 @@ class Signals:
 
     def __init__(self, trainer: L.Trainer) -> None:
         self.trainer = trainer
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self.updating = False  # Ctrl-C waits too
-        self.acting = False
+        self.ranks = ranks_of(trainer)
+        self._is_updating = False
+        self.is_acting = False
         self._handlers: dict[int, Any] = {}
         self._waiting: set[int] = set()
-        self._at_once = False
+        self._acts_at_once = False
 
     def listen(self) -> None:
         cluster = self.trainer._accelerator_connector.cluster_environment
@@ -34,36 +35,43 @@ class Signals:
                 if number not in self._handlers and callable(signal.getsignal(number)):
                     self._handlers[number] = signal.signal(number, self._receive)
 
-    def _receive(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and (not self.updating or number in self._waiting):
+    def update_begins(self) -> None:
+        """From here on, Ctrl-C waits too."""
+        self._is_updating = True
+
+    def update_ends(self) -> None:
+        self._is_updating = False
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and (not self._is_updating or number in self._waiting):
             self._handlers[number](number, frame)
             return
         self._waiting.add(number)
-        if self._at_once and not self.acting:
+        if self._acts_at_once and not self.is_acting:
             self.act()
         elif number == signal.SIGINT:
             log.warning("The run stops when this update is whole. To give it up, press Ctrl-C again.")
 
     def act(self) -> None:
-        """On the signals that any rank has had. All ranks must call it."""
+        """Acts on the signals that any rank has had. All ranks must call it."""
         numbers = set().union(*self.ranks.gather(set(self._waiting)))
         self._waiting -= numbers
-        self.acting = True
+        self.is_acting = True
         try:
             for number in sorted(numbers & self._handlers.keys()):
                 self._handlers[number](number, None)
         finally:
-            self.acting = False
+            self.is_acting = False
         if signal.SIGTERM in numbers:
             raise SIGTERMException(128 + signal.SIGTERM)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Around long work that changes no weight. Several ranks act before and after it, since they must agree."""
-        self._at_once = self.ranks.size == 1
+        self._acts_at_once = self.ranks.size == 1
         try:
             self.act()
             yield
         finally:
-            self._at_once = False
+            self._acts_at_once = False
         self.act()

@@ -1,90 +1,85 @@
 """Sizes that suit the device and what is free on it. `MemoryAutotune` builds on this."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import lightning as L
 import torch
 
-from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.distributed.sharding import local
-from lightning_grpo.errors import visible
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
 from lightning_grpo.memory.free import free_bytes
 from lightning_grpo.memory.tuning import TunedUpdate
-from lightning_grpo.model.anatomy import expert_parameters
-from lightning_grpo.model.dtypes import is_quantised
+from lightning_grpo.plugin.assembly import Parts
 from lightning_grpo.plugin.callback import GRPOCallback
+from lightning_grpo.plugin.loops import callbacks_of, is_fitting, prompt_data, ranks_of
+from lightning_grpo.plugin.results import Results
+from lightning_grpo.plugin.start_up import GIB, in_words
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.settings import Sizes
 
-GIB = 2**30
-UNKNOWN_PROMPT = 512  # tokens, for a user's own DataLoader
-
-
-def in_words(count: float) -> str:
-    unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
-    return f"{count / unit:.1f} {name}"
-
-
-def describe_model(policy: Policy, trainer: L.Trainer) -> str:
-    """For the start-up line. The memory is this rank's."""
-    base = policy.network.base
-    device = policy.network.device
-    weights = list(policy.model.parameters())
-    count = sum(weight.numel() * (2 * weight.element_size() if is_quantised(weight) else 1) for weight in weights)
-    trained = sum(w.numel() for w in weights if w.requires_grad)
-    size = sum(local(w).nbytes for w in weights)
-    where = f"{trainer.world_size} × {device.type}" if trainer.world_size > 1 else device.type
-    trainable = f" of which {trained / 1e6:,.1f}M are trainable" if trained else ""
-    if trained and (experts := expert_parameters(base)):
-        trainable += " (the experts train)" if any(w.requires_grad for w in experts) else " (the experts are frozen)"
-    return (
-        f"{visible(str(base.name_or_path or type(base).__name__))}, {count / 1e6:,.1f}M weights{trainable}, "
-        f"in {trainer.precision} on {where}. They take {in_words(size)}, and "
-        f"{in_words(free_bytes(device, trainer.num_devices))} are free"
-    )
-
-
-def workload(trainer: L.Trainer, module: Any, training: bool) -> plan.Workload:
-    data = trainer.datamodule
-    sampling = module.sampling if training else module.val_sampling  # type: ignore[attr-defined]
-    prompts = 64
-    if isinstance(data, PromptDataModule):
-        prompts = data.batch_size if training else data.val_batch_size or data.batch_size
-    longest = max((len(prompt.ids) for prompt in module.prepare().known_prompts), default=UNKNOWN_PROMPT)
-    window = trainer.accumulate_grad_batches if training else 1
-    return plan.Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts * window)
+# For a user's own DataLoader.
+UNKNOWN_PROMPT = 512  # tokens
+UNKNOWN_BATCH = 64  # prompts
 
 
 def _optimizer_copies(optimizer: torch.optim.Optimizer, device: torch.device) -> int:
     """How many times the trainable weights' size it will come to take, with their gradients."""
     settings = optimizer.defaults
     moments = bool(settings["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2
-    # Off a CPU, torch by default steps all weights at once, through a temporary of their size.
     foreach = settings.get("foreach")
-    foreach = device.type != "cpu" and not settings.get("fused") if foreach is None else foreach
+    if foreach is None:  # off a CPU, torch by default steps all weights at once, through a temporary of their size
+        foreach = device.type != "cpu" and not settings.get("fused")
     return 1 + (0 if optimizer.state else moments) + (foreach and moments > 1)
 
 
-def standing_bytes(trainer: L.Trainer, module: Any, training: bool) -> Iterator[int]:
-    """What does not exist yet, and will not depend on any size."""
-    policy = module.loaded_policy()
-    if training:
-        for optimizer in trainer.optimizers:
-            trainable = sum(local(weight).nbytes for weight in policy.trainable().values())
-            yield _optimizer_copies(optimizer, module.device) * trainable
-    yield tuning.gathered_at_once(policy)
+@dataclass(frozen=True)
+class SizedRun:
+    """The run whose sizes are being chosen."""
+
+    trainer: L.Trainer
+    parts: Parts
+    results: Results
+
+    @property
+    def policy(self) -> Policy:
+        return self.parts.policy
+
+    @property
+    def rollout(self) -> Rollout:
+        return self.parts.step.rollout
+
+    def workload(self, training: bool) -> plan.Workload:
+        settings = self.parts.step.settings
+        sampling = settings.sampling if training else settings.val_sampling
+        data = prompt_data(self.trainer)
+        if data is None:
+            prompts = UNKNOWN_BATCH
+        else:
+            prompts = data.batch_size if training else data.val_batch_size or data.batch_size
+        if training:
+            prompts *= self.trainer.accumulate_grad_batches
+        longest = max((len(prompt.ids) for prompt in self.parts.known_prompts), default=UNKNOWN_PROMPT)
+        return plan.Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts)
+
+    def standing_bytes(self, training: bool) -> int:
+        """What does not exist yet, and will not depend on any size."""
+        standing = tuning.gathered_at_once(self.policy)
+        if training:
+            trainable = sum(local(weight).nbytes for weight in self.policy.trainable().values())
+            for optimizer in self.trainer.optimizers:
+                standing += _optimizer_copies(optimizer, self.policy.network.device) * trainable
+        return standing
 
 
 class Sizing(GRPOCallback):
     """Widens generation, and on an accelerator the update's passes, to fill half of what is free.
 
-    Sizes move the last bits of a result, so a checkpoint records them, and a resumed run keeps them while they fit.
+    It alone changes the policy's sizes. They move the last bits of a result, so a checkpoint records them, and a
+    resumed run keeps them while they fit.
     """
 
     headroom = 0.5
@@ -92,82 +87,124 @@ class Sizing(GRPOCallback):
 
     def __init__(self) -> None:
         self.predicted_bytes: dict[str, float] = {}  # the peak of each phase, on top of the loaded model
-        self._module: Any = None
-        self._saved: dict[str, Any] = {}
+        self._policy: Policy | None = None
+        self._run: SizedRun | None = None
+        self._saved: dict[str, Any] = {}  # a checkpoint's sizes, until they are taken
 
-    def setup(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
-        self._module = pl_module
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._saved = {}
 
-    def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        pl_module.prepare()
-        saved = self._saved
+    def begin(self, trainer: L.Trainer, policy: Policy, rollout: Rollout) -> None:
+        """Before the start-up checks: takes the sizes that the user has set on the engine and on callbacks."""
+        self._policy = policy
+        sizes = policy.network.sizes.pinned(**rollout.pinned_sizes())
+        for callback in callbacks_of(trainer, GRPOCallback):
+            sizes = callback.first_sizes(sizes)
+        policy.network.resize(sizes)
+
+    @property
+    def has_saved_sizes(self) -> bool:
+        return bool(self._saved)
+
+    def tune(self, run: SizedRun) -> None:
+        self._run = run
+        network = run.policy.network
+        saved = self._saved if is_fitting(run.trainer) else {}
         self._saved = {}
-        sizes = pl_module.sizes.suggested(**saved)
+        sizes = network.sizes.suggested(**saved)
         if saved:
-            old = self._tune(trainer, pl_module, replace(sizes, chosen_by_user=frozenset(sizes.values())), True)
+            old = self._forecast(run, replace(sizes, chosen_by_user=frozenset(sizes.values())))
             # Half of the headroom may go, since what is free is never quite the same twice.
             if old.needed - old.kept <= self.room(old.free, old.kept, self.headroom / 2):
-                return pl_module.loaded_policy().network.resize(sizes)
-        self.adopt(trainer, pl_module, self._tune(trainer, pl_module, sizes, training=True))
-        if saved and pl_module.sizes != sizes and trainer.is_global_zero:
-            needed = in_words(old.needed)
-            free = in_words(old.free)
-            log.warning("The checkpoint's sizes need %s, and %s is free. They are tuned again.", needed, free)
+                network.resize(sizes)
+                return
+        forecast = self._forecast(run, sizes)
+        network.resize(forecast.sizes)
+        self.review(run, forecast)
+        if saved and network.sizes != sizes and run.trainer.is_global_zero:
+            message = "The checkpoint's sizes need %s, and %s is free. They are tuned again."
+            log.warning(message, in_words(old.needed), in_words(old.free))
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if self._saved:  # under FSDP2, Lightning loads the checkpoint only after `on_fit_start`
-            self.on_fit_start(trainer, pl_module)
+    def _forecast(self, run: SizedRun, sizes: Sizes) -> plan.Forecast:
+        training = is_fitting(run.trainer)
+        ranks = ranks_of(run.trainer)
+        free = free_bytes(run.policy.network.device, run.trainer.num_devices) - run.rollout.reserved_bytes("update")
+        if self.budget_gib is not None:
+            free = min(free, int(self.budget_gib * GIB))
+        free = min(ranks.gather(free))
+        kept = ranks.most(run.standing_bytes(training))
+        room = self.room(free, kept, self.headroom)
+        work = run.workload(training)
+        attempt = partial(run.parts.recovery.attempt, "start-up")
 
-    def on_validation_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if trainer.state.fn != "fit":
-            pl_module.prepare()
-            self.adopt(trainer, pl_module, self._tune(trainer, pl_module, pl_module.sizes, training=False))
+        sizes = attempt(partial(self.tune_tower, run, sizes, room))
+        sizes, peak = attempt(partial(self._tune_generation, run, sizes, work, room))
+        self.predicted_bytes = {"generation": kept + peak}
+        if training:
+            update = attempt(partial(self.tune_update, run, sizes, work, room))
+            sizes = update.sizes
+            self.predicted_bytes["update"] = kept + update.peak
+        if run.parts.teacher is not None:
+            peak = attempt(partial(tuning.tune_teacher, run.parts.teacher, sizes, work, room))
+            self.predicted_bytes["teacher"] = kept + peak
+        needed = max(ranks.gather(max(self.predicted_bytes.values())))
+        return plan.Forecast(sizes, work, free, kept, needed)
+
+    @staticmethod
+    def _tune_generation(run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> tuple[Sizes, float]:
+        if not isinstance(run.rollout, TransformersRollout):
+            # An engine that sleeps must find room beside the optimizer's state when it wakes.
+            return sizes, run.rollout.reserved_bytes("generation") - run.rollout.reserved_bytes("update")
+        rollouts = [work]
+        data = prompt_data(run.trainer)
+        if data is not None and "val" in data.feeds:
+            rollouts.append(run.workload(training=False))
+        return tuning.tune_generation(run.rollout, sizes, rollouts, room)
+
+    def on_out_of_memory(self, phase: str) -> bool:
+        if phase == "start-up" or self._run is None:
+            return False
+        policy = self._run.policy
+        changes = self.shrink(self._run, phase)
+        if changes:
+            policy.network.resize(replace(policy.network.sizes, **changes))
+            policy.check_slices(policy.network.sizes)
+            listed = ", ".join(f"{name}={value}" for name, value in changes.items())
+            log.warning("Out of memory in %s. Trying again with %s.", phase, listed)
+        return bool(changes)
+
+    # What `MemoryAutotune` does otherwise
 
     def room(self, free: float, kept: float, headroom: float) -> float:
         """What a phase may take."""
         return (free - kept) * (1 - headroom)
 
-    def _tune(self, trainer: L.Trainer, module: Any, sizes: Sizes, training: bool) -> plan.Forecast:
-        rollout = module.rollout
-        ranks = module.ranks
-        free = free_bytes(module.device, trainer.num_devices) - rollout.reserved_bytes("update")
-        free = min(ranks.gather(min(free, int((self.budget_gib or float(free)) * GIB))))
-        kept = ranks.most(sum(standing_bytes(trainer, module, training)))
-        room = self.room(free, kept, self.headroom)
-        work = workload(trainer, module, training)
-        attempt = partial(module.prepare().collector.recovery.attempt, "start-up")
-        sizes = attempt(partial(self.tune_tower, module, sizes, room))
-        if isinstance(rollout, TransformersRollout):
-            validates = "val" in getattr(trainer.datamodule, "feeds", ())  # type: ignore[attr-defined]
-            rollouts = [work, *([workload(trainer, module, False)] if validates else [])]
-            sizes, peak = attempt(partial(tuning.tune_generation, rollout, sizes, rollouts, room))
-        else:  # an engine that sleeps must find room beside the optimizer's state when it wakes
-            peak = rollout.reserved_bytes("generation") - rollout.reserved_bytes("update")
-        update = attempt(partial(self.tune_update, module, sizes, work, room)) if training else TunedUpdate(sizes)
-        self.predicted_bytes = {"generation": kept + peak} | ({"update": kept + update.peak} if training else {})
-        if (teacher := module.prepare().updater.teacher) is not None:
-            self.predicted_bytes["teacher"] = kept + attempt(
-                partial(tuning.tune_teacher, teacher, update.sizes, work, room)
-            )
-        needed = max(ranks.gather(max(self.predicted_bytes.values())))
-        return plan.Forecast(update.sizes, work, free, kept, needed)
-
-    def tune_tower(self, module: Any, sizes: Sizes, room: float) -> Sizes:
+    def tune_tower(self, run: SizedRun, sizes: Sizes, room: float) -> Sizes:
         return sizes
 
-    def tune_update(self, module: Any, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
-        on_cpu = module.device.type == "cpu"
-        return TunedUpdate(sizes) if on_cpu else tuning.widen_update(module.loaded_policy(), sizes, work, room)
+    def tune_update(self, run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
+        if run.policy.network.device.type == "cpu":
+            return TunedUpdate(sizes)
+        return tuning.widen_update(run.policy, sizes, work, room)
 
-    def adopt(self, trainer: L.Trainer, module: Any, forecast: plan.Forecast) -> None:
-        module.loaded_policy().network.resize(forecast.sizes)
-        ungathered = module.loaded_policy().sharded and not module.sizes.gather_weights
-        if ungathered and isinstance(module.rollout, TransformersRollout) and trainer.is_global_zero:
+    def review(self, run: SizedRun, forecast: plan.Forecast) -> None:
+        """Tells the user what they should know of the chosen sizes."""
+        gathers_each_token = run.policy.sharded and not forecast.sizes.gather_weights
+        if gathers_each_token and isinstance(run.rollout, TransformersRollout) and run.trainer.is_global_zero:
             log.warning("The whole model does not fit a device, so each token gathers it. A vLLM server is far faster.")
 
+    def shrink(self, run: SizedRun, phase: str) -> dict[str, Any]:
+        """The sizes to change after this phase has run out of memory."""
+        return {}
+
+    # Checkpoints
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning pickles callbacks to spawn ranks, and an earlier run's threads cannot go along."""
+        return vars(self) | {"_run": None}
+
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._module is None else {"sizes": self._module.sizes.values()}
+        return {} if self._policy is None else {"sizes": self._policy.network.sizes.values()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Without the tuner, the ways to save memory are the user's to set and to unset.

@@ -59,6 +59,11 @@ class Policy(Uncast):
         else:
             log.warning("This module was sharded to compute in %s, and keeps to that.", self.network.autocast)
 
+    def use_paths(self, paths: Paths, router_loss: bool) -> None:
+        """For a later Trainer."""
+        self.paths = paths
+        self.network.router_loss = router_loss
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 

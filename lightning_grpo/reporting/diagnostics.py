@@ -24,10 +24,17 @@ class Diagnostics:
 
     def note(self, groups: list[Group], ranks: Ranks) -> None:
         """All ranks must call it."""
-        own = {n for g in groups for n, scores in g.scores.items() if len({v for v in scores if not math.isnan(v)}) > 1}
+        own = set()
+        for group in groups:
+            for name, scores in group.scores.items():
+                if len({score for score in scores if not math.isnan(score)}) > 1:
+                    own.add(name)
         self._varied.update(*ranks.gather(own))
 
     def observe(self, values: dict[str, float], rewards: list[str]) -> None:
+        """`rewards` are those that groups are compared by."""
+        if "reward" in values:  # an agent or an environment may leave the scoring to the others
+            rewards = [name for name in rewards if name not in ("agent", "environment") or f"rewards/{name}" in values]
         self._recent.append(values)
         self._steps += 1
         self._peak_entropy = max(self._peak_entropy, values.get("entropy", 0.0))

@@ -7,12 +7,14 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_count, require_number, visible
 from lightning_grpo.log import log
@@ -106,6 +108,23 @@ def _sleep(seconds: float, check: Callable[[], None]) -> None:
 
 
 @dataclass
+class UnderWay:
+    """The calls of one batch that run side by side, and the limits that they share."""
+
+    task_slots: asyncio.Semaphore
+    thread_slots: asyncio.Semaphore
+    calls: set[Call] = field(default_factory=set)
+    futures: list[Future[None]] = field(default_factory=list)
+
+    async def wait(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self.futures))
+
+    def cancel(self) -> None:
+        for future in self.futures:
+            future.cancel()
+
+
+@dataclass
 class Caller:
     """`GRPOModule` documents the settings, each with `reward_` before its name."""
 
@@ -138,23 +157,44 @@ class Caller:
     def _side_by_side_timeout(self) -> float | None:
         return AUTO_TIMEOUT if self.timeout == "auto" else self.timeout
 
-    def run(self, calls: list[Call], check: Callable[[], None]) -> None:
+    def start(self, calls: list[Call], under_way: UnderWay) -> None:
+        """Begins these calls on the event loop or in threads, and returns at once."""
+        work = {call: call.awaited_attempt if call.reward.is_async else call.threaded_attempt for call in calls}
+        self._submit(work, under_way)
+
+    def place(self, device: torch.device, ranks: int) -> None:
+        """Sets the device of the threads in which users' code runs, and the ranks that share the rate limit."""
+        self.loop.device = device
+        self.ranks = ranks
+
+    def pause(self) -> None:
+        """Ends its threads, until the next run."""
+        self.deadlines.close()
+        self.loop.pause()
+
+    def _submit(self, work: Mapping[Call, Callable[[], Any]], under_way: UnderWay) -> None:
+        if work:
+            under_way.calls.update(work)
+            under_way.futures.append(self.loop.submit(self._side_by_side(work, under_way)))
+
+    def under_way(self) -> UnderWay:
+        return UnderWay(asyncio.Semaphore(self.concurrency), asyncio.Semaphore(self.threads))
+
+    def run(self, calls: list[Call], under_way: UnderWay, check: Callable[[], None]) -> None:
         """Gives each call its values or its failure. `check` is called now and then, and may raise to end the work."""
         use_device(self.loop.device)
-        beside: dict[Call, Callable[[], Any]] = {call: call.awaited_attempt for call in calls if call.reward.is_async}
-        threaded = [call for call in calls if self.threads > 1 and call.reward.per_sample and call not in beside]
-        beside |= {call: call.threaded_attempt for call in threaded}
-        pending = [self.loop.submit(self._side_by_side(beside))] if beside else []
+        new = [call for call in calls if call not in under_way.calls]
+        beside = [call for call in new if call.reward.is_async or (self.threads > 1 and call.reward.per_sample)]
+        self.start(beside, under_way)
         try:
             with self._naming_silences(calls):
-                results = {call: self._in_turn(call, check) for call in calls if call not in beside}
-                if late := {call: partial(asyncio.wait_for, some, None) for call, some in results.items() if some}:
-                    pending.append(self.loop.submit(self._side_by_side(late)))
-                for future in pending:
-                    self.loop.result(future, self._side_by_side_timeout, check)
+                awaitables = {call: self._in_turn(call, check) for call in new if call not in under_way.calls}
+                late = {call: partial(asyncio.wait_for, some, None) for call, some in awaitables.items() if some}
+                self._submit(late, under_way)
+                if under_way.futures:
+                    self.loop.result(self.loop.submit(under_way.wait()), self._side_by_side_timeout, check)
         finally:
-            for future in pending:
-                future.cancel()
+            under_way.cancel()
 
     @contextmanager
     def _naming_silences(self, calls: list[Call]) -> Iterator[None]:
@@ -205,13 +245,10 @@ class Caller:
                 return call.attempt()
         return self.deadlines.call(call.title, call.attempt, self.timeout, check)
 
-    async def _side_by_side(self, calls: Mapping[Call, Callable[[], Any]]) -> None:
-        tasks = asyncio.Semaphore(self.concurrency)
-        threads = asyncio.Semaphore(self.threads)
-
+    async def _side_by_side(self, calls: Mapping[Call, Callable[[], Any]], under_way: UnderWay) -> None:
         async def settle(call: Call, work: Callable[[], Any]) -> None:
             seconds = None if call.reward.is_self_limiting else self._side_by_side_timeout
-            async with tasks if inspect.iscoroutinefunction(work) else threads:
+            async with under_way.task_slots if inspect.iscoroutinefunction(work) else under_way.thread_slots:
                 while call.failure is None:
                     await asyncio.sleep(self._wait_for_start(call.reward))
                     call.started = time.monotonic()

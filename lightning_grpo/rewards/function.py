@@ -7,6 +7,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,16 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", snake).strip("<>")
 
 
+def unique_name(function: object, taken_names: Collection[str]) -> str:
+    stem = _name_of(function)
+    names = chain([stem], (f"{stem}_{number}" for number in count(2)))
+    return next(name for name in names if name not in taken_names)
+
+
 class RewardFunction:
     def __init__(self, given: Any, taken_names: Collection[str] = ()) -> None:
         self.function = function = resolve(given)
-        stem = _name_of(function)
-        self.name = next(name for n in range(1, 1000) if (name := stem if n == 1 else f"{stem}_{n}") not in taken_names)
+        self.name = unique_name(function, taken_names)
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.named = [p.name for p in named]

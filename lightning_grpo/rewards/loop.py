@@ -20,11 +20,18 @@ T = TypeVar("T")
 _POLL = 0.05  # seconds
 _CLEAN_UP = 3.0  # seconds
 _TICKS = 10
+_NESTED_TASKS = 32
+
+
+async def _let_cancellations_arrive() -> None:
+    """A cancellation passes one task in each turn of the loop, so this counts turns, not seconds."""
+    for _ in range(_NESTED_TASKS):
+        await asyncio.sleep(0)
 
 
 async def _let_cancelled_tasks_end() -> None:
     """Their `finally` blocks may have sandboxes to close."""
-    await asyncio.sleep(0.01)  # for a cancellation to reach the innermost task
+    await _let_cancellations_arrive()
     if ending := [task for task in asyncio.all_tasks() if task.cancelling()]:
         await asyncio.wait(ending, timeout=_CLEAN_UP)
 
@@ -66,6 +73,11 @@ class EventLoop:
             if watch.held_for() > (longest := longest_block or math.inf):
                 raise RewardError(watch.complaint(longest))
         return future.result()
+
+    def cancel(self, future: Future[T]) -> None:
+        """Returns when the cancellation has reached the innermost task, unless the loop is blocked for long."""
+        if future.cancel() and self._thread.is_alive():
+            wait([self.submit(_let_cancellations_arrive())], _CLEAN_UP)
 
     def running_task(self) -> asyncio.Task[Any] | None:
         if not self._thread.is_alive():

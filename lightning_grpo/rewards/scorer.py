@@ -3,16 +3,19 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torchmetrics import Metric
 
 from lightning_grpo.errors import require, require_choice, require_number, visible
-from lightning_grpo.records import Completion, Group, Row
+from lightning_grpo.records import Completion, Group, Messages, Row
 from lightning_grpo.rewards.calls import Call, Caller, Entry
-from lightning_grpo.rewards.function import PLURALS, RewardFunction
+from lightning_grpo.rewards.function import PLURALS, RewardFunction, resolve
 from lightning_grpo.rewards.model import RewardModel
+from lightning_grpo.rewards.torch_metrics import HeldOutMetric
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class TrainerState:
     is_local_process_zero: bool = True
 
 
-def _as_trl(row: Row, completion: Completion) -> Any:
+def _as_trl(row: Row, completion: Completion) -> str | Messages:
     """A batch reward gets messages for a chat prompt, as in TRL."""
     if isinstance(row.prompt, str):
         return completion.text
@@ -35,7 +38,7 @@ def _as_trl(row: Row, completion: Completion) -> Any:
 
 
 class Scorer:
-    """`metrics` are scored like rewards, and left out of the sum."""
+    """A function in `metrics` is scored like a reward, and left out of the sum."""
 
     def __init__(
         self,
@@ -51,8 +54,13 @@ class Scorer:
         for index, weight in enumerate(weights):
             require_number(f"reward_weights[{index}]", weight.item() if isinstance(weight, torch.Tensor) else weight)
         self.functions: list[RewardFunction] = []
-        for given in (*rewards, *metrics):
-            self.functions.append(RewardFunction(given, [function.name for function in self.functions]))
+        self.held_out_metrics: list[HeldOutMetric] = []
+        resolved = [resolve(given) for given in metrics]
+        for given in (*rewards, *(one for one in resolved if not isinstance(one, Metric))):
+            self.functions.append(RewardFunction(given, self.names))
+        for given in resolved:
+            if isinstance(given, Metric):
+                self.held_out_metrics.append(HeldOutMetric(given, self.names))
         self.weights = {f.name: float(weight) for f, weight in zip(self.functions, weights, strict=False)}
         self.caller = caller or Caller()
         self.pass_at_k_reward = pass_at_k_reward
@@ -69,29 +77,31 @@ class Scorer:
     def reward_models(self) -> list[RewardModel]:
         return [function.reward_model for function in self.functions if function.reward_model is not None]
 
-    def place(self, device: torch.device) -> None:
+    @property
+    def names(self) -> list[str]:
+        return [function.name for function in self.functions] + [metric.name for metric in self.held_out_metrics]
+
+    def place(self, device: torch.device, ranks: int) -> None:
         """Puts the reward models on the run's device, and makes it that of the threads in which users' code runs."""
         if device != self.caller.loop.device:
-            self.caller.loop.device = device
             for reward_model in self.reward_models:
                 reward_model.place(device)
+        self.caller.place(device, ranks)
 
     def check_columns(self, row: Row, with_metrics: bool) -> None:
-        for function in self._active(with_metrics):
+        for function in self.active(with_metrics):
             function.check_columns(row.columns, row.where)
+        if with_metrics:
+            for metric in self.held_out_metrics:
+                metric.check_columns(row)
 
-    def _active(self, with_metrics: bool) -> list[RewardFunction]:
+    def active(self, with_metrics: bool) -> list[RewardFunction]:
         return self.functions if with_metrics else self.functions[: len(self.weights)]
 
-    def score(
-        self, groups: list[Group], state: TrainerState, with_metrics: bool, check: Callable[[], None]
-    ) -> list[Call]:
-        """Fills in each group's `scores` and `failed`. `check` is called often, and may raise to end the work."""
-        rewards = self._active(with_metrics)
-        calls = [call for reward in rewards for call in self._calls(reward, groups, state)]
-        self.caller.run(calls, check)
+    def record(self, calls: list[Call], groups: list[Group], with_metrics: bool) -> None:
+        """Fills in each group's `scores` and `failed`, from calls that have ended."""
         for group in groups:
-            group.scores = {reward.name: [math.nan] * len(group.completions) for reward in rewards}
+            group.scores = {reward.name: [math.nan] * len(group.completions) for reward in self.active(with_metrics)}
             group.failed = {}
         for call in (call for call in calls if call.failure is None):
             for place, (group, index) in enumerate(call.entries):
@@ -103,7 +113,6 @@ class Scorer:
                     group.extras.setdefault(column, [None] * len(group.completions))[index] = values[place]
         for call in (call for call in calls if call.failure is not None):
             self._give_up(call)
-        return calls
 
     def _give_up(self, call: Call) -> None:
         drops = self.caller.on_failure == "drop" and call.reward.name in self.weights
@@ -123,32 +132,74 @@ class Scorer:
                 result = "It has no score"
             warnings.warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.", stacklevel=1)
 
-    def _calls(self, reward: RewardFunction, groups: list[Group], state: TrainerState) -> Iterator[Call]:
-        entries: list[Entry] = []
-        samples: list[dict[str, Any]] = []
-        for group in groups:
-            row = group.prompt.row
-            columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
-            columns |= {k: load() for k, load in row.image_columns.items() if k in columns and reward.wants(k)}
-            for index, completion in enumerate(group.completions):
-                if completion.error is not None:
-                    continue
-                # An environment of TRL's kind may begin each episode in its own way.
-                has_own_start = completion.environment is not None and completion.branches
-                begun = completion.branches[0].prompt.row if has_own_start else row
-                own: dict[str, Any] = {"prompt": begun.prompt, "completion_ids": completion.ids}
-                own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
-                if completion.environment is not None:
-                    own["environment"] = completion.environment
-                if "agent_reward" in reward.named:
-                    own["agent_reward"] = completion.agent_reward
-                entries.append((group, index))
-                samples.append(columns | own)
-        if reward.per_sample:
-            parts = [([entry], sample) for entry, sample in zip(entries, samples, strict=True)]
-        else:
-            names = dict.fromkeys(name for sample in samples for name in sample)
-            ordered = sorted(names, key=PLURALS.__contains__)  # ours last: they win over a column of the same name
-            table = {PLURALS.get(name, name): [sample.get(name) for sample in samples] for name in ordered}
-            parts = [(entries, table)] if entries else []
-        return (Call(reward, some, arguments | {"trainer_state": state}) for some, arguments in parts)
+
+class Scoring:
+    """The scoring of one batch. It may begin while later groups are still being generated."""
+
+    def __init__(self, scorer: Scorer, state: TrainerState, with_metrics: bool) -> None:
+        self._scorer = scorer
+        self._state = state
+        self._with_metrics = with_metrics
+        self._under_way = scorer.caller.under_way()
+        self._started: dict[tuple[str, int], list[Call]] = {}  # by a reward's name and a group's id
+
+    def start(self, group: Group) -> None:
+        """Begins the async rewards of one completion. The others would take the engine's time, or need the batch."""
+        for reward in self._scorer.active(self._with_metrics):
+            if reward.is_async and reward.per_sample:
+                calls = _calls(reward, [group], self._state)
+                self._started[reward.name, id(group)] = calls
+                self._scorer.caller.start(calls, self._under_way)
+
+    @contextmanager
+    def cancelled_on_failure(self) -> Iterator[None]:
+        with ExitStack() as on_failure:
+            on_failure.callback(self._under_way.cancel)
+            yield
+            on_failure.pop_all()
+
+    def finish(self, groups: list[Group], check: Callable[[], None]) -> list[Call]:
+        """Makes the other calls, and scores the groups. `check` is called often, and may raise to end the work."""
+        calls: list[Call] = []
+        for reward in self._scorer.active(self._with_metrics):
+            if not reward.per_sample:
+                calls += _calls(reward, groups, self._state)
+                continue
+            for group in groups:
+                calls += self._started.pop((reward.name, id(group)), None) or _calls(reward, [group], self._state)
+        self._scorer.caller.run(calls, self._under_way, check)
+        self._scorer.record(calls, groups, self._with_metrics)
+        return calls
+
+
+def _calls(reward: RewardFunction, groups: list[Group], state: TrainerState) -> list[Call]:
+    """One for each completion, or for a batch reward one for all."""
+    samples = [sample for group in groups for sample in _samples(reward, group)]
+    if reward.per_sample:
+        return [Call(reward, [entry], arguments | {"trainer_state": state}) for entry, arguments in samples]
+    if not samples:
+        return []
+    names = dict.fromkeys(name for _, arguments in samples for name in arguments)
+    ordered = sorted(names, key=PLURALS.__contains__)  # ours last: they win over a column of the same name
+    table = {PLURALS.get(name, name): [arguments.get(name) for _, arguments in samples] for name in ordered}
+    return [Call(reward, [entry for entry, _ in samples], table | {"trainer_state": state})]
+
+
+def _samples(reward: RewardFunction, group: Group) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    """Each completion that is to be scored, with all that the reward may ask of it."""
+    row = group.prompt.row
+    columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
+    columns |= {name: load() for name, load in row.image_columns.items() if name in columns and reward.wants(name)}
+    for index, completion in enumerate(group.completions):
+        if completion.error is not None:
+            continue
+        # An environment of TRL's kind may begin each episode in its own way.
+        has_own_start = completion.environment is not None and completion.branches
+        begun = completion.branches[0].prompt.row if has_own_start else row
+        own: dict[str, Any] = {"prompt": begun.prompt, "completion_ids": completion.ids}
+        own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
+        if completion.environment is not None:
+            own["environment"] = completion.environment
+        if "agent_reward" in reward.named:
+            own["agent_reward"] = completion.agent_reward
+        yield (group, index), columns | own

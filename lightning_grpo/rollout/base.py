@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.stream import BatchStream, Stream
 
 MAX_FIRST_MISMATCH = 1.0
 MIN_MISMATCH_LIMIT = 0.05
@@ -63,6 +65,19 @@ class Rollout(ABC):
     @abstractmethod
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, a completion for each seed. The text is filled in afterwards."""
+
+    def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
+        """Around one rollout. Override it for an engine that can take requests while it is decoding others."""
+        return nullcontext(BatchStream(lambda requests: self.generate(requests, sampling), type(self).__name__))
+
+    def pinned_sizes(self) -> dict[str, int]:
+        """The fields of `Sizes` that the user has set on this engine."""
+        return {}
+
+    @property
+    def checks_gap(self) -> bool:
+        """Whether `observe_gap` is to be called."""
+        return self.separate_weights
 
     def longest_sequence(self) -> int | None:
         """The tokens that a request and its completion may have, where that is less than the model's context."""

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import lightning as L
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -60,14 +59,6 @@ class NamedSchedule:
         return get_scheduler(kind, optimizer, warmup, steps, options)
 
 
-def run_length(trainer: L.Trainer) -> int:
-    if trainer.max_steps > 0 and trainer.max_epochs in (None, -1):
-        return trainer.max_steps
-    steps = trainer.estimated_stepping_batches
-    require(0 < steps < math.inf, "This schedule needs the length of the run. Set the Trainer's max_steps.")
-    return int(steps)
-
-
 def _groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: copy.deepcopy(value) for key, value in group.items() if key not in _NO_SETTINGS} for group in groups]
 
@@ -93,13 +84,6 @@ class Schedule:
             "groups": _numbers(self._first_groups),
             "scheduler": self.scheduler and [type(self.scheduler).__name__, _numbers(self.scheduler.state_dict())],
         }
-
-    def for_lightning(self) -> Any:
-        if self.scheduler is None:
-            return self.optimizer
-        # Lightning steps a plateau scheduler after the step's checkpoint, which would then lack that step.
-        entry = {"scheduler": self.scheduler, "interval": "step", "reduce_on_plateau": False}
-        return {"optimizer": self.optimizer, "lr_scheduler": entry}
 
     def check_fits(self, settings: dict[str, Any] | None) -> None:
         saved = (settings or self.settings)["optimizer"]

@@ -1,6 +1,8 @@
 """Generation with the model in training itself."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -11,6 +13,7 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.model.attention import ROUTED
+from lightning_grpo.model.network import Network
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, voting
 from lightning_grpo.policy.layouts import SharedLayout
@@ -24,7 +27,9 @@ from lightning_grpo.rollout.local.sampler import Sampler
 from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.rollout.local.speedups import EXPERTS, FUSED, KERNEL, WEIGHTS, Forwards, Speedups
+from lightning_grpo.rollout.local.stream import PagedStream
 from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.stream import BatchStream, Stream
 
 SUSPICIOUS_GAP = 1e-3  # nats a token; float32 stays far below it
 
@@ -70,10 +75,16 @@ class TransformersRollout(Rollout):
         self.attention = attention
         self.compile = compile
 
+    def pinned_sizes(self) -> dict[str, int]:
+        sizes = {"generation_batch": self.max_batch_size, "cache_tokens": self.cache_tokens}
+        return {name: size for name, size in sizes.items() if size is not None}
+
+    @property
+    def checks_gap(self) -> bool:
+        return True
+
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
-        network = context.policy.network
-        network.resize(network.sizes.pinned(generation_batch=self.max_batch_size, cache_tokens=self.cache_tokens))
         self._explained_gap = SUSPICIOUS_GAP
         self._unexplained_gap: float | None = None
         self._choose_together(context.ranks)
@@ -155,10 +166,11 @@ class TransformersRollout(Rollout):
         if first_that_passes("rollout.decoder", "auto", again)[0] is None:
             self._choose_decoder(Ranks())
 
-    def _new_session(self, sampling: Sampling, new_tokens: int) -> _Session:
+    def _new_session(self, sampling: Sampling) -> _Session:
         """The first rollout that runs in another way than the start-up's, such as on copied weights, is checked too."""
         policy = self.context.policy
         decoder = self.decoder
+        new_tokens = sampling.max_new_tokens
         may_copy = policy.network.sizes.copy_weights
         if (gap := self._unexplained_gap) is not None:
             self._recheck_decoder()
@@ -179,20 +191,46 @@ class TransformersRollout(Rollout):
         self._unexplained_gap = None
         return _Session(policy.network.weights_version, Sampler(sampling, self.context), forwards)
 
-    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        network = self.context.policy.network
-        groups = [Sequence.group(request) for request in requests]
+    @contextmanager
+    def _decoding(self, sampling: Sampling) -> Iterator[tuple[Network, Sampler]]:
+        """Patches the model once, for all the requests of a rollout."""
+        policy = self.context.policy
         session = self._session
         self._session = None  # after a failure, the next try starts afresh
-        if session is None or session.version != network.weights_version or session.sampler.sampling != sampling:
+        if session is None or session.version != policy.network.weights_version or session.sampler.sampling != sampling:
             self.decoder.drop()
             del session  # before its copies are made again
             with torch.no_grad():
-                session = self._new_session(sampling, sampling.max_new_tokens if groups else 0)
-        with self.speedups.decoding(session.forwards):
-            self.decoder.run(network, [group for group in groups if group], session.sampler)
-        self._session = session
-        return [[Completion(s.ids, s.logprobs, not s.stopped) for s in group] for group in groups]
+                session = self._new_session(sampling)
+        with self.speedups.patched(session.forwards):
+            # An engine inside a user's own one has had no chance to pin its sizes.
+            yield policy.network.variant(sizes=policy.network.sizes.suggested(**self.pinned_sizes())), session.sampler
+        if policy.sharded:  # the gathered weights, which its copies and graphs read, are about to be freed
+            self.decoder.drop()
+        else:
+            self._session = session
+
+    def _run(self, network: Network, sampler: Sampler, requests: list[Request]) -> list[list[Completion]]:
+        groups = [Sequence.group(request) for request in requests]
+        with torch.no_grad(), network.precision():
+            self.decoder.run(network, [group for group in groups if group], sampler)
+        return [[sequence.completion() for sequence in group] for group in groups]
+
+    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        with self._decoding(sampling) as (network, sampler):
+            return self._run(network, sampler, requests)
+
+    @contextmanager
+    def stream(self, sampling: Sampling) -> Iterator[Stream]:
+        with ExitStack() as stack:
+            if type(self).generate is not TransformersRollout.generate:  # a subclass's must see every request
+                yield stack.enter_context(super().stream(sampling))
+                return
+            network, sampler = stack.enter_context(self._decoding(sampling))
+            if isinstance(self.decoder, SharedDecoder):
+                yield PagedStream(stack.enter_context(self.decoder.batch(network, sampler)))
+            else:
+                yield BatchStream(partial(self._run, network, sampler), type(self).__name__)
 
     def rest(self) -> bool:
         self._session = None

@@ -244,12 +244,13 @@ class Scheduler:
                 table[index] = NO_PAGE
                 index -= 1
 
-    def retire(self) -> None:
-        """Frees the rows and the pages of sequences that have ended."""
-        for slot in self.running:
-            if slot.sequence.done:
-                self._release(slot, publish=self._chats > 0)
+    def retire(self) -> list[Sequence]:
+        """Frees the rows and the pages of the sequences that have ended, and returns those."""
+        ended = [slot for slot in self.running if slot.sequence.done]
+        for slot in ended:
+            self._release(slot, publish=self._chats > 0)
         self.running = [slot for slot in self.running if not slot.sequence.done]
+        return [slot.sequence for slot in ended]
 
     def _release(self, slot: Slot, publish: bool) -> None:
         if publish and not self.traits.recurrent:  # the last token has no keys yet

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lightning_grpo.records import Request
+from lightning_grpo.records import Completion, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -33,3 +33,6 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.tokens_left <= 0
+
+    def completion(self) -> Completion:
+        return Completion(self.ids, self.logprobs, truncated=not self.stopped)

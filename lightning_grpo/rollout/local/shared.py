@@ -1,5 +1,7 @@
 """Decoding over a paged cache, in which sequences share the pages of their common prefix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lightning_grpo.model import anatomy
@@ -71,19 +73,21 @@ class Batch:
     def busy(self) -> bool:
         return self.scheduler.busy
 
-    def advance(self) -> None:
-        """Reads the requests that there is room for, decodes a few tokens, and looks at the result."""
+    def advance(self) -> list[Sequence]:
+        """Reads the requests that there is room for, and decodes a few tokens. Returns the sequences that ended."""
+        ended = []
         scheduler = self.scheduler
         while reads := scheduler.admit():
             self._grow(max(self._rows(), *(slot.index + 1 for slot in scheduler.running)))
             states = prefill.run(self.network, self.cache, reads)
             sequences = [slot.sequence for read in reads for slot in read.slots]
             self.sampler(sequences, self.network.head.logits(states, 1.0))
-            scheduler.retire()  # a first token may be the last
+            ended += scheduler.retire()  # a first token may be the last
         scheduler.reserve()
         if scheduler.running:
             self._decode()
-            scheduler.retire()
+            ended += scheduler.retire()
+        return ended
 
     def _rows(self) -> int:
         rows = batch_size(len(self.scheduler.running), self._least_rows, self.granularity.half_sizes)
@@ -135,15 +139,22 @@ class SharedDecoder(Decoder):
             self._layers = Attention.of(network)
         return self._layers
 
-    def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
+    @contextmanager
+    def batch(self, network: Network, sampler: Sampler) -> Iterator[Batch]:
+        """The last one again, if it has this sampler. One that is left half-way is not kept."""
         batch = self._batch
-        self._batch = None  # one that fails half-way is not kept
+        self._batch = None
         if batch is None or batch.sampler is not sampler:
             batch = Batch(network, sampler, self)
-        batch.submit([sequence for group in groups for sequence in group])
-        while batch.busy:
-            batch.advance()
-        self._batch = batch
+        yield batch
+        if not batch.busy:
+            self._batch = batch
+
+    def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
+        with self.batch(network, sampler) as batch:
+            batch.submit([sequence for group in groups for sequence in group])
+            while batch.busy:
+                batch.advance()
 
     def drop(self) -> None:
         self._batch = None

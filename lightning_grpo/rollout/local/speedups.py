@@ -56,8 +56,8 @@ class Speedups:
         return found
 
     @contextmanager
-    def decoding(self, forwards: Forwards, names: list[str] | None = None) -> Iterator[None]:
-        """Around a run of the decoder."""
+    def patched(self, forwards: Forwards, names: list[str] | None = None) -> Iterator[None]:
+        """The changes to the model and the decoder for one rollout."""
         names = self.active if names is None else names
         policy = self.context.policy
         decoder = self.decoder
@@ -65,8 +65,7 @@ class Speedups:
             for module, forward in forwards.items():
                 if "forward" not in vars(module):
                     stack.enter_context(shadow(module, forward=forward))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(policy.network.running(decoder.attention))
+            stack.enter_context(policy.network.patched(decoder.attention, training=False))
             if isinstance(decoder, SharedDecoder):
                 fused = self.fused if FUSED in names else None
                 stack.enter_context(shadow(decoder, kernel=KERNEL in names, fused=fused))
@@ -145,7 +144,7 @@ class _Probe:
         groups = [[forced(sample) for sample in run] for run in self.runs]
         network = self.network.sized(generation_batch=rows, cache_tokens=None)
         try:
-            with speedups.decoding(forwards, names):
+            with speedups.patched(forwards, names), torch.no_grad(), network.precision():
                 speedups.decoder.run(network, groups, forced_sampler(speedups.context))
         finally:
             speedups.decoder.drop()

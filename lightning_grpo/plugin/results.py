@@ -1,9 +1,9 @@
-"""The result of a validation, and whether it can be compared with others."""
+"""The latest results of a run, and whether a validation can be compared with others."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_grpo.records import Group
 
@@ -44,3 +44,12 @@ class Validation:
     @property
     def has_gaps(self) -> bool:
         return bool(self.values.get("missing_rewards") or self.values.get("failed_share"))
+
+
+@dataclass
+class Results:
+    """The module writes these, and callbacks read them."""
+
+    groups: list[Group] = field(default_factory=list)  # this rank's, from the latest batch
+    logged: dict[str, float] = field(default_factory=dict)  # the metrics of the latest step or validation
+    validation: Validation | None = None  # the latest that covered all held-out rows

@@ -1,0 +1,28 @@
+"""What one call of the collector works with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_grpo.metrics import Metrics
+from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.records import Group
+from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rollout.sampling import Sampling
+
+Split = Literal["train", "val"]
+
+
+@dataclass(frozen=True)
+class CollectContext:
+    split: Split
+    sampling: Sampling
+    scorer: Scorer
+    loss: GRPOLoss  # it decides which groups have signal
+    dynamic_sampling_rounds: int
+    seed: int
+    state: TrainerState  # of the step under way
+    metrics: Metrics  # likewise
+
+    def has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.loss, self.scorer.weights)

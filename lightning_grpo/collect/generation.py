@@ -1,0 +1,132 @@
+"""An engine's stream as the collector uses it: what comes out is checked, and work that fails is repeated."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from lightning_grpo.errors import EngineError, require
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.records import Completion, Request
+from lightning_grpo.recovery import Recovery
+from lightning_grpo.rollout import Rollout
+from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.stream import Arrival, Stream
+
+
+class CheckedStream(Stream):
+    """It touches nothing but the engine, so it can run in a thread. Enter it for one rollout."""
+
+    def __init__(self, rollout: Rollout, sampling: Sampling, needs_finite_logprobs: bool) -> None:
+        self._rollout = rollout
+        self._sampling = sampling
+        self._needs_finite_logprobs = needs_finite_logprobs
+        self._opened = ExitStack()
+        self._stream: Stream | None = None
+        self._unfinished: dict[Request, list[int]] = {}  # the indices of the seeds that have no completion yet
+        self._sent: dict[Request, tuple[Request, list[int]]] = {}  # to the open stream, with what each stands for
+        self._unsent: list[Request] = []
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Ends the engine's changes to the model. A later `advance` starts what is unfinished again, by its seeds."""
+        self._stream = None
+        self._sent = {}
+        self._unsent = list(self._unfinished)
+        self._opened.__exit__(kind, error, traceback)
+
+    def _open(self) -> Stream:
+        if self._stream is None:
+            self._stream = self._opened.enter_context(self._rollout.stream(self._sampling))
+            self.ticks = self._stream.ticks
+            self.linger = self._stream.linger
+        return self._stream
+
+    def submit(self, requests: list[Request]) -> None:
+        self._unfinished |= {request: list(range(len(request.seeds))) for request in requests}
+        self._unsent += requests
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def advance(self) -> list[Arrival]:
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            stream = self._open()
+            stream.submit([self._remainder(request) for request in self._unsent])
+            self._unsent = []
+            arrivals = stream.advance()
+            on_failure.pop_all()
+        self.linger = stream.linger
+        return [self._received(arrival) for arrival in arrivals]
+
+    def groups(self, requests: list[Request]) -> Iterator[tuple[Request, list[Completion]]]:
+        """Each request with its completions, as soon as the last of them has ended."""
+        ended: dict[Request, dict[int, Completion]] = {request: {} for request in requests}
+        self.submit(requests)
+        while True:  # at least once, since an engine may count on a call from every rank
+            for arrival in self.advance():
+                own = ended[arrival.request]
+                own[arrival.index] = arrival.completion
+                if len(own) == len(arrival.request.seeds):
+                    yield arrival.request, [own[index] for index in sorted(own)]
+            if not self.busy:
+                return
+
+    def _remainder(self, request: Request) -> Request:
+        indices = list(self._unfinished[request])
+        remainder = replace(request, seeds=[request.seeds[index] for index in indices])
+        self._sent[remainder] = request, indices
+        return remainder
+
+    def _received(self, arrival: Arrival) -> Arrival:
+        self._check(arrival.completion)
+        request, indices = self._sent[arrival.request]
+        index = indices[arrival.index]
+        self._unfinished[request].remove(index)
+        if not self._unfinished[request]:
+            del self._unfinished[request]
+            del self._sent[arrival.request]
+        return Arrival(request, index, arrival.completion)
+
+    def _check(self, completion: Completion) -> None:
+        engine = type(self._rollout).__name__
+        is_whole = 0 < len(completion.ids) == len(completion.logprobs) == len(completion.loss_mask)
+        require(is_whole, f"{engine} must return a completion a seed, with a log-prob a token.")
+        if self._needs_finite_logprobs and not np.isfinite(completion.logprobs).all():
+            raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
+
+
+class RecoveringStream(CheckedStream):
+    """For the main thread, which alone may run the policy's checks and the remedies that change it."""
+
+    def __init__(
+        self, rollout: Rollout, sampling: Sampling, needs_finite_logprobs: bool, policy: Policy, recovery: Recovery
+    ) -> None:
+        super().__init__(rollout, sampling, needs_finite_logprobs)
+        self._policy = policy
+        self._recovery = recovery
+
+    def __enter__(self) -> Self:
+        self._recovery.attempt("generation", self._open)
+        return self
+
+    def submit(self, requests: list[Request]) -> None:
+        prompts = [request.prompt for request in requests]
+        if self._policy.must_check_images(prompts):  # an agent or a tool has brought the run's first images
+            self.__exit__(None, None, None)
+            self._recovery.attempt("generation", partial(self._policy.check_images, prompts))
+        super().submit(requests)
+
+    def advance(self) -> list[Arrival]:
+        return self._recovery.attempt("generation", super().advance)

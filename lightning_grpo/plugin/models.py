@@ -1,0 +1,49 @@
+"""Loads the policy and the teacher as a Trainer's strategy and precision need them."""
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lightning_grpo.errors import require
+from lightning_grpo.model.dtypes import Precision, default_float32, settle_dtypes
+from lightning_grpo.model.loading import ModelSource, load_model
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.sharded import ShardedPolicy
+from lightning_grpo.policy.teacher import Teacher, adopt_end_tokens
+from lightning_grpo.settings import Paths, Sizes
+
+
+def build_policy(
+    source: ModelSource, policy: Policy | None, trainer: L.Trainer | None, sizes: Sizes, paths: Paths, router_loss: bool
+) -> Policy:
+    """Loads the model, or makes the one in hand fit a new Trainer."""
+    if policy is not None and trainer is None:
+        return policy
+    strategy = None if trainer is None else trainer.strategy
+    precision = Precision() if trainer is None else Precision.named(trainer.precision)
+    if policy is not None and policy.sharded == isinstance(strategy, ModelParallelStrategy):
+        policy.use_precision(precision)
+        policy.use_paths(paths, router_loss)
+        return policy
+    require(policy is None or not policy.sharded, "This module is sharded. Load its checkpoint into a new one.")
+    device = torch.device("cpu") if strategy is None else strategy.root_device
+    on_meta = isinstance(strategy, ModelParallelStrategy) and not strategy.is_global_zero
+    with default_float32():
+        model = load_model(source, precision, device, on_meta) if policy is None else policy.model
+        settle_dtypes(model, precision)
+    if not isinstance(strategy, ModelParallelStrategy):
+        return Policy(model, sizes, paths, precision, router_loss)
+    sharded = ShardedPolicy(model, sizes, paths, precision, router_loss)
+    sharded.shard(strategy.device_mesh["data_parallel"], device)
+    return sharded
+
+
+def build_teacher(source: ModelSource, teacher: Teacher | None, policy: Policy, trainer: L.Trainer) -> Teacher:
+    if teacher is None and source.name is None:
+        shared = set(source.model.parameters()) & set(policy.model.parameters())
+        require(not shared, "The teacher shares weights with the policy. Load it by itself, or pass a copy.deepcopy.")
+    paths = Paths(compile_head=policy.paths.compile_head)  # a layout that is forced on the policy may not suit it
+    in_hand = None if teacher is None else teacher.frozen
+    frozen = build_policy(source, in_hand, trainer, policy.network.sizes, paths, router_loss=False)
+    adopt_end_tokens(policy, frozen, source)
+    return Teacher(frozen)

@@ -1,0 +1,258 @@
+"""What a LightningModule needs to train a Hugging Face model, whatever its loss: loading, checkpoints and export."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+
+from lightning_grpo.checkpoint import defaults, exports, folders, storage
+from lightning_grpo.checkpoint import format as checkpoints
+from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.errors import require
+from lightning_grpo.model import changes
+from lightning_grpo.model.dtypes import Precision
+from lightning_grpo.model.export import export
+from lightning_grpo.model.loading import ModelSource, load_processor, lora_config
+from lightning_grpo.model.origin import has_edited_weights, was_resized
+from lightning_grpo.plugin import loops, ownership
+from lightning_grpo.plugin.checkpoint_io import guard_checkpoints
+from lightning_grpo.plugin.models import build_policy
+from lightning_grpo.plugin.optimization import Optimization
+from lightning_grpo.plugin.strategies import check_strategy
+from lightning_grpo.policy.policy import Policy
+from lightning_grpo.settings import Paths, Sizes
+
+
+class PolicyModule(L.LightningModule):
+    """`GRPOModule` documents the arguments."""
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        model_kwargs: dict[str, Any] | None,
+        lora: Any,
+        train_vision: bool | None,
+        optimization: Optimization,
+        learning_rate: float | None,
+        sizes: Sizes,
+        paths: Paths,
+        reward_names: list[str],
+    ) -> None:
+        super().__init__()
+        is_named = isinstance(model, str | PathLike)
+        require(
+            is_named or not model_kwargs, "model_kwargs go to from_pretrained, but this model is loaded. Drop them."
+        )
+        self._has_default_targets = defaults.names_no_targets(lora)
+        if self._has_default_targets:
+            lora = lora | {"target_modules": "all-linear"}
+        self.source = ModelSource(model, model_kwargs or {}, lora_config(lora), train_vision)
+        self.processor = processor
+        self.learning_rate = learning_rate
+        self.paths = paths
+        self.policy: Policy | None = None
+        self.ranks = Ranks()
+        self.job = Job.of(self.source, reward_names, [])
+        self.began_unmarked: bool | None = None  # its checkpoint records no job; None until that is known
+        self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
+        self.instance_id = uuid.uuid4()  # a data module goes on where it stopped if this is the same
+        self._optimization = optimization
+        self._first_sizes = sizes
+        self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
+        self._kept = defaults.Kept()
+        self._knows_next_checkpoint = True  # so `began_unmarked` is not left over from the Trainer's last call
+        self._exported: set[Path] = set()
+        self._steps_trained = 0
+
+    @property
+    def sizes(self) -> Sizes:
+        """The sizes of batches and chunks that are in force."""
+        return self._first_sizes if self.policy is None else self.policy.network.sizes
+
+    @property
+    def steps_trained(self) -> int:
+        """Also in `validate`, where a new Trainer's count is 0 whatever the checkpoint."""
+        return self.global_step if loops.is_fitting(self._trainer) else self._steps_trained
+
+    @property
+    def model(self) -> Any:
+        """The transformers or peft model."""
+        return self.loaded_policy().model
+
+    def loaded_policy(self) -> Policy:
+        if self.policy is None:
+            self.configure_model()
+        assert self.policy is not None
+        return self.policy
+
+    # Set-up
+
+    def _begin_call(self, job: Job) -> None:
+        """Before any hook of the Trainer's callbacks."""
+        if loops.is_fitting(self.trainer) or not self._steps_trained:
+            self.job = job
+        if not self._knows_next_checkpoint:
+            self.began_unmarked = None
+        self._knows_next_checkpoint = False
+
+    def setup(self, stage: str) -> None:
+        check_strategy(self.trainer)
+        Precision.named(self.trainer.precision)
+        self.ranks = loops.ranks_of(self.trainer)
+        self._optimization.forget_checkpoint()
+        guard_checkpoints(self.trainer.strategy, self._fit_to_checkpoint)
+
+    def configure_model(self) -> None:
+        self._load_policy(router_loss=False)
+
+    def _load_policy(self, router_loss: bool) -> Policy:
+        user_had_it = self.source.name is None or self.policy is not None
+        source = self._kept.applied_to(self.source)
+        self.policy = build_policy(source, self.policy, self._trainer, self.sizes, self.paths, router_loss)
+        self.processor = load_processor(self.processor, self.policy.model, self.source)
+        self._resized = was_resized(self.policy.model, self.source.options)
+        self._edited = user_had_it and has_edited_weights(self.policy.model, self.source.options)
+        self._identity = checkpoints.identity(self.policy, self._resized)
+        return self.policy
+
+    def _drop_policy(self) -> None:
+        if self.source.name is None:
+            self.model.unload()
+        self.policy = None
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        rates = self.learning_rate, self._kept.learning_rate, defaults.learning_rate(self.model)
+        rate = next(rate for rate in rates if rate is not None)
+        return self._optimization.build(self._trainer, list(self.loaded_policy().trainable().values()), rate)
+
+    # Saving
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self.policy is not None:
+            checkpoints.drop_frozen(state, kwargs.get("prefix", ""), self.policy, self._identity["kept"])
+        return state
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        schedule = self._optimization.schedule
+        checkpoint[checkpoints.KEY] = {
+            "format": checkpoints.FORMAT,
+            "identity": self._identity,
+            "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
+            "changes": changes.record(self.model, self.source.options, self._edited),
+            "tokenizer": checkpoints.tokenizer_changes(self.processor),
+            "schedule": None if schedule is None else schedule.settings,
+            "job": asdict(self.job),
+        }
+
+    def save_pretrained(self, path: str | PathLike[str], merge: bool = False, dtype: torch.dtype | None = None) -> None:
+        """Writes the model, or its adapter, and the processor. Under FSDP2 all ranks must call it.
+
+        Args:
+            path: The folder. It may hold an earlier export of this job's, but no other model.
+            merge: Fold the adapter into a copy of the base model.
+            dtype: By default float32, since a small update rounds away in half precision.
+        """
+        wanted = Path(path).expanduser()
+        writes = self.ranks.rank == 0
+        refusal = None
+        if wanted.resolve() not in self._exported:
+            refusal = ownership.on_first_rank(self.ranks, partial(exports.refusal, wanted, self.job))
+        # A model that was trained in this process may exist nowhere else, so it is written before the refusal.
+        require(refusal is None or self._optimization.schedule is not None, str(refusal))
+        folder = wanted if refusal is None else exports.folder_beside(wanted, self.job)
+        if writes and folders.export_owner(folder) != self.job.digest:
+            folders.mark_export(folder, self.job)
+        model = self.model  # which loads it, if no Trainer has
+        options = self.source.options
+        export(model, self.processor, folder, merge, dtype, self._resized, writes, edited=self._edited, options=options)
+        if writes:
+            folders.mark_export(folder, self.job, self.steps_trained)
+        self._exported.add(folder.resolve())
+        require(refusal is None, f"{refusal} This model is in {folder} instead.")
+
+    # Loading
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self.loaded_policy().network.weights_changed()
+        if strict:
+            checkpoints.check_keys(state_dict, self.state_dict(), super().state_dict())
+        return super().load_state_dict(state_dict, strict=False, assign=assign)
+
+    def expect_checkpoint(self, checkpoint: Mapping[str, Any] | None) -> None:
+        """Names what the Trainer's next call resumes from, so that the model is built once, with its defaults."""
+        self._knows_next_checkpoint = True
+        self.began_unmarked = False
+        if checkpoint is not None:
+            self._keep_defaults_of(checkpoint)
+
+    def _keep_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
+        """Wherever the user has set nothing, takes what the checkpoint's run began with."""
+        self.began_unmarked = not checkpoints.has_job(checkpoint)
+        self._kept = defaults.Kept.of(checkpoint, self.source.lora if self._has_default_targets else None)
+
+    def _needs_rebuilding(self, checkpoint: Mapping[str, Any]) -> bool:
+        policy = self.loaded_policy()
+        can_rebuild = self._kept.lora is not None and (self.source.name is not None or not policy.sharded)
+        saved_weights = checkpoints.header(checkpoint)["identity"]["trainable"].keys()
+        return can_rebuild and saved_weights != policy.trainable().keys()
+
+    def _fit_to_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Lightning builds the model, and under FSDP2 the optimizer too, before it shows us the checkpoint."""
+        self._keep_defaults_of(checkpoint)
+        if self._needs_rebuilding(checkpoint):
+            self._drop_policy()
+            self.configure_model()
+        if loops.is_fitting(self._trainer) and self.loaded_policy().sharded:
+            self.to(self.trainer.strategy.root_device)
+            self.trainer.strategy.setup_optimizers(self.trainer)
+        checkpoints.check_fits(checkpoint, self._identity)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.policy is None or not self.policy.sharded:
+            self._fit_to_checkpoint(checkpoint)
+        else:  # whose weights and optimizer are loaded by now
+            checkpoints.check_fits(checkpoint, self._identity)
+        saved = checkpoints.header(checkpoint)
+        self._steps_trained = checkpoint.get("global_step", 0)
+        if not loops.is_fitting(self._trainer):
+            self.job = self._job_of(checkpoint)
+            return
+        if self._job_of(checkpoint) != self.job:
+            ownership.forget_other_jobs_files(checkpoint)
+        if "lr_schedulers" not in checkpoint:  # it holds only weights
+            return
+        if type(self).configure_optimizers is PolicyModule.configure_optimizers:  # a subclass's are Lightning's job
+            self._optimization.take_from(checkpoint, saved.get("schedule"))
+        data = loops.prompt_data(self.trainer)
+        if data is not None and (batches_done := data.recounted_batches(checkpoint)) is not None:
+            loops.recount_batches(checkpoint, batches_done)
+
+    def _job_of(self, checkpoint: Mapping[str, Any]) -> Job:
+        """A checkpoint that records none counts as this job's."""
+        saved = checkpoints.header(checkpoint)
+        return Job(**saved["job"]) if "job" in saved else self.job
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **arguments: Any) -> Self:  # type: ignore[override]
+        """Builds the module that a checkpoint names, sharded or not. `arguments` add to or replace what it records."""
+        checkpoint = storage.read_checkpoint(checkpoint_path)
+        module = cls(**checkpoints.arguments_for(checkpoint, arguments))
+        saved = checkpoints.header(checkpoint)
+        source = replace(module.source, vocabulary=saved["identity"].get("vocabulary"), from_checkpoint=True)
+        module.source = changes.source_for(source, saved.get("changes", {}), given_again="model" in arguments)
+        module.on_load_checkpoint(checkpoint)
+        changes.restore_generation_config(module.model, saved.get("changes", {}))
+        if "tokenizer" in saved and "processor" not in arguments:
+            checkpoints.restore_tokenizer(module.processor, saved["tokenizer"])
+        module.load_state_dict(checkpoint["state_dict"], strict=False)
+        return module if map_location is None else module.to(map_location)

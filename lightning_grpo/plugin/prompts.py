@@ -1,0 +1,68 @@
+"""Rows from Lightning's batches, and the check of the data's prompts before a run starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import lightning as L
+
+from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.rows import RowMaker
+from lightning_grpo.errors import DataError
+from lightning_grpo.plugin.loops import is_fitting, prompt_data
+from lightning_grpo.plugin.settings import RunSettings
+from lightning_grpo.records import Prompt, Row
+from lightning_grpo.step import StepSettings
+
+_ROWS_WITH_IMAGES = 4  # that are checked, since processing them is slow
+
+
+def preview(trainer: L.Trainer) -> dict[str, list[Row]]:
+    """For "train" and "val": some rows, the longest among them."""
+    data = prompt_data(trainer)
+    return {} if data is None else {role: feed.preview() for role, feed in data.feeds.items()}
+
+
+def rows_of(batch: object, trainer: L.Trainer, batch_index: int, maker: RowMaker) -> list[Row]:
+    """Also takes the batches of a user's own DataLoader."""
+    if isinstance(batch, PromptBatch):
+        return batch.rows
+    if not (isinstance(batch, list) and all(isinstance(record, dict) for record in batch)):
+        raise DataError("A batch must be a list of dicts. Use PromptDataModule, or a DataLoader with collate_fn=list.")
+    number = trainer.fit_loop.total_batch_idx if trainer.training else batch_index
+    rows = []
+    for index, record in enumerate(batch):
+        row_id = number, index * trainer.world_size + trainer.global_rank
+        rows.append(maker(record, f"batch {batch_index}, row {index}", Path(), row_id=row_id))
+    return rows
+
+
+@dataclass(frozen=True)
+class Previewed:
+    prompt: Prompt
+    length: int  # with its longest completion
+
+
+def check_prompts(
+    trainer: L.Trainer, run: RunSettings, step: StepSettings, encoder: PromptEncoder, before_checkpoint: bool
+) -> list[Previewed]:
+    """Encodes the previewed rows, which refuses those that are bad.
+
+    `before_checkpoint` says that one is still to be loaded, which decides how prompts are made.
+    """
+    data = prompt_data(trainer)
+    if data is not None and not before_checkpoint:
+        data.check(training=is_fitting(trainer))
+    encode = encoder.before_checkpoint if before_checkpoint else encoder
+    found = []
+    for role, rows in preview(trainer).items():
+        sampling = step.sampling if role == "train" else step.val_sampling
+        new_tokens = 1 if run.has_agent else sampling.max_new_tokens  # an agent's requests are measured as they come
+        with_images = [row for row in rows if row.images][:_ROWS_WITH_IMAGES]
+        for row in [*with_images, *(row for row in rows if not row.images)]:
+            prompt = encode(run.episodes.as_chat(row) if run.episodes else row, new_tokens)
+            if prompt is not None:
+                found.append(Previewed(prompt, len(prompt.ids) + new_tokens))
+    if not before_checkpoint:
+        encoder.announce(one.prompt.row for one in found)
+    return found

@@ -1,0 +1,100 @@
+"""A user's `torchmetrics.Metric` in `val_metrics`: it sees every held-out completion, and is computed at the end."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.errors import Blame, RewardError
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.records import Group, Row, own_copy
+from lightning_grpo.rewards.function import unique_name
+
+_OF_A_COMPLETION = ("completion", "completions", "preds", "completion_ids", "prompt", "prompts")
+
+
+def _single_process() -> bool:
+    return False
+
+
+class HeldOutMetric:
+    """Calls the metric's `update` with what it names, as a reward is called, and `compute` after the last batch.
+
+    Every rank updates its copy with all ranks' completions, in the order of the data. So the metric needs no sync of
+    its own, and a rank without held-out rows cannot hang the others.
+    """
+
+    def __init__(self, metric: Metric, taken_names: Collection[str]) -> None:
+        self.metric = metric
+        self.name = unique_name(metric, taken_names)
+        parameters = inspect.signature(metric.update).parameters.values()
+        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        self.named = [one.name for one in named]
+        self.required = [one.name for one in named if one.default is one.empty]
+        self.per_sample = "completion" in self.named
+
+    @staticmethod
+    def _columns(row: Row) -> dict[str, Any]:
+        """Torchmetrics' own text metrics call the reference `target`."""
+        target = {"target": row.columns["answer"]} if "answer" in row.columns else {}
+        return target | dict(row.columns)
+
+    def check_columns(self, row: Row) -> None:
+        columns = self._columns(row)
+        for name in self.required:
+            if name not in columns and name not in _OF_A_COMPLETION:
+                raise RewardError(
+                    f"The metric {self.name} needs {name!r}, but {row.where} has no such column (it has: "
+                    f"{', '.join(row.columns) or 'none'}). Its `update` can take columns, and `completions` or "
+                    "`completion`. `preds` stands for the completions, and `target` for the column `answer`."
+                )
+
+    def _samples(self, group: Group) -> list[dict[str, Any]]:
+        row = group.prompt.row
+        samples = []
+        for completion in group.completions:
+            if completion.error is None:
+                texts = dict.fromkeys(("completion", "completions", "preds"), completion.text)
+                prompts = dict.fromkeys(("prompt", "prompts"), row.prompt)
+                offered = self._columns(row) | texts | prompts | {"completion_ids": completion.ids}
+                samples.append({name: own_copy(offered[name]) for name in self.named if name in offered})
+        return samples
+
+    def reset(self) -> None:
+        with torch.inference_mode(False):
+            self.metric.reset()
+
+    def update(self, groups: list[Group], ranks: Ranks) -> None:
+        """All ranks must call it."""
+        own = {group.prompt.row.row_id: self._samples(group) for group in groups}
+        by_row = {row_id: samples for some in ranks.gather(own) for row_id, samples in some.items()}
+        samples = [sample for row_id in sorted(by_row) for sample in by_row[row_id]]
+        with Blame(f"The metric {self.name}"), torch.inference_mode(False):
+            if self.per_sample:
+                for sample in samples:
+                    self.metric.update(**sample)
+            elif samples:
+                names = dict.fromkeys(name for sample in samples for name in sample)
+                self.metric.update(**{name: [sample.get(name) for sample in samples] for name in names})
+
+    def compute(self) -> dict[str, float]:
+        """By the names to log. A metric that returns a dict has one for each key."""
+        if not self.metric.update_called:
+            return {}
+        with Blame(f"The metric {self.name}"), ExitStack() as stack:
+            for part in self.metric.modules():
+                stack.enter_context(shadow(part, distributed_available_fn=_single_process))
+            result = self.metric.compute()
+        if isinstance(result, Mapping):
+            return {f"metrics/{self.name}/{key}": self._number(value) for key, value in result.items()}
+        return {f"metrics/{self.name}": self._number(result)}
+
+    def _number(self, value: object) -> float:
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
+            return float(value)
+        raise RewardError(f"The metric {self.name} computed {value!r:.80}. Return one number, or a dict of them.")
