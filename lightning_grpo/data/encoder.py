@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
@@ -19,20 +19,26 @@ from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
 from lightning_grpo.records import ImageInputs, Prompt, Row
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+Tensors = dict[str, Tensor]
+
 # A tokenizer takes some hundreds of bytes for a character, and aborts the process if it cannot get them.
-_PIECE = 100_000
+_CHUNK_CHARACTERS = 100_000
 MAX_TOKENS = 2_000_000  # for a model that states no context
 
 
 def _prefill(row: Row, text: str) -> str:
+    """The start of the model's message that a prompt already holds. `text` is the rendered prompt."""
     if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
         return text_of(row.prompt[-1])
     return opened_reasoning(text)
 
 
 @contextmanager
-def _naming_chat_false() -> Iterator[None]:
-    """For a template that applies by default: its errors also say how to turn it off."""
+def _suggesting_chat_false() -> Iterator[None]:
+    """Adds to the errors of a template that applies by default how to turn it off."""
     try:
         yield
     except DataError as error:
@@ -40,27 +46,38 @@ def _naming_chat_false() -> Iterator[None]:
 
 
 class PromptEncoder:
-    def __init__(self, processor: Any, model: Any, stop_ids: frozenset[int], tools: Sequence[Any] = ()) -> None:
+    """Turns a `Row` into a `Prompt` for one model: its chat template, tokens, images and limit on length."""
+
+    def __init__(
+        self,
+        processor: "PreTrainedTokenizerBase | ProcessorMixin",
+        model: "PreTrainedModel",
+        stop_ids: frozenset[int],
+        tools: Sequence[dict[str, Any]] = (),
+    ) -> None:
         self.processor = processor
         self.stop_ids = stop_ids
         config = model.config
         self.tokenizer = anatomy.tokenizer_of(processor)
-        self.sees = bool(anatomy.tower_of(model))
+        self.sees = bool(anatomy.tower_of(model))  # whether the model takes images
         self.context = anatomy.context_length(config)
         self.image_token = str(getattr(processor, "image_token", "")) if processor is not self.tokenizer else ""
         self.template = ChatTemplate(processor, self.image_token, tools)
-        frame = [getattr(config, f"vision_{side}_token_id", None) for side in ("start", "end")]
-        opening, closing = (self.tokenizer.decode([i]) if i is not None and self.sees else "" for i in frame)
+        opening = self._vision_marker(getattr(config, "vision_start_token_id", None))
+        closing = self._vision_marker(getattr(config, "vision_end_token_id", None))
         self.placeholder = opening + self.image_token + closing
-        self._embedded = anatomy.vocabulary_of(model)
-        self._media = anatomy.media_token_ids(config)
+        self._vocab_size = anatomy.vocabulary_of(model)
+        self._media_ids = anatomy.media_token_ids(config)
         self._announced = False
+
+    def _vision_marker(self, token_id: int | None) -> str:
+        return self.tokenizer.decode([token_id]) if token_id is not None and self.sees else ""
 
     def as_shown(self, row: Row) -> Row:
         """The row as the model sees it: a string that gets the chat template by default is a user's message."""
         if not (isinstance(row.prompt, str) and row.format.template_strings and self.template.owner.chat_template):
             return row
-        with _naming_chat_false():
+        with _suggesting_chat_false():
             if self.template.holds_markup(row, row.prompt):
                 return row
         return replace(row, prompt=[{"role": "user", "content": row.prompt}])
@@ -77,15 +94,16 @@ class PromptEncoder:
         try:
             return self(row, max_new_tokens)
         except DataError:
-            return self(replace(row, format=replace(row.format, template_strings=False, legacy=True)), max_new_tokens)
+            legacy_format = replace(row.format, template_strings=False, legacy=True)
+            return self(replace(row, format=legacy_format), max_new_tokens)
 
     def __call__(self, row: Row, max_new_tokens: int) -> Prompt | None:
-        """None for a prompt that is too long and may be skipped."""
+        """The row's prompt, or None if it is too long and may be skipped."""
         if row.images and not (self.sees and self.image_token):
             way_out = "Pass its processor, not its tokenizer." if self.sees else "Use a vision-language model."
             raise DataError(f"{row.where} has images, but this model takes only text. {way_out} Or drop the column.")
         shown = self.as_shown(row)
-        with nullcontext() if shown is row else _naming_chat_false():
+        with nullcontext() if shown is row else _suggesting_chat_false():
             text = self._text(shown)
         found = text.count(self.image_token) if self.image_token else 0
         if found != len(row.images):
@@ -97,11 +115,13 @@ class PromptEncoder:
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         special = not has_bos and (isinstance(shown.prompt, str) or self.processor is not self.tokenizer)
         limit, why = self._limit(row, max_new_tokens)
-        kept = self._end_past(limit, text, row)
-        if not (ids := self.ids_of(kept, row, special)):
+        kept = self._tail_over_limit(limit, text, row)
+        is_whole = kept is text
+        ids = self.ids_of(kept, row, special)
+        if not ids:
             raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
         prompt = Prompt(row, ids, prefill=_prefill(row, text))
-        if row.images and kept is text:
+        if row.images and is_whole:
             prompt = self.with_images(prompt, text, special)
         if len(prompt.ids) <= limit:
             return prompt
@@ -113,28 +133,30 @@ class PromptEncoder:
             return replace(prompt, ids=start + ids[len(start) - limit :])
         choices = '"skip" (images are never cut)' if row.images else '"skip" or "truncate"'
         raise DataError(
-            f"{row.where}: the prompt is too long. It has {'' if kept is text else 'over '}{len(prompt.ids)} tokens, "
+            f"{row.where}: the prompt is too long. It has {'' if is_whole else 'over '}{len(prompt.ids)} tokens, "
             f"more than {why}, shorten the prompt, or set long_prompts to {choices}."
         )
 
     def _limit(self, row: Row, max_new_tokens: int) -> tuple[int, str]:
+        """The most tokens that a row's prompt may have, and the words for that limit in an error."""
         limits = [(MAX_TOKENS, f"the {MAX_TOKENS:,} that any prompt may have. Split the row")]
-        if (most := row.format.max_prompt_length) is not None:
-            limits.append((most, f"max_prompt_length={most}. Raise that"))
+        max_length = row.format.max_prompt_length
+        if max_length is not None:
+            limits.append((max_length, f"max_prompt_length={max_length}. Raise that"))
         if self.context is not None:
             room = f"the model's context of {self.context} less max_new_tokens={max_new_tokens}. Lower max_new_tokens"
             limits.append((self.context - max_new_tokens, room))
         return min(limits)
 
     def is_far_past(self, limit: int, text: str, row: Row) -> bool:
-        """Whether a long text surely has more tokens than that. It is never tokenised whole."""
-        return self._end_past(limit, text, row) is not text
+        """Whether a long text surely has more tokens than `limit`. It is never tokenised whole."""
+        return self._tail_over_limit(limit, text, row) is not text
 
-    def _end_past(self, limit: int, text: str, row: Row) -> str:
+    def _tail_over_limit(self, limit: int, text: str, row: Row) -> str:
         """The text, or only as much of a long one's end as is surely past the limit."""
         tokens = 0
-        for start in range(len(text) - _PIECE, 0, -_PIECE):
-            tokens += len(self.ids_of(text[start : start + _PIECE], row)) - 16  # a cut may add a few
+        for start in range(len(text) - _CHUNK_CHARACTERS, 0, -_CHUNK_CHARACTERS):
+            tokens += len(self.ids_of(text[start : start + _CHUNK_CHARACTERS], row)) - 16  # a cut may add a few
             if tokens > limit:
                 return text[start:]
         return text
@@ -144,21 +166,23 @@ class PromptEncoder:
             ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         except TypeError as error:
             raise DataError(f"{row.where}: the prompt has broken characters (lone surrogates). Retype it.") from error
-        if unknown := [token for token in ids if token >= self._embedded and token not in self._media]:
+        unknown = [token for token in ids if token >= self._vocab_size and token not in self._media_ids]
+        if unknown:
             raise DataError(
                 f"{row.where} has the token {self.tokenizer.decode(unknown[:1])!r}, whose id {unknown[0]} is past the "
-                f"model's {self._embedded} embeddings. Call model.resize_token_embeddings(len(tokenizer)), or use the "
-                "model's own tokenizer."
+                f"model's {self._vocab_size} embeddings. Call model.resize_token_embeddings(len(tokenizer)), or use "
+                "the model's own tokenizer."
             )
         return ids
 
     def decoder(self, stop_ids: Iterable[int]) -> Callable[[list[int]], str]:
-        """For what the model wrote. Of the special tokens only ends and padding go: the others may be its tags."""
+        """A function that decodes completions. It drops ends and padding: other special tokens may be tags."""
         ends = {*self.stop_ids, *stop_ids, self.tokenizer.pad_token_id} - {None}
         dropped = {token for token in ends if not self.tokenizer.decode([token], skip_special_tokens=True)}
         return lambda ids: self.tokenizer.decode([token for token in ids if token not in dropped])
 
     def _text(self, row: Row) -> str:
+        """The text to tokenise: a chat in its template, or a string with a placeholder for each image."""
         if not isinstance(row.prompt, str):
             self.template.check(row, row.prompt)
             return self.template.render(row, row.prompt)
@@ -166,26 +190,42 @@ class PromptEncoder:
             return row.prompt
         if "<image>" in row.prompt:
             return row.prompt.replace("<image>", self.placeholder)
-        bos = self.tokenizer.bos_token if row.prompt.startswith(self.tokenizer.bos_token or "\0") else ""
+        bos = self.tokenizer.bos_token
+        if not bos or not row.prompt.startswith(bos):
+            bos = ""
         return bos + self.placeholder * len(row.images) + row.prompt.removeprefix(bos)
 
-    def _process(self, row: Row, text: str, indices: Sequence[int], special: bool) -> tuple[dict[str, Tensor], ...]:
-        """The processor's output for one prompt, as what follows the tokens and what follows the images."""
+    def _process(self, row: Row, text: str, indices: Sequence[int], special: bool) -> tuple[Tensors, Tensors]:
+        """The processor's output for one prompt: the tensors with an entry for each token, and those of the images."""
         images = [row.images[index]() for index in indices]
         try:
             output = self.processor(text=[text], images=[images], add_special_tokens=special, return_tensors="pt")
         except ValueError as error:
             raise DataError(f"{row.where}: the processor refuses its images: {error}") from error
-        tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
-        by_token = {k: v[0] for k, v in tensors.items() if v.shape == output["input_ids"].shape and k.endswith("_ids")}
-        return by_token, {k: v for k, v in tensors.items() if k not in by_token and k != "attention_mask"}
+        by_token = {}
+        by_image = {}
+        for name, value in output.items():
+            if not isinstance(value, Tensor) or name == "attention_mask":
+                continue
+            if name.endswith("_ids") and value.shape == output["input_ids"].shape:
+                by_token[name] = value[0]
+            else:
+                by_image[name] = value
+        return by_token, by_image
 
-    def _pixels(self, row: Row, indices: Sequence[int]) -> dict[str, Tensor]:
-        return self._process(row, self.placeholder * len(indices), indices, special=False)[1]
+    def _pixels(self, row: Row, indices: Sequence[int]) -> Tensors:
+        _, by_image = self._process(row, self.placeholder * len(indices), indices, special=False)
+        return by_image
 
     def with_images(self, plain: Prompt, text: str, special: bool) -> Prompt:
+        """The prompt with each image's placeholder expanded, and with the inputs that the model needs for them."""
         row = plain.row
         by_token, by_image = self._process(row, text, range(len(row.images)), special)
         ids = by_token.pop("input_ids").tolist()
-        geometry = {k: v for k, v in by_image.items() if not k.startswith("pixel") and not torch.is_floating_point(v)}
-        return replace(plain, ids=ids, images=ImageInputs(partial(self._pixels, row), by_token, geometry, plain.ids))
+        geometry = {
+            name: value
+            for name, value in by_image.items()
+            if not name.startswith("pixel") and not torch.is_floating_point(value)
+        }
+        images = ImageInputs(partial(self._pixels, row), by_token, geometry, plain.ids)
+        return replace(plain, ids=ids, images=images)

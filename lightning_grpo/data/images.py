@@ -18,13 +18,21 @@ from lightning_grpo.errors import DataError
 MAX_ASPECT_RATIO = 500  # processors scale the short side up, and the long one with it
 
 
+def _white_level(mode: str, brightest: float) -> int:
+    """The value that stands for white in an image of integers or floats."""
+    if mode == "F" and brightest <= 1:
+        return 1
+    if mode.startswith("I;16") or brightest > 255:
+        return 65535
+    return 255
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit and float values to white or black
         values = np.asarray(image, dtype=np.float32)
-        peak = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
-        peak = 1 if image.mode == "F" and values.max() <= 1 else peak
-        image = Image.fromarray((values * (255 / peak)).round().clip(0, 255).astype(np.uint8))
+        scaled = values * (255 / _white_level(image.mode, values.max()))
+        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -43,7 +51,7 @@ class ImageSource:
         with self.opened() as image:
             return _to_rgb(image)
 
-    def _file(self) -> Any:
+    def _file(self) -> Path | io.BytesIO:
         value = self.value
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
@@ -70,7 +78,8 @@ class ImageSource:
             with self.opened() as image:
                 return f"{image.mode} {image.size} {image.getpalette()} {hashlib.sha256(image.tobytes()).hexdigest()}"
         file = self._file()
-        with file.open("rb") if isinstance(file, Path) else file as content:
+        content = file.open("rb") if isinstance(file, Path) else file
+        with content:
             return hashlib.file_digest(content, "sha256").hexdigest()
 
     @contextmanager

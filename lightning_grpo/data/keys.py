@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,51 +20,56 @@ KEY_TYPE = np.dtype(">u8")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def _stable(value: Any, depth: int = 0) -> Any:
+def _canonical(value: object, depth: int = 0) -> object:
     """A cell as JSON that is the same in every process, and from every kind of file."""
     if value is None or isinstance(value, str | int | float):
         return str(value)
     if depth > MAX_DEPTH:
         return "..."
     if isinstance(value, np.ndarray | np.generic | Tensor):
-        return _stable(value.tolist(), depth + 1)
+        return _canonical(value.tolist(), depth + 1)
     if isinstance(value, Mapping):
-        return {str(name): _stable(item, depth + 1) for name, item in value.items() if item is not None}
+        return {str(name): _canonical(item, depth + 1) for name, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_stable(item, depth + 1) for item in value]
+        return [_canonical(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(json.dumps(_stable(item, depth + 1), sort_keys=True) for item in value)
+        return sorted(json.dumps(_canonical(item, depth + 1), sort_keys=True) for item in value)
     if isinstance(value, Image.Image):
         return hashlib.sha256(value.tobytes()).hexdigest()
     if type(value).__repr__ is object.__repr__:  # which shows nothing of its content
-        fields = getattr(value, "__dict__", {}).items()
-        return _stable(
-            {name: item for name, item in fields if isinstance(item, str | int | float | list | tuple)}, depth + 8
-        )
+        attributes = getattr(value, "__dict__", {})
+        plain = {name: item for name, item in attributes.items() if isinstance(item, str | int | float | list | tuple)}
+        return _canonical(plain, depth + 8)
     return _ADDRESS.sub("", repr(value))
 
 
 @dataclass(frozen=True)
 class RowKeys:
-    """Keys leave out `system_prompt` and the wording of `prompt_template`, so a change to those moves no row."""
+    """Computes rows' keys. A change to `system_prompt` or to the wording of `prompt_template` changes no key."""
 
     maker: RowMaker
     whole_rows: bool  # with episodes, any column may set the task
 
     def of_record(self, record: Record, where: str, folder: Path) -> int:
         prompt, images, _ = self.maker.parts(record, where, folder)
-        prompt = with_system_column(self.maker.without_reply(prompt)[0], record)
+        prompt, _ = self.maker.without_reply(prompt)
+        prompt = with_system_column(prompt, record)
         if self.maker.prompt_template is not None:
             cells = self.maker.template_cells(record, where)
             prompt = "\0".join(str(cells[name]).strip() for name in sorted(cells, key=fold))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        content: list[Any] = [[m["role"], text_of(m).strip(), _stable(m.get("tool_calls") or [])] for m in messages]
+        content: list[object] = []
+        for message in messages:
+            tool_calls = _canonical(message.get("tool_calls") or [])
+            content.append([message["role"], text_of(message).strip(), tool_calls])
         content += [image.digest() for image in images]
         if self.whole_rows:
-            known = {*IMAGE_COLUMNS, *map(fold, self.maker.needed_columns)}
-            content.append(_stable({fold(name): cell for name, cell in record.items() if fold(name) not in known}))
+            covered = {*IMAGE_COLUMNS, *map(fold, self.maker.needed_columns)}
+            other_cells = {fold(name): cell for name, cell in record.items() if fold(name) not in covered}
+            content.append(_canonical(other_cells))
         text = json.dumps(content, sort_keys=True)
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=KEY_TYPE.itemsize).digest())
+        digest = hashlib.blake2b(text.encode(), digest_size=KEY_TYPE.itemsize).digest()
+        return int.from_bytes(digest)
 
     def of_streamed(self, record: Record, where: str) -> int:
         return self.of_record(self.maker.from_arrow(record), where, Path())
@@ -80,12 +84,12 @@ class RowKeys:
             yield self.of_streamed(record, stream.where(place)), record
 
 
-def packed(keys: Iterable[int]) -> str:
+def encode_keys(keys: Iterable[int]) -> str:
     """A set of keys as one string, which a checkpoint can hold and copy at no cost."""
     return np.array(sorted(set(keys)), KEY_TYPE).tobytes().hex()
 
 
-def unpacked(text: str) -> np.ndarray:
+def decode_keys(text: str) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(text), KEY_TYPE).astype(np.uint64)
 
 

@@ -8,18 +8,19 @@ from lightning_grpo.errors import DataError
 from lightning_grpo.records import Messages
 
 MAX_DEPTH = 64  # far below what templates, copies and logs can recurse through
-_SHAREGPT = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-_SHAPE = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_PROMPT_HINT = 'A prompt is a string, or a list of messages like {"role": "user", "content": "..."}.'
 
 
 def json_or_text(text: Any) -> Any:
+    """The value that a JSON text holds. Anything else is returned as it is."""
     try:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):
         return text
 
 
-def too_deep(value: Any, levels: int = MAX_DEPTH) -> bool:
+def too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
     """Whether more than so many lists and objects stand inside each other. It does not recurse."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(levels):
@@ -29,7 +30,7 @@ def too_deep(value: Any, levels: int = MAX_DEPTH) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object of a column every key that any of them has, at any depth."""
+    """The value without keys that are None. Arrow gives each object of a column every key that any of them has."""
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
@@ -37,6 +38,12 @@ def without_nulls(value: Any) -> Any:
 
 def is_image(part: dict[str, Any]) -> bool:
     return part.get("type") in ("image", "image_url")
+
+
+def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parts of a message's content. Content that is a string has none."""
+    content = message.get("content")
+    return content if isinstance(content, list) else []
 
 
 def text_of(message: dict[str, Any]) -> str:
@@ -61,7 +68,7 @@ def reply_text(message: dict[str, Any]) -> str:
 
 
 def _normal_call(call: Any) -> Any:
-    """OpenAI's API has the arguments as text, and chat templates want an object."""
+    """A tool call with its arguments as an object, as chat templates want them. OpenAI's API has them as text."""
     if not isinstance(call, Mapping):
         return call
     if "function" in call:
@@ -79,34 +86,51 @@ def _normal_part(part: Any, where: str) -> dict[str, Any]:
     return part
 
 
-def _normal_message(given: Any, where: str) -> dict[str, Any]:
-    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
-    if "role" not in message and isinstance(speaker := message.pop("from", None), str):
-        message |= {"role": _SHAREGPT.get(speaker, speaker), "content": message.pop("value", None)}
-        if speaker == "function_call":
-            called = json_or_text(message["content"])
-            functions = called if isinstance(called, list) else [called]
-            message |= {"content": "", "tool_calls": [{"type": "function", "function": one} for one in functions]}
+def _from_sharegpt(speaker: str, value: object) -> dict[str, Any]:
+    """The message for a ShareGPT turn's `from` and `value`."""
+    role = _SHAREGPT_ROLES.get(speaker, speaker)
+    if speaker != "function_call":
+        return {"role": role, "content": value}
+    called = json_or_text(value)
+    functions = called if isinstance(called, list) else [called]
+    calls = [{"type": "function", "function": function} for function in functions]
+    return {"role": role, "content": "", "tool_calls": calls}
+
+
+def _normal_message(given: object, where: str) -> dict[str, Any]:
+    message = {}
+    if isinstance(given, Mapping):
+        message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message:
+        speaker = message.pop("from", None)
+        if isinstance(speaker, str):
+            message |= _from_sharegpt(speaker, message.pop("value", None))
     if isinstance(message.get("content"), list):
         message["content"] = [_normal_part(part, where) for part in message["content"]]
-    if isinstance(calls := json_or_text(message.get("tool_calls")), list) and calls:
+    calls = json_or_text(message.get("tool_calls"))
+    if isinstance(calls, list) and calls:
         message["tool_calls"] = list(map(_normal_call, calls))
-    if not message.get("role") or not isinstance(message.get("content", "" if calls else None), str | list):
-        raise DataError(f"{where}: {given!r:.80} is not a message. {_SHAPE}")
+    content = message.get("content", "" if calls else None)  # a message with calls needs no content
+    if not message.get("role") or not isinstance(content, str | list):
+        raise DataError(f"{where}: {given!r:.80} is not a message. {_PROMPT_HINT}")
     return message
 
 
-def normal_form(prompt: Any, where: str) -> Messages:
+def normal_form(prompt: object, where: str) -> Messages:
+    """A chat in the form of transformers, from that form, OpenAI's or ShareGPT's."""
     if not isinstance(prompt, list | tuple):
-        raise DataError(f"{where}: the prompt is a {type(prompt).__name__}. {_SHAPE}")
+        raise DataError(f"{where}: the prompt is a {type(prompt).__name__}. {_PROMPT_HINT}")
     return [_normal_message(message, where) for message in prompt]
 
 
-def tool_schemas(cell: Any) -> list[dict[str, Any]]:
-    """From a `tools` column, as objects or as JSON. One that holds anything else is a column like any other."""
-    tools = json_or_text(cell)
-    tools = list(map(json_or_text, tools)) if isinstance(tools, list | tuple) else []
-    return tools if all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools) else []
+def tool_schemas(cell: object) -> list[dict[str, Any]]:
+    """The schemas in a `tools` cell, as objects or as JSON. A cell that holds anything else has none."""
+    listed = json_or_text(cell)
+    if not isinstance(listed, list | tuple):
+        return []
+    tools = list(map(json_or_text, listed))
+    are_schemas = all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools)
+    return tools if are_schemas else []
 
 
 def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,21 @@ from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.records import Row, RowId
 
 
-class MixedFeed(Feed):
-    """Each source goes through passes of its own, and a source with share w has its k-th row at place (k + ½) / w.
+def _seek_row(feed: Feed, seed: int, rows_before: int) -> None:
+    """Moves a feed to where it is after so many rows, counted over all its passes."""
+    if feed.size:
+        epoch, offset = divmod(rows_before, feed.size)
+        feed.seek(seed, epoch, offset)
+        return
+    feed.seek(seed, 0, 0)
+    while feed.size is None and rows_before:  # a stream's length is not known, so its rows are read
+        rows_before -= len(feed.read(min(rows_before, 1000)))
 
+
+class MixedFeed(Feed):
+    """A feed that interleaves the feeds of named sources by their weights.
+
+    Each source goes through passes of its own, and a source with share w has its k-th row at place (k + ½) / w.
     So every stretch of rows has each share to within a row or so, and the position alone says where each source is.
     """
 
@@ -25,8 +37,8 @@ class MixedFeed(Feed):
         self._shares = {name: Fraction(weights[name]) / total for name in self.feeds}
         sizes = [feed.size for feed in self.feeds.values()]
         self.size = None if None in sizes else sum(filter(None, sizes))  # with a stream, the one pass has no end
-        self._taken: dict[str, int] = {}
-        self._seed_of_sources: int | None = None
+        self._taken: dict[str, int] = {}  # rows read from each source
+        self._seed_of_sources: int | None = None  # the seed with which the sources were last positioned
 
     @property
     def tables(self) -> dict[str, TableFeed]:
@@ -36,7 +48,9 @@ class MixedFeed(Feed):
     def first_repeat(self) -> float:
         return min(feed.first_repeat / float(self._shares[name]) for name, feed in self.feeds.items())
 
-    def _next_source(self, taken: dict[str, int]) -> str:
+    def _next_source(self) -> str:
+        """Picks the source of the next row, and counts that row as taken."""
+        taken = self._taken
         name = min(taken, key=lambda name: (taken[name] + Fraction(1, 2)) / self._shares[name])
         taken[name] += 1
         return name
@@ -44,25 +58,23 @@ class MixedFeed(Feed):
     def _go_to(self, epoch: int, offset: int) -> None:
         super()._go_to(epoch, offset)
         place = epoch * (self.size or 0) + offset
-        if (self._seed_of_sources, sum(self._taken.values())) == (self.seed, place):
+        if self._seed_of_sources == self.seed and sum(self._taken.values()) == place:
             return
-        surely = max(0, place - len(self.feeds))
-        self._taken = {name: math.ceil(surely * share - Fraction(1, 2)) for name, share in self._shares.items()}
+        # The shares give each source's count at a slightly earlier place. The last few rows are picked one by one.
+        earlier = max(0, place - len(self.feeds))
+        self._taken = {name: math.ceil(earlier * share - Fraction(1, 2)) for name, share in self._shares.items()}
         while sum(self._taken.values()) < place:
-            self._next_source(self._taken)
+            self._next_source()
         for name, feed in self.feeds.items():
-            seed = self.seed + zlib.crc32(name.encode())
-            left = self._taken[name]
-            feed.seek(seed, *(divmod(left, feed.size) if feed.size else (0, 0)))
-            while feed.size is None and left:  # a stream's length is not known
-                left -= len(feed.read(min(left, 1000)))
+            _seek_row(feed, self.seed + zlib.crc32(name.encode()), self._taken[name])
         self._seed_of_sources = self.seed
 
     def _unread(self, limit: int) -> int:
         return limit if self.size is None else min(limit, self.size - self.offset)
 
     def _take(self, row_id: RowId) -> Callable[[], Row]:
-        (make,) = self.feeds[self._next_source(self._taken)].read(1).values()
+        feed = self.feeds[self._next_source()]
+        (make,) = feed.read(1).values()
         return lambda: replace(make(), row_id=row_id)
 
     def sample(self, maker: RowMaker) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The data module."""
+"""`PromptDataModule`: it opens the data, splits it, and saves the position in it."""
 
 import codecs
 import math
@@ -7,14 +7,15 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 import lightning as L
+import numpy as np
 
 import lightning_grpo.data.named as named
-from lightning_grpo.data.chooser import Chooser
+from lightning_grpo.data.curriculum import CurriculumSampler
 from lightning_grpo.data.feed import Feed, Loader, SizedLoader, StreamFeed, TableFeed
 from lightning_grpo.data.held_out import HeldOut, Split, Splitter
 from lightning_grpo.data.mixture import MixedFeed
 from lightning_grpo.data.rows import RowMaker
-from lightning_grpo.data.sources import Reading, Stream, Table, open_source, scratch_folder, source_paths
+from lightning_grpo.data.sources import ReadOptions, Stream, Table, open_source, scratch_folder, source_paths
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import SettingError, require, require_choice, require_counts
 from lightning_grpo.log import log
@@ -108,14 +109,14 @@ class PromptDataModule(L.LightningDataModule):
         self.encoding = encoding
         self.splits = {"train": [train_split], "val": [val_split] if val_split else ["validation", "test"]}
         self.dataset_kwargs = dataset_kwargs or {}
-        form = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
+        prompt_format = PromptFormat(chat_template_kwargs or {}, max_prompt_length, long_prompts)
         self._given_maker = RowMaker(
             prompt_column,
             prompt_template,
             system_prompt,
             chat,
             max_image_pixels,
-            form,
+            prompt_format,
             reply_column,
             continue_final_message,
         )
@@ -125,8 +126,8 @@ class PromptDataModule(L.LightningDataModule):
         self._val: Table | Stream | None = None  # all that `val` gives
         self._splitter: Splitter | None = None
         self._split: Split | None = None
-        self._choosers: dict[str, Chooser] = {}
-        self._reader: object = None  # of the module that the position belongs to
+        self._curricula: dict[str, CurriculumSampler] = {}
+        self._position_owner: object = None  # the id of the module that the position belongs to
         self._resumed = False  # whether a checkpoint has changed the prompts or the split
         self._resumed_module: object = None  # the id of the module that it was loaded for
 
@@ -165,6 +166,7 @@ class PromptDataModule(L.LightningDataModule):
             self.check(training=stage == "fit")
 
     def _read(self, stage: str) -> None:
+        """Opens the sources that a stage needs, once, and makes their feeds."""
         if self.val is not None and "val" not in self._sources:
             self._sources["val"] = self._open(self.val, "val")
         # Only the training sources can tell a column that the held-out ones lack from a misspelt one.
@@ -185,48 +187,49 @@ class PromptDataModule(L.LightningDataModule):
             self._make_feeds(None)  # an earlier call knew of no episodes
 
     def _begin_fit(self) -> None:
-        reader = self._module_id
-        if reader is None or reader != self._reader:  # the same module goes on where it stopped
-            if self._resumed and self._resumed_module not in (None, reader):  # a new run takes the defaults
+        """Puts the training feed at its start, unless the module that last read it is fitted again."""
+        module_id = self._module_id
+        if module_id is None or module_id != self._position_owner:
+            if self._resumed and self._resumed_module not in (None, module_id):  # a new run takes the defaults
                 self.maker = self._given_maker
                 self._resumed = False
                 self._make_feeds(None)
             self.feeds["train"].seek(self._ranks.seed(self.seed), 0, 0)
-            self._choosers = {}
+            self._curricula = {}
         for feed in self.feeds["train"].tables.values():
-            feed.chooser = None  # until this run's Curriculum asks
-        self._reader = reader
+            feed.curriculum = None  # until this run's Curriculum asks
+        self._position_owner = module_id
 
     def _open(self, given: Any, role: str) -> Table | Stream | named.Sources:
         scratch = scratch_folder("." if self.trainer is None else self.trainer.default_root_dir)
-        reading = Reading(self.maker, self.encoding, self.splits[role], self.dataset_kwargs, scratch)
-
-        def open_one(source: Any, name: str) -> Table | Stream:
-            return open_source(source, name, reading)
-
-        return named.open_named(given, role, self.maker, open_one) if named.is_named(given) else open_one(given, role)
+        options = ReadOptions(self.maker, self.encoding, self.splits[role], self.dataset_kwargs, scratch)
+        if named.is_named(given):
+            return named.open_named(given, role, options)
+        return open_source(given, role, options)
 
     def _make_feeds(self, saved: HeldOut | None) -> None:
         self.feeds = {}
-        self._choosers = {}
+        self._curricula = {}
         if self._val is not None:
             self.feeds["val"] = self._feed(self._val, None, shuffle=False)
         if self._splitter is None:
             return
-        self._split = split = self._splitter.split(saved, self._has_episodes)
+        split = self._splitter.split(saved, self._has_episodes)
+        self._split = split
         if split.val is not None:
             self.feeds["val"] = self._feed(*split.val, shuffle=False)
         feeds = {name: self._feed(*part, shuffle=self.shuffle) for name, part in split.train.items()}
         self.feeds["train"] = feeds[""] if self.train_weights is None else MixedFeed(feeds, self.train_weights)
 
-    def _feed(self, source: Table | Stream, indices: Any, shuffle: bool) -> Feed:
+    def _feed(self, source: Table | Stream, indices: np.ndarray | None, shuffle: bool) -> Feed:
         if isinstance(source, Table):
             return TableFeed(source, self.maker, shuffle, indices)
         return StreamFeed(source, self.maker, shuffle)
 
     def check(self, training: bool) -> None:
-        """Refuses and reports what depends on a checkpoint. Call it once that has loaded, or if there is none."""
-        if (split := self._split) is not None:
+        """Checks the split and a sample of rows. A checkpoint can change both, so call it after any has loaded."""
+        split = self._split
+        if split is not None:
             if split.refusal is not None:
                 raise SettingError(split.refusal)
             if self._ranks.rank == 0:
@@ -238,17 +241,18 @@ class PromptDataModule(L.LightningDataModule):
                 feed.sample(self.maker)
 
     def start_curriculum(self) -> list[str]:
-        """Returns the names of the sources that it cannot serve."""
+        """Gives each training table a curriculum. Returns the names of the streams, which cannot have one."""
         feed = self.feeds["train"]
         for name, table in feed.tables.items():
-            table.chooser = self._choosers.setdefault(name, Chooser(len(table.indices), table.shuffle))
+            table.curriculum = self._curricula.setdefault(name, CurriculumSampler(len(table.indices), table.shuffle))
         parts = feed.feeds.values() if isinstance(feed, MixedFeed) else [feed]
         return [part.stream.name for part in parts if isinstance(part, StreamFeed)]
 
     def _loader(self, role: str, batch_size: int) -> Loader:
         self.check(training=role == "train")
         feed = self.feeds[role]
-        return (Loader if feed.size is None else SizedLoader)(feed, batch_size, self._ranks, role == "val")
+        loader_class = Loader if feed.size is None else SizedLoader
+        return loader_class(feed, batch_size, self._ranks, restart=role == "val")
 
     def train_dataloader(self) -> Loader:
         return self._loader("train", self.batch_size)
@@ -260,16 +264,26 @@ class PromptDataModule(L.LightningDataModule):
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        if (feed := self.feeds.get("train")) is None or self._split is None:
-            return {"prompts": self.maker.choices}
-        step = self.batch_size * self._ranks.size
-        state: dict[str, Any] = {"prompts": self.maker.choices, "held_out": asdict(self._split.held_out)}
-        state |= {"seed": feed.seed, "epoch": feed.epoch, "offset": feed.offset, "rows": feed.size, "rows_a_step": step}
+        state: dict[str, Any] = {"prompts": self.maker.choices}
+        feed = self.feeds.get("train")
+        if feed is None or self._split is None:
+            return state
+        state |= {
+            "held_out": asdict(self._split.held_out),
+            "seed": feed.seed,
+            "epoch": feed.epoch,
+            "offset": feed.offset,
+            "rows": feed.size,
+            "rows_a_step": self.batch_size * self._ranks.size,
+        }
         if self.train_weights:
             state["weights"] = dict(self.train_weights)
-        if curriculum := {name: table.chooser.state_dict() for name, table in feed.tables.items() if table.chooser}:
-            state["curriculum"] = curriculum
-        return state | ({"held": list(feed.held)} if feed.held else {})
+        curricula = {name: table.curriculum.state_dict() for name, table in feed.tables.items() if table.curriculum}
+        if curricula:
+            state["curriculum"] = curricula
+        if feed.held:
+            state["held"] = list(feed.held)
+        return state
 
     def _load_choices(self, state_dict: dict[str, Any]) -> None:
         """Makes the prompts and the split as the checkpoint's run did."""
@@ -277,7 +291,7 @@ class PromptDataModule(L.LightningDataModule):
         if "held_out" in state_dict:
             saved = HeldOut(**state_dict["held_out"])
         elif "rows" in state_dict and self._splitter is not None:
-            saved = self._splitter.unrecorded(state_dict["rows"], self._has_episodes)
+            saved = self._splitter.legacy_split(state_dict["rows"], self._has_episodes)
         else:
             saved = None
         if maker == self.maker and (self._split is None or saved == self._split.held_out):
@@ -298,9 +312,11 @@ class PromptDataModule(L.LightningDataModule):
         self._load_choices(state_dict)
         if "rows" not in state_dict or "train" not in self.feeds:
             return
-        if state_dict.get("weights") != self.state_dict().get("weights"):
+        current = self.state_dict()
+        if state_dict.get("weights") != current.get("weights"):
             warnings.warn("train_weights have changed, so a source may skip or repeat some rows.", stacklevel=1)
-        if state_dict["rows"] == (rows := self.state_dict()["rows"]):
+        rows = current["rows"]
+        if state_dict["rows"] == rows:
             position = state_dict["seed"], state_dict["epoch"], state_dict["offset"]
             self._load_curriculum(state_dict)  # first, since it knows which rows were held
             self.feeds["train"].seek(*position, state_dict.get("held", ()))
@@ -311,21 +327,28 @@ class PromptDataModule(L.LightningDataModule):
     def _load_curriculum(self, state_dict: dict[str, Any]) -> None:
         for name, feed in self.feeds["train"].tables.items():
             saved = state_dict.get("curriculum", {}).get(name)
-            if feed.chooser is not None and saved and len(saved["flat_runs"]) == feed.size:
-                feed.chooser.load_state_dict(saved)
+            if feed.curriculum is not None and saved and len(saved["flat_runs"]) == feed.size:
+                feed.curriculum.load_state_dict(saved)
 
     def realign_epoch(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning counts an epoch in batches. With other ranks or batch sizes, recount it from the rows left."""
-        if not (saved := checkpoint.get(type(self).__qualname__)):
+        """Recounts the batches done in a checkpoint's epoch from its rows left, if the rows a step have changed."""
+        saved = checkpoint.get(type(self).__qualname__)
+        if not saved:
             return
         self._load_choices(saved)  # Lightning has not loaded the data module yet, and the split decides the rows
-        now = self.state_dict()
-        if now.get("rows") is None or saved.get("rows") != now["rows"]:
+        current = self.state_dict()
+        rows = current.get("rows")
+        if rows is None or saved.get("rows") != rows:
             return
-        if saved["rows_a_step"] != now["rows_a_step"]:
-            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-            offset = saved["held"][0][1] if "held" in saved else saved["offset"]
-            left = now["rows"] - offset if offset else 0
-            done = math.ceil(now["rows"] / now["rows_a_step"]) - math.ceil(left / now["rows_a_step"])
-            shift = done - progress["processed"] if progress["processed"] else 0
-            progress.update({name: count + shift for name, count in progress.items()})
+        rows_a_step = current["rows_a_step"]
+        if saved["rows_a_step"] == rows_a_step:
+            return
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+        if not progress["processed"]:
+            return
+        offset = saved["held"][0][1] if "held" in saved else saved["offset"]  # of the next row to be drawn
+        rows_left = rows - offset if offset else 0
+        batches_done = math.ceil(rows / rows_a_step) - math.ceil(rows_left / rows_a_step)
+        shift = batches_done - progress["processed"]
+        for name in progress:
+            progress[name] += shift

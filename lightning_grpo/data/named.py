@@ -2,21 +2,22 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from lightning_grpo.data.rows import Record, RowMaker, fold
-from lightning_grpo.data.sources import Stream, Table, joined, names_data
+from lightning_grpo.data.sources import ReadOptions, Stream, Table, is_path, joined, open_source
 from lightning_grpo.errors import DataError, require
 
 Sources = dict[str, Table | Stream]
 
-_PREFIXES = ("time", "rewards", "metrics", "episode", "sampler", "custom", "curriculum")  # of our own logged names
+_RESERVED = ("time", "rewards", "metrics", "episode", "sampler", "custom", "curriculum")  # prefixes in the logs
 
 
-def is_named(given: Any) -> bool:
+def is_named(given: object) -> bool:
+    """Whether this maps names to sources. A `DatasetDict` does not: its keys are splits."""
     datasets = sys.modules.get("datasets")
     has_splits = datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
     return isinstance(given, Mapping) and not has_splits
@@ -30,23 +31,32 @@ def check_weights(train: Any, weights: Mapping[str, float]) -> None:
     require(usable, f"train_weights={dict(weights)} must be 0 or more, and not all 0.")
 
 
-def _is_row_or_file(item: Any) -> bool:
-    return isinstance(item, Mapping) or names_data(item)
+def _is_row_or_file(item: object) -> bool:
+    return isinstance(item, Mapping) or is_path(item)
 
 
-def open_named(given: Mapping[Any, Any], role: str, maker: RowMaker, open_one: Callable[[Any, str], Any]) -> Sources:
-    columns = [cells for name, cells in given.items() if fold(str(name)) in map(fold, maker.needed_columns)]
-    if not given or any(isinstance(cells, list) and not all(map(_is_row_or_file, cells)) for cells in columns):
+def _is_dict_of_columns(given: Mapping[str, Any], maker: RowMaker) -> bool:
+    """Whether a mapping is like `{"prompt": ["a", "b"]}`, whose keys are columns and not names of sources."""
+    needed = set(map(fold, maker.needed_columns))
+    for name, cells in given.items():
+        if fold(str(name)) in needed and isinstance(cells, list) and not all(map(_is_row_or_file, cells)):
+            return True
+    return False
+
+
+def open_named(given: Mapping[str, Any], role: str, options: ReadOptions) -> Sources:
+    """Opens each source, and gives its rows its name."""
+    if not given or _is_dict_of_columns(given, options.maker):
         raise DataError(
             f"{role} is a dict of columns, or empty. Give a list of dicts, a Dataset, or a source for each name."
         )
     for name in given:
-        usable = isinstance(name, str) and bool(name.strip()) and "/" not in name and name not in _PREFIXES
+        usable = isinstance(name, str) and bool(name.strip()) and "/" not in name and name not in _RESERVED
         require(
             usable,
-            f"{role} has a source named {name!r}. Use text without a slash, and none of: {', '.join(_PREFIXES)}.",
+            f"{role} has a source named {name!r}. Use text without a slash, and none of: {', '.join(_RESERVED)}.",
         )
-    return {name: _labelled(open_one(source, name), name) for name, source in given.items()}
+    return {name: _labelled(open_source(source, name, options), name) for name, source in given.items()}
 
 
 def _labelled(source: Table | Stream, name: str) -> Table | Stream:
@@ -60,19 +70,27 @@ def _labelled(source: Table | Stream, name: str) -> Table | Stream:
 
 
 def share_columns(opened: Collection[Table | Stream | Sources]) -> None:
-    """Beside named sources, one without a name has None for that too."""
-    named = [source for some in opened if isinstance(some, dict) for source in some.values()]
-    plain = [some for some in opened if not isinstance(some, dict)]
-    columns = dict.fromkeys(column for source in (*named, *plain) for column in source.columns)
+    """Gives every source the columns of all, if any has a name. A source without a name has None as its name."""
+    named: list[Table | Stream] = []
+    unnamed: list[Table | Stream] = []
+    for given in opened:
+        if isinstance(given, dict):
+            named += given.values()
+        else:
+            unnamed.append(given)
+    if not named:
+        return
+    columns: dict[str, None] = {}
+    for source in named + unnamed:
+        columns |= source.columns
     for source in named:
         source.columns.update(columns)
-    if named:
-        for source in plain:
-            source.columns.update(columns | {"source": None, "source_name": None})
+    for source in unnamed:
+        source.columns.update(columns | {"source": None, "source_name": None})
 
 
 def table_of(stream: Stream, records: Iterable[Record], maker: RowMaker) -> Table:
-    """Some records of a stream, kept in memory."""
+    """A table of these records of a stream, kept in memory."""
     kept = list(map(maker.from_arrow, records))
     table = Table(stream.name, 0, kept.__getitem__, lambda index: f"{stream.name}, row {index}")
     table.columns = stream.columns
@@ -81,6 +99,6 @@ def table_of(stream: Stream, records: Iterable[Record], maker: RowMaker) -> Tabl
 
 
 def as_one_table(role: str, sources: Sources, maker: RowMaker) -> Table:
-    """A stream is read whole."""
+    """Joins named sources into one table. A stream among them is read whole."""
     tables = [one if isinstance(one, Table) else table_of(one, one.dataset, maker) for one in sources.values()]
     return joined(role, tables, keep_all_longest=True)

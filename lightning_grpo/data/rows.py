@@ -11,6 +11,7 @@ from lightning_grpo.data.images import ImageSource
 from lightning_grpo.data.messages import (
     ends_with_reply,
     normal_form,
+    parts_of,
     reply_text,
     text_of,
     tool_schemas,
@@ -26,33 +27,37 @@ Record = Mapping[str, Any]
 # Only {name} is a field, so \boxed{} and JSON need no escaping. {{name}} is the text {name}.
 _FIELD = re.compile(r"\{\{([^\W\d][\w -]*)\}\}|\{([^\W\d][\w -]*)\}")
 IMAGE_COLUMNS = ("image", "images")
-_UNSHOWN_COLUMNS = ("video", "videos", "audio", "audios")
+_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
+_USUAL_PROMPT_COLUMNS = ("question", "problem", "messages", "instruction", "query")
+_IMAGE_SIZE = 2000  # the characters that an image counts as, in a row's rough size
 # What a run goes on with if its checkpoint records no choices.
 _LEGACY_CHOICES = {"chat": False, "continue_final_message": True, "legacy": True}
 
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """Column names match whatever their letter case and surrounding space."""
+    """A column's name in the form in which names are compared: in lower case, without surrounding space."""
     return name.strip().lower()
 
 
 def missing_column(where: str, column: str, present: Collection[str]) -> DataError:
-    likely = next((c for c in present if fold(c) in ("question", "problem", "messages", "instruction", "query")), None)
-    advice = f'Set prompt_column="{likely or next(iter(present), "...")}"'
+    likely = [name for name in present if fold(name) in _USUAL_PROMPT_COLUMNS]
+    suggestion = next(iter(likely or present), "...")
+    advice = f'Set prompt_column="{suggestion}"'
     return DataError(
         f"{where} has no column {column!r} (it has: {', '.join(present)}). {advice}, or name those in prompt_template."
     )
 
 
-def unshown_media(where: str, column: str) -> DataError:
+def unsupported_media(where: str, column: str) -> DataError:
     return DataError(
         f"{where} has video or audio in the column {column!r}, but the model is shown only text and images. Drop the "
         "column. If it is a name or a path for the rewards alone, rename it."
     )
 
 
-def _filled_values(cell: Any) -> list[Any]:
+def _nonempty_values(cell: object) -> list[object]:
+    """A cell's value, or the values of a list, without None and empty strings."""
     values = cell if isinstance(cell, list | tuple) else [cell]
     return [value for value in values if value is not None and not (isinstance(value, str) and not value)]
 
@@ -76,8 +81,34 @@ def _cell(record: Record, column: str, where: str) -> Any:
     raise missing_column(where, column, record.keys())
 
 
+def _images_in(messages: Messages) -> list[object]:
+    """The images that stand inside the parts of these messages."""
+    images = []
+    for message in messages:
+        for part in parts_of(message):
+            images += [part[key] for key in ("image", "path", "url") if key in part]
+    return images
+
+
+def _columns(record: Record, names: Collection[str], source: str | None) -> dict[str, Any]:
+    """The columns that rewards can ask for: each under its own name and its folded one, and all but the prompt."""
+    columns: dict[str, Any] = dict.fromkeys(names)
+    columns.update({fold(name): value for name, value in record.items()})
+    columns.update(record)
+    for name in names:
+        columns.setdefault(fold(name), None)
+    columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
+    if source is not None:
+        for name in ("source", "source_name"):
+            if columns.get(name) is None:  # a value of the data's own comes first
+                columns[name] = source
+    return columns
+
+
 @dataclass(frozen=True)
 class RowMaker:
+    """Turns a record into a `Row`. `PromptDataModule` documents the fields."""
+
     prompt_column: str = "prompt"
     prompt_template: str | None = None
     system_prompt: str | None = None
@@ -111,7 +142,7 @@ class RowMaker:
     def template_cells(self, record: Record, where: str) -> dict[str, Any]:
         return {name: _cell(record, name, where) for name in self.needed_columns}
 
-    def _filled(self, record: Record, where: str) -> str:
+    def _fill_template(self, record: Record, where: str) -> str:
         assert self.prompt_template is not None
         cells = self.template_cells(record, where)
         if cells and all(value is None or not str(value).strip() for value in cells.values()):
@@ -119,36 +150,42 @@ class RowMaker:
         texts = {name: "" if value is None else str(value) for name, value in cells.items()}
         return _FIELD.sub(lambda match: texts[match[2]] if match[2] else f"{{{match[1]}}}", self.prompt_template)
 
-    def _column_of(self, record: Record) -> str:
-        """ShareGPT's name serves where the default is missing."""
+    def _prompt_column_of(self, record: Record) -> str:
+        """The column with this record's prompt. ShareGPT's `conversations` serves where the default is missing."""
         is_sharegpt = self.prompt_column == "prompt" and "conversations" in record and "prompt" not in map(fold, record)
         return "conversations" if is_sharegpt else self.prompt_column
 
     def from_arrow(self, record: Record) -> Record:
-        cleaned = (fold(self._column_of(record)), "tools")
+        """The record without the nulls that Arrow adds to its messages and tools."""
+        cleaned = (fold(self._prompt_column_of(record)), "tools")
         return {name: without_nulls(cell) if fold(name) in cleaned else cell for name, cell in record.items()}
 
     def parts(self, record: Record, where: str, folder: Path) -> tuple[str | Messages, list[ImageSource], int]:
         """The prompt as the file has it, its images, and a rough size by which to find the longest rows."""
-        templated = self.prompt_template is not None
-        given = self._filled(record, where) if templated else _cell(record, self._column_of(record), where)
-        values = []
+        if self.prompt_template is not None:
+            given = self._fill_template(record, where)
+        else:
+            given = _cell(record, self._prompt_column_of(record), where)
+        image_values = []
         for name, cell in record.items():
             if fold(name) in IMAGE_COLUMNS:
-                values += _filled_values(cell)
-            elif fold(name) in _UNSHOWN_COLUMNS and _filled_values(cell):
-                raise unshown_media(where, name)
-        prompt = given if isinstance(given, str) else normal_form([] if given is None else given, where)
-        if not isinstance(prompt, str) and not values:  # images may also stand inside the messages
-            parts = (part for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
-            values = [part[key] for part in parts for key in ("image", "path", "url") if key in part]
-        text = prompt if isinstance(prompt, str) else "".join(map(text_of, prompt))
+                image_values += _nonempty_values(cell)
+            elif fold(name) in _MEDIA_COLUMNS and _nonempty_values(cell):
+                raise unsupported_media(where, name)
+        prompt: str | Messages
+        if isinstance(given, str):
+            prompt = given
+            text = given
+        else:
+            prompt = normal_form([] if given is None else given, where)
+            text = "".join(map(text_of, prompt))
+            image_values = image_values or _images_in(prompt)
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(where)
-        if not text.strip() and not values:
+        if not text.strip() and not image_values:
             raise DataError(f"{where}: the prompt is empty. Fill or remove that row.")
-        images = [ImageSource(value, where, folder, self.max_image_pixels) for value in values]
-        return prompt, images, len(text) + 2000 * len(images)
+        images = [ImageSource(value, where, folder, self.max_image_pixels) for value in image_values]
+        return prompt, images, len(text) + _IMAGE_SIZE * len(images)
 
     def without_reply(self, prompt: str | Messages) -> tuple[str | Messages, str | None]:
         """The prompt less the message that `reply_column` takes off it, and that message's text."""
@@ -156,7 +193,7 @@ class RowMaker:
             return prompt, None
         return prompt[:-1], reply_text(prompt[-1])
 
-    def _unclear_reply(self, where: str) -> DataError:
+    def _ambiguous_reply(self, where: str) -> DataError:
         if self.reply_column is not None:
             return DataError(
                 f"{where}: the chat ends with a message of the assistant's that reply_column does not take off. Remove "
@@ -177,11 +214,11 @@ class RowMaker:
         row_id: tuple[int, int] = (0, 0),
         source: str | None = None,
     ) -> Row:
-        """`names` are the columns of all the data: one that this record lacks is None."""
+        """The record as a `Row`. `names` are the columns of all the data: one that this record lacks is None."""
         prompt, images, _ = self.parts(record, where, folder)
         prompt, reply = self.without_reply(prompt)
         if ends_with_reply(prompt) and not self.continue_final_message:
-            raise self._unclear_reply(where)
+            raise self._ambiguous_reply(where)
         if not self.format.legacy:
             prompt = with_system_column(prompt, record)
         if self.reply_column is not None:
@@ -192,14 +229,9 @@ class RowMaker:
             prompt = [{"role": "user", "content": prompt}]
         if self.system_prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
-        columns = dict.fromkeys(names) | {fold(name): value for name, value in record.items()} | dict(record)
-        for name in names:
-            columns.setdefault(fold(name), None)
-        columns = {name: value for name, value in columns.items() if fold(name) != "prompt"}
-        if source is not None:  # a value of the data's own comes first
-            columns |= {name: source for name in ("source", "source_name") if columns.get(name) is None}
+        columns = _columns(record, names, source)
         tools = tool_schemas(columns.get("tools"))
         if not self.format.legacy:
             tools = list(map(wrapped_tool, tools))
-        form = replace(self.format, template_strings=self.chat is None)
-        return Row(where, prompt, columns, images, form, row_id, tools, source)
+        prompt_format = replace(self.format, template_strings=self.chat is None)
+        return Row(where, prompt, columns, images, prompt_format, row_id, tools, source)

@@ -11,19 +11,23 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate, chain
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from lightning_grpo.data.json_files import read_json
 from lightning_grpo.data.messages import ends_with_reply
-from lightning_grpo.data.rows import Record, RowMaker, unshown_media
+from lightning_grpo.data.rows import Record, RowMaker, unsupported_media
 from lightning_grpo.data.tables import read_table
 from lightning_grpo.data.text import open_text
 from lightning_grpo.errors import DataError
+
+if TYPE_CHECKING:
+    from datasets import IterableDataset
+
+T = TypeVar("T")
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|", ".txt": "\t,;|"}
 _JSON = (".jsonl", ".json", ".ndjson")
@@ -33,7 +37,7 @@ _IMAGES_OPENED_AHEAD = 2000
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The settings by which a source is opened."""
 
     maker: RowMaker
@@ -45,7 +49,7 @@ class Reading:
 
 @dataclass
 class Table:
-    """Rows in any order, by index."""
+    """A source whose rows can be read in any order, by index."""
 
     name: str
     count: int
@@ -62,54 +66,72 @@ class Table:
         return map(self.record, range(self.count)) if self.scan is None else self.scan()
 
     def check(self, maker: RowMaker, records: Iterable[Record]) -> "Table":
-        heap: list[tuple[int, int]] = []
-        opened = 0
+        """Checks each record, and fills in `count`, `columns`, `longest` and `first_reply`. Returns this table."""
+        longest: list[tuple[int, int]] = []  # a heap; of two rows of one size, the earlier stays
+        images_seen = 0
         self.count = 0
         for index, record in enumerate(records):
             prompt, images, size = maker.parts(record, self.where(index), self.folder(index))
-            if self.first_reply is None and ends_with_reply(maker.without_reply(prompt)[0]):
+            prompt, _ = maker.without_reply(prompt)
+            if self.first_reply is None and ends_with_reply(prompt):
                 self.first_reply = index
             for image in images:
                 image.check_exists()
-                if (opened := opened + 1) <= _IMAGES_OPENED_AHEAD:
+                images_seen += 1
+                if images_seen <= _IMAGES_OPENED_AHEAD:
                     with image.opened():
                         pass
             if not record.keys() <= self.columns.keys():
                 self.columns |= dict.fromkeys(record)
-            (heapq.heappush if len(heap) < _LONGEST_KEPT else heapq.heappushpop)(heap, (size, -index))
+            heapq.heappush(longest, (size, -index))
+            if len(longest) > _LONGEST_KEPT:
+                heapq.heappop(longest)
             self.count += 1
         if not self.count:
             raise DataError(f"{self.name} has no rows. It needs at least one prompt.")
-        self.longest = [(size, -index) for size, index in sorted(heap, reverse=True)]
+        self.longest = [(size, -negated_index) for size, negated_index in sorted(longest, reverse=True)]
         return self
 
 
 def joined(name: str, tables: Sequence[Table], keep_all_longest: bool = False) -> Table:
+    """One table with the rows of all these, end to end."""
     starts = [0, *accumulate(table.count for table in tables)]
 
-    def ask(question: str, index: int) -> Any:
-        number = bisect_right(starts, index) - 1
-        return getattr(tables[number], question)(index - starts[number])
+    def delegate(lookups: list[Callable[[int], T]]) -> Callable[[int], T]:
+        """Joins one lookup by index for each table into a lookup for the whole."""
 
-    longest = [
-        (size, start + index) for table, start in zip(tables, starts, strict=False) for size, index in table.longest
-    ]
-    columns = dict.fromkeys(column for table in tables for column in table.columns)
-    record, where, folder, source = (partial(ask, question) for question in ("record", "where", "folder", "source"))
-    longest = heapq.nlargest(len(longest) if keep_all_longest else _LONGEST_KEPT, longest)
-    whole = Table(name, starts[-1], record, where, folder, columns, longest, source)
-    replies = (start + t.first_reply for t, start in zip(tables, starts, strict=False) if t.first_reply is not None)
-    whole.first_reply = next(replies, None)
-    whole.scan = lambda: chain.from_iterable(table.records() for table in tables)
+        def lookup(index: int) -> T:
+            number = bisect_right(starts, index) - 1
+            return lookups[number](index - starts[number])
+
+        return lookup
+
+    whole = Table(
+        name,
+        count=starts[-1],
+        record=delegate([table.record for table in tables]),
+        where=delegate([table.where for table in tables]),
+        folder=delegate([table.folder for table in tables]),
+        source=delegate([table.source for table in tables]),
+        scan=lambda: chain.from_iterable(table.records() for table in tables),
+    )
+    for table, start in zip(tables, starts, strict=False):
+        whole.columns |= table.columns
+        whole.longest += [(size, start + index) for size, index in table.longest]
+        if whole.first_reply is None and table.first_reply is not None:
+            whole.first_reply = start + table.first_reply
+    whole.longest.sort(reverse=True)
+    if not keep_all_longest:
+        whole.longest = whole.longest[:_LONGEST_KEPT]
     return whole
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Rows in one order, of unknown number."""
+    """A source whose rows come in one order, and whose length is not known."""
 
     name: str
-    dataset: Any
+    dataset: "IterableDataset"
     source: str | None = None
     columns: dict[str, None] = field(default_factory=dict)
     is_held_out: Callable[[Record, str], bool] | None = None  # takes a record, and how messages name it
@@ -125,10 +147,10 @@ def scratch_folder(run_folder: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _from_file(path: Path, reading: Reading) -> Table:
+def _from_file(path: Path, options: ReadOptions) -> Table:
     """Reads the file once into a temporary one that can be read at any row. Memory holds 16 bytes a row."""
-    maker = reading.maker
-    spool = tempfile.TemporaryFile(dir=reading.scratch)  # noqa: SIM115 - it lives as long as the table
+    maker = options.maker
+    spool = tempfile.TemporaryFile(dir=options.scratch)  # noqa: SIM115 - it lives as long as the table
     offsets = array("q", [0])
     lines = array("q")
 
@@ -136,23 +158,27 @@ def _from_file(path: Path, reading: Reading) -> Table:
         spool.seek(offsets[index])
         return marshal.loads(spool.read(offsets[index + 1] - offsets[index]))
 
-    def copied(rows: Iterator[tuple[int, Any]]) -> Iterator[Record]:
+    def spooled(rows: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Record]:
         for line, row in rows:
-            offsets.append(offsets[-1] + spool.write(marshal.dumps(row)))
+            written = spool.write(marshal.dumps(row))
+            offsets.append(offsets[-1] + written)
             lines.append(line)
             yield row
 
     name = path.name
     suffix = path.suffix.lower()
-    table = Table(name, 0, record, lambda index: f"{name}, line {lines[index]}", lambda _: path.parent)
+    table = Table(name, 0, record, where=lambda index: f"{name}, line {lines[index]}", folder=lambda _: path.parent)
     weakref.finalize(table, spool.close)
-    with open_text(path, reading.encoding) as file:
-        is_json = suffix in _JSON
-        rows = read_json(file, name) if is_json else read_table(file, name, maker.needed_columns, _DELIMITERS[suffix])
-        return table.check(maker, copied(rows))
+    with open_text(path, options.encoding) as file:
+        if suffix in _JSON:
+            rows = read_json(file, name)
+        else:
+            rows = read_table(file, name, maker.needed_columns, _DELIMITERS[suffix])
+        return table.check(maker, spooled(rows))
 
 
-def _undecoded(feature: Any) -> Any:
+def _without_decoding(feature: Any) -> Any:
+    """A column's type with its images left as bytes, so that their size can be checked before they are decoded."""
     import datasets
 
     if isinstance(feature, datasets.Image):
@@ -162,11 +188,12 @@ def _undecoded(feature: Any) -> Any:
     return feature
 
 
-def _from_dataset(dataset: Any, name: str, folder: Path, reading: Reading) -> Table | Stream:
+def _from_dataset(dataset: Any, name: str, folder: Path, options: ReadOptions) -> Table | Stream:
+    """Opens a `datasets` object. Of one with splits, it takes the first that `options` names."""
     import datasets
 
-    maker = reading.maker
-    splits = reading.splits
+    maker = options.maker
+    splits = options.splits
     if isinstance(dataset, Mapping):
         split = next((split for split in splits if split in dataset), None)
         if split is None:
@@ -175,12 +202,12 @@ def _from_dataset(dataset: Any, name: str, folder: Path, reading: Reading) -> Ta
         dataset = dataset[split]
     for column, feature in (dataset.features or {}).items():  # before a row is read, which would decode them
         if isinstance(getattr(feature, "feature", feature), datasets.Audio | datasets.Video):
-            raise unshown_media(name, column)
+            raise unsupported_media(name, column)
     streamed = isinstance(dataset, datasets.IterableDataset)
     if streamed or dataset.format["type"] != "custom":  # a user's transform expects decoded images
         for column, feature in (dataset.features or {}).items():
-            if _undecoded(feature) != feature:
-                dataset = dataset.cast_column(column, _undecoded(feature))
+            if _without_decoding(feature) != feature:
+                dataset = dataset.cast_column(column, _without_decoding(feature))
         dataset = dataset.with_format(None)
     if streamed:
         return Stream(name, dataset)
@@ -190,16 +217,23 @@ def _from_dataset(dataset: Any, name: str, folder: Path, reading: Reading) -> Ta
             for row in zip(*batch.values(), strict=True):
                 yield maker.from_arrow(dict(zip(batch, row, strict=True)))
 
-    table = Table(name, 0, lambda i: maker.from_arrow(dataset[i]), lambda i: f"{name}, row {i}", lambda _: folder)
-    table.scan = scan
+    table = Table(
+        name,
+        count=0,
+        record=lambda index: maker.from_arrow(dataset[index]),
+        where=lambda index: f"{name}, row {index}",
+        folder=lambda _: folder,
+        scan=scan,
+    )
     return table.check(maker, scan())
 
 
-def _from_name(source: str, reading: Reading) -> Any:
+def _from_name(source: str, options: ReadOptions) -> Table | Stream:
+    """Opens a file, a folder or a data set of the hub."""
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     if path.is_file() and (suffix in _JSON or suffix in _DELIMITERS):
-        return _from_file(path, reading)
+        return _from_file(path, options)
     import datasets  # slow to import
     import pyarrow
 
@@ -208,31 +242,33 @@ def _from_name(source: str, reading: Reading) -> Any:
             dataset = datasets.Dataset.from_parquet(str(path))
         except (pyarrow.ArrowException, datasets.exceptions.DatasetGenerationError) as error:
             raise DataError(f"{path.name} is not a readable Parquet file: {error}") from error
-        return _from_dataset(dataset, path.name, path.parent, reading)
+        return _from_dataset(dataset, path.name, path.parent, options)
     if path.is_file():
         raise DataError(f"{path.name} is of an unknown kind. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, reading)
-    if not path.is_dir() and (suffix in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
+        return _from_dataset(datasets.load_from_disk(str(path)), path.name, path, options)
+    may_be_hub_name = suffix not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    if not path.is_dir() and not may_be_hub_name:
         raise DataError(f"{source} does not exist. Paths count from {Path.cwd()}.")
     try:
-        dataset = datasets.load_dataset(source, **reading.dataset_kwargs)
+        dataset = datasets.load_dataset(source, **options.dataset_kwargs)
     except OSError as error:
         raise DataError(f"{source} is neither a file nor a data set that can be loaded: {error}") from error
-    return _from_dataset(dataset, source, path if path.is_dir() else Path(), reading)
+    return _from_dataset(dataset, source, path if path.is_dir() else Path(), options)
 
 
-def names_data(item: Any) -> bool:
+def is_path(item: object) -> bool:
+    """Whether an item of a list names a file or a folder, and is not a prompt."""
     if not isinstance(item, str):
         return isinstance(item, PathLike)
     return os.path.exists(os.path.expanduser(item)) or item.lower().endswith(_SUFFIXES)
 
 
-def _lists_files(source: Any) -> bool:
-    return isinstance(source, list | tuple) and bool(source) and all(map(names_data, source))
+def _lists_files(source: object) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(map(is_path, source))
 
 
-def _locations(files: Any) -> str:
+def _locations(files: object) -> str:
     """The `data_files` or `data_dir` of a data set. A URL loses its user and its query, which may hold a token."""
     if isinstance(files, Mapping):
         return ",".join(f"{split}:{_locations(files[split])}" for split in sorted(files))
@@ -251,31 +287,35 @@ def source_paths(source: Any, split: str, dataset_kwargs: Mapping[str, Any]) -> 
     if not isinstance(source, str | PathLike):
         return []
     path = Path(source).expanduser().resolve()
-    if names_data(source) and not path.is_dir():
+    if is_path(source) and not path.is_dir():
         return [str(path)]
     chosen = [name for name in ("name", "data_dir", "data_files") if dataset_kwargs.get(name)]
     options = [f"split={split}", *(f"{name}={_locations(dataset_kwargs[name])}" for name in chosen)]
     return [f"{path if path.is_dir() else source} ({', '.join(options)})"]
 
 
-def open_source(source: Any, role: str, reading: Reading) -> Table | Stream:
-    """`role` is "train" or "val": the name of a source that has none."""
+def open_source(source: Any, role: str, options: ReadOptions) -> Table | Stream:
+    """Opens any one source that a user may give. Messages call it `role` if it has no name of its own."""
     if isinstance(source, str | PathLike):
-        return _from_name(str(source), reading)
+        return _from_name(str(source), options)
     if _lists_files(source):
-        tables = [_from_name(str(item), reading) for item in source]
-        if any(isinstance(table, Stream) for table in tables):
+        opened = [_from_name(str(item), options) for item in source]
+        tables = [table for table in opened if isinstance(table, Table)]
+        if len(tables) < len(opened):
             raise DataError(f"{role} lists several streams. Join them with datasets.concatenate_datasets.")
         return joined(role, tables)
     datasets = sys.modules.get("datasets")  # whoever has one of its objects has imported it
     if datasets and isinstance(
         source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
     ):
-        return _from_dataset(source, role, Path(), reading)
+        return _from_dataset(source, role, Path(), options)
     if isinstance(source, Mapping) or hasattr(source, "iloc") or not hasattr(source, "__getitem__"):
         raise DataError(f"{role} is a {type(source).__name__}. Give a file, a hub name, a list of dicts or a Dataset.")
+    return _from_sequence(source, role, options.maker)
 
-    maker = reading.maker
+
+def _from_sequence(source: Sequence[object], role: str, maker: RowMaker) -> Table:
+    """Opens rows that are in memory: dicts, or strings that are prompts."""
 
     def record(index: int) -> Record:
         row = source[index]
@@ -285,4 +325,5 @@ def open_source(source: Any, role: str, reading: Reading) -> Table | Stream:
             raise DataError(f'{role} mixes prompts with the file {row}. List only files, or write {{"prompt": ...}}.')
         return {maker.prompt_column: row} if isinstance(row, str) else row
 
-    return Table(role, 0, record, lambda index: f"{role}, row {index}").check(maker, map(record, range(len(source))))
+    table = Table(role, 0, record, where=lambda index: f"{role}, row {index}")
+    return table.check(maker, map(record, range(len(source))))

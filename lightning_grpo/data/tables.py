@@ -2,8 +2,8 @@
 
 import csv
 from collections.abc import Collection, Iterator
-from itertools import islice, product
-from typing import TextIO
+from itertools import islice
+from typing import NamedTuple, TextIO
 
 from lightning_grpo.data.rows import fold, missing_column
 from lightning_grpo.data.text import MAX_ROW_CHARACTERS, lines_of, too_large
@@ -12,50 +12,77 @@ from lightning_grpo.errors import DataError
 _HEADER_WITHIN = 50  # lines
 
 
-def _find_header(top: list[str], name: str, needed: Collection[str], delimiters: str) -> tuple[int, str]:
-    """The line of the header, counted from 0, and its delimiter. A title may stand above it."""
-    wanted = {fold(column) for column in needed}
-    readings = [
-        (index, delimiter, cells)
-        for (index, line), delimiter in product(enumerate(top), delimiters)
-        if any(cells := [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])])
-        and not line.lower().startswith("sep=")
-    ]
-    if not readings:
+class _Candidate(NamedTuple):
+    """A line that may be the header, split at one delimiter."""
+
+    line: int  # counted from 0
+    delimiter: str
+    names: list[str]  # its cells that are not empty
+
+
+def _header_candidates(top: list[str], delimiters: str) -> Iterator[_Candidate]:
+    for index, line in enumerate(top):
+        if line.lower().startswith("sep="):
+            continue
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells if cell.strip()]
+            if names:
+                yield _Candidate(index, delimiter, names)
+
+
+def _widest(candidates: list[_Candidate]) -> _Candidate:
+    return max(candidates, key=lambda candidate: len(candidate.names))
+
+
+def _find_header(top: list[str], name: str, needed: Collection[str], delimiters: str) -> _Candidate:
+    """The header among a file's top lines. A title may stand above it."""
+    candidates = list(_header_candidates(top, delimiters))
+    if not candidates:
         raise DataError(f"{name} is empty. It needs a header and at least one row.")
-    found = [reading for reading in readings if wanted <= set(map(fold, reading[2]))]
-    # The widest reading wins, then the first: a title may be the one word "Prompt".
-    _, delimiter, cells = max(found or readings[: 5 * len(delimiters)], key=lambda reading: sum(map(bool, reading[2])))
-    if not found:
-        missing = next(column for column in needed if fold(column) not in map(fold, cells))
-        raise missing_column(name, missing, list(filter(None, cells)))
-    least = min(2, sum(map(bool, cells)))
-    return min(i for i, d, c in found if d == delimiter and sum(map(bool, c)) >= least), delimiter
+    wanted = set(map(fold, needed))
+    matching = [candidate for candidate in candidates if wanted <= set(map(fold, candidate.names))]
+    if not matching:
+        present = _widest(candidates[: 5 * len(delimiters)]).names
+        missing = next(column for column in needed if fold(column) not in map(fold, present))
+        raise missing_column(name, missing, present)
+    # The widest candidate decides the delimiter. The first is not enough: a title may be the one word "Prompt".
+    widest = _widest(matching)
+    min_names = min(2, len(widest.names))
+    return next(one for one in matching if one.delimiter == widest.delimiter and len(one.names) >= min_names)
+
+
+def _column_names(cells: list[str], where: str) -> list[str]:
+    """The header's cells, without the empty ones at its end. Two of one name are refused."""
+    header = [cell.strip() for cell in cells]
+    while not header[-1]:
+        header.pop()
+    names = [fold(cell) for cell in header if cell]
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise DataError(f"{where} has two columns named {repeated!r}. Rename one.")
+    return header
 
 
 def read_table(
     file: TextIO, name: str, needed: Collection[str], delimiters: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with the line on which it starts."""
-    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    """Yields each row of the file, after the line on which it starts. The header must have the `needed` columns."""
+    previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     line = 1
     try:
         top = list(islice(lines_of(file, name), _HEADER_WITHIN))
-        above, delimiter = _find_header(top, name, needed, delimiters)
+        header_line, delimiter, _ = _find_header(top, name, needed, delimiters)
         file.seek(0)
-        spaced = f"{delimiter} " in top[above]
-        lines = islice(lines_of(file, name), above, None)
+        spaced = f"{delimiter} " in top[header_line]
+        lines = islice(lines_of(file, name), header_line, None)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        header = [cell.strip() for cell in next(reader)]
-        while not header[-1]:
-            header.pop()
-        named = [fold(cell) for cell in header if cell]
-        if len(set(named)) < len(named):
-            twice = next(cell for cell in named if named.count(cell) > 1)
-            raise DataError(f"{name}, line {above + 1} has two columns named {twice!r}. Rename one.")
-        line = above + reader.line_num + 1
+        header = _column_names(next(reader), f"{name}, line {header_line + 1}")
+        line = header_line + reader.line_num + 1
         for cells in reader:
-            if "".join(cells).strip(" \t\n\x1a") and cells[: len(header)] != header:
+            is_blank = not "".join(cells).strip(" \t\n\x1a")
+            repeats_header = cells[: len(header)] == header
+            if not is_blank and not repeats_header:
                 if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                     raise DataError(
                         f"{name}, line {line} has {len(cells)} cells, but the header has {len(header)}. Put double "
@@ -64,7 +91,7 @@ def read_table(
                 row = dict(zip(header, cells, strict=False))
                 row.pop("", None)
                 yield line, row
-            line = above + reader.line_num + 1
+            line = header_line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_large(f"{name}, line {line}") from error
@@ -73,4 +100,4 @@ def read_table(
             "for each quote in it."
         ) from error
     finally:
-        csv.field_size_limit(limit)
+        csv.field_size_limit(previous_limit)

@@ -4,17 +4,37 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from lightning_grpo.data.messages import is_image, text_of
+from lightning_grpo.data.messages import is_image, parts_of, text_of
 from lightning_grpo.errors import DataError
 from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.records import Messages, Row
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+
+def _has_image_part(messages: Messages) -> bool:
+    return any(is_image(part) for message in messages for part in parts_of(message))
+
+
+def _as_parts(content: str | list[dict[str, Any]], has_images: bool) -> list[dict[str, Any]]:
+    """A message's content as a list of parts. In a row with images, each `<image>` in a text becomes a part."""
+    if not isinstance(content, str):
+        return [{"type": "image"} if is_image(part) else part for part in content]
+    first, *others = content.split("<image>") if has_images else [content]
+    parts = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    nonempty = [part for part in parts if part.get("text") != ""]
+    return nonempty or parts
+
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with the arguments of its tool calls as JSON text."""
     calls = message.get("tool_calls") or ()
     functions = [call["function"] for call in calls if "function" in call]
     if not calls or len(functions) < len(calls):
@@ -39,12 +59,16 @@ class Markup:
 
 
 class ChatTemplate:
-    def __init__(self, processor: Any, image_token: str, tools: Sequence[Any]) -> None:
+    """Renders messages with a model's chat template, and checks that the model will see all of them."""
+
+    def __init__(
+        self, processor: "PreTrainedTokenizerBase | ProcessorMixin", image_token: str, tools: Sequence[dict[str, Any]]
+    ) -> None:
         self.tokenizer = tokenizer_of(processor)
         self.owner = processor if processor.chat_template else self.tokenizer
         self.image_token = image_token
         self.tools = list(tools)
-        self._checked: set[Any] = set()  # shapes of chats
+        self._checked: set[tuple[object, ...]] = set()  # the shapes of the chats that have passed `check`
         self._markup: Markup | None = None
 
     def render(self, row: Row, messages: Messages, with_tools: bool = True, closed: bool = False) -> str:
@@ -55,12 +79,16 @@ class ChatTemplate:
                 "system_prompt or chat, or set the tokenizer's chat_template."
             )
         tools = {tool.get("function", tool).get("name"): tool for tool in (*row.tools, *self.tools)}
-        begun = messages[-1]["role"] == "assistant"
-        options = dict(row.format.chat_template_kwargs) | ({"tools": [*tools.values()]} if tools and with_tools else {})
-        options |= dict(tokenize=False, add_generation_prompt=not begun, continue_final_message=begun and not closed)
+        has_prefill = messages[-1]["role"] == "assistant"
+        options = dict(row.format.chat_template_kwargs)
+        if tools and with_tools:
+            options["tools"] = list(tools.values())
+        options["tokenize"] = False
+        options["add_generation_prompt"] = not has_prefill
+        options["continue_final_message"] = has_prefill and not closed
         if self.owner is not self.tokenizer or row.images:
             messages = self._in_parts(messages, len(row.images))
-        elif any(is_image(part) for m in messages if isinstance(m.get("content"), list) for part in m["content"]):
+        elif _has_image_part(messages):
             raise DataError(
                 f"{row.where} has an image part in a message, but no image. Add the image, or drop the part."
             )
@@ -74,29 +102,24 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise DataError(f"{row.where}: the model's chat template refuses these messages: {error}") from error
 
-    def _in_parts(self, messages: Messages, images: int) -> Messages:
-        """Contents as lists of parts, which processors' templates expect, with placeholders where there are none."""
-
-        def parts(content: Any) -> list[dict[str, Any]]:
-            if not isinstance(content, str):
-                return [{"type": "image"} if is_image(part) else part for part in content]
-            pieces = content.split("<image>") if images else [content]
-            both = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
-            return [part for part in both if part.get("text") != ""] or both
-
-        messages = [message | {"content": parts(message.get("content", ""))} for message in messages]
-        every = [part for message in messages for part in message["content"]]
-        if images and not any(is_image(part) or self.image_token in part.get("text", "") for part in every):
+    def _in_parts(self, messages: Messages, image_count: int) -> Messages:
+        """The messages in parts, as processors' templates expect them. Images without a placeholder get one."""
+        has_images = image_count > 0
+        messages = [message | {"content": _as_parts(message.get("content", ""), has_images)} for message in messages]
+        parts = [part for message in messages for part in message["content"]]
+        if has_images and not any(is_image(part) or self.image_token in part.get("text", "") for part in parts):
             first = next((message for message in messages if message["role"] == "user"), messages[0])
-            first["content"] = [*[{"type": "image"}] * images, *first["content"]]
+            first["content"] = [{"type": "image"}] * image_count + first["content"]
         return messages
 
     def holds_markup(self, row: Row, text: str) -> bool:
+        """Whether this template has already been applied to a text."""
         if self._markup is None:
             self._markup = self._find_markup(replace(row, images=()))
         return self._markup.is_in(text)
 
     def _find_markup(self, row: Row) -> Markup:
+        """Finds what the template writes around a user's message, by rendering a marker as one."""
         mark = "lightning-grpo-mark"
         text = self.render(row, [{"role": "user", "content": mark}], with_tools=False)
         before, _, after = text.partition(mark)
@@ -113,22 +136,25 @@ class ChatTemplate:
     def check(self, row: Row, messages: Messages) -> None:
         """Refuses a chat that the model would not see as it is meant."""
         # Many templates write a call in place of its message's text.
-        speaks = tuple(bool(text_of(message).strip()) and not message.get("tool_calls") for message in messages)
+        has_text = tuple(bool(text_of(message).strip()) and not message.get("tool_calls") for message in messages)
         roles = tuple(message["role"] for message in messages)
-        shape = (roles, speaks, bool(row.tools), bool(row.images), row.format.legacy)
+        shape = (roles, has_text, bool(row.tools), bool(row.images), row.format.legacy)
         if shape not in self._checked:
-            self._check_shown(row, messages, speaks)
+            self._check_shown(row, messages, has_text)
             self._checked.add(shape)
-        if not row.format.legacy and any(self.holds_markup(row, text_of(m)) for m in messages if m["role"] == "user"):
+        user_texts = (text_of(message) for message in messages if message["role"] == "user")
+        if not row.format.legacy and any(self.holds_markup(row, text) for text in user_texts):
             raise DataError(
                 f"{row.where} already holds the chat template's markup, and would get it a second time. Remove the "
                 "markup, or give the prompt as a string, without chat=True, system_prompt or tools."
             )
 
-    def _check_shown(self, row: Row, messages: Messages, speaks: tuple[bool, ...]) -> None:
-        """Templates trim and quote a text, so a mark stands in for each."""
-        marks = {index: f"lightning-grpo-mark-{index}-" for index, has_text in enumerate(speaks) if has_text}
-        marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(messages)]
+    def _check_shown(self, row: Row, messages: Messages, has_text: tuple[bool, ...]) -> None:
+        """Refuses a chat whose text or tools the template drops. It may trim or quote a text, so marks stand in."""
+        marks = {index: f"lightning-grpo-mark-{index}-" for index in range(len(messages)) if has_text[index]}
+        marked = list(messages)
+        for index, mark in marks.items():
+            marked[index] = messages[index] | {"content": mark}
         text = self.render(row, marked)
         for index, mark in marks.items():
             if mark not in text or f"'{mark}'" in text:  # quoted, it is in the repr of a list of parts

@@ -12,7 +12,7 @@ MAX_ROW_CHARACTERS = 8_000_000
 
 
 def open_text(path: Path, declared: str | None) -> TextIO:
-    """Opens it as the form of Unicode that its first bytes state, else in the declared encoding, else as UTF-8."""
+    """Opens a file in the Unicode form that its first bytes state, else in the declared encoding, else as UTF-8."""
     with path.open("rb") as file:
         head = file.read(4)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
@@ -24,7 +24,8 @@ def open_text(path: Path, declared: str | None) -> TextIO:
     try:
         with path.open(encoding=encoding) as text:
             for piece in iter(partial(text.readline, MAX_ROW_CHARACTERS), ""):
-                line += piece.endswith("\n")
+                if piece.endswith("\n"):
+                    line += 1
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].count(b"\n")
@@ -40,7 +41,9 @@ def too_large(where: str) -> DataError:
 
 
 def lines_of(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    """The file's lines. One that is too long is refused before it is read whole."""
+    read_line = partial(file.readline, MAX_ROW_CHARACTERS + 1)
+    for number, line in enumerate(iter(read_line, ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_large(f"{name}, line {number}")
         yield line
