@@ -20,45 +20,67 @@ _VARIABLES = re.compile(r"[b-df-hj-np-tv-z, ]+|[a-c, ]{1,3}|a?.a?|.(?:[, ]+.)*")
 _EULER = re.compile(r"(?<![\d.])\d+e[-+]\d(?!\d)")  # 2e-1 may mean 2e − 1
 
 
-def _words(text: str) -> list[str] | None:
-    """The items of a text that is only words, in which LaTeX would see products of letters."""
-    bare = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text).strip(" \n*$.").casefold()
-    is_words = _WORDS.fullmatch(bare) and not _VARIABLES.fullmatch(bare)
-    return sorted(" ".join(item.split()) for item in re.split(r",|\band\b", bare) if item.strip()) if is_words else None
+def _word_items(text: str) -> list[str] | None:
+    """The sorted items of a list in plain words, or None for any other text. LaTeX would read words as products."""
+    bare = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text)
+    bare = _normalized(bare)
+    if not _WORDS.fullmatch(bare) or _VARIABLES.fullmatch(bare):
+        return None
+    items = re.split(r",|\band\b", bare)
+    return sorted(" ".join(item.split()) for item in items if item.strip())
+
+
+def _normalized(text: str) -> str:
+    return text.strip(" \n*$.").casefold()
 
 
 def _readings(text: str, number: Decimal | Fraction | None) -> list[str]:
-    exact = in_digits(text if number is None else str(number))
-    return [
-        f"\\boxed{{{one.strip().strip('$')}}}"
-        for one in [exact, *[text.replace("e", " e ")] * bool(_EULER.search(text))]
-    ]
+    """Each way to read an answer, boxed for math-verify. `number` is its value, if it is a plain number."""
+    readings = [in_digits(text if number is None else str(number))]
+    if _EULER.search(text):
+        readings.append(text.replace("e", " e "))
+    return [f"\\boxed{{{reading.strip().strip('$')}}}" for reading in readings]
 
 
-class _AgainstColumn:
+def _single_value(cell: Any, column: str) -> object:
+    """The one answer in a cell, taken out of any arrays, lists and mappings around it. None if they are empty."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, Mapping):
+        answers = [cell[key] for key in _ANSWER_KEYS if key in cell]
+        items = answers[:1] or list(cell.values())
+    elif isinstance(cell, list | tuple):
+        items = list(cell)
+    else:
+        return cell
+    several = f"The column {column} holds {cell!r:.80}, which is not one answer. Put one answer in a column."
+    require(len(items) < 2, several)
+    return _single_value(items[0], column) if items else None
+
+
+class _ColumnReward:
+    """A reward that reads the right answer from a column."""
+
     def __init__(self, column: str = "answer") -> None:
         require_text("column", column)
         self.needs_columns = (column,)
 
     def expected(self, columns: Mapping[str, Any]) -> str | float | None:
+        """The row's answer, or None if its cell is empty."""
         (name,) = self.needs_columns
-        value = columns[name if name in columns else name.lower()]
-        while isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple | Mapping):
-            items = list(value)
-            if isinstance(value, Mapping):
-                items = [value[key] for key in [key for key in _ANSWER_KEYS if key in value][:1] or value]
-            several = f"The column {name} holds {value!r:.80}, which is not one answer. Put one answer in a column."
-            require(len(items) < 2, several)
-            value = items[0] if items else None
+        cell = columns[name] if name in columns else columns[name.lower()]
+        value = _single_value(cell, name)
         if isinstance(value, float):
             return None if math.isnan(value) else value
-        return None if value is None or not str(value).strip() else str(value)
+        if value is None or not str(value).strip():
+            return None
+        return str(value)
 
     def check_row(self, columns: Mapping[str, Any]) -> None:
         self.expected(columns)
 
 
-class MathEquivalence(_AgainstColumn):
+class MathEquivalence(_ColumnReward):
     """1 if the completion's final answer equals the column's in value, else 0; None where the column is empty.
 
     Args:
@@ -66,25 +88,43 @@ class MathEquivalence(_AgainstColumn):
     """
 
     def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:
-        if (expected := self.expected(columns)) is None:
+        expected = self.expected(columns)
+        if expected is None:
             return None
         gold = as_typed(expected) if isinstance(expected, float) else worked_out(marked_answer(expected) or expected)
         completion = after_reasoning(completion, prefill)
         marked = final_answer(completion)
         guess = worked_out(completion if marked is None else marked)
-        if ends_in_changed_number(gold) or ends_in_changed_number(guess):  # such a value is known only by its words
-            return float(gold.strip(" \n*$.").casefold() == guess.strip(" \n*$.").casefold())
-        numbers = plain_number(gold), plain_number(guess)
-        if None not in numbers:  # only a decimal can stand for a fraction that it does not equal, as 0.333333 does
-            if numbers[0] == numbers[1] or type(numbers[0]) is type(numbers[1]):
-                return float(numbers[0] == numbers[1])
-        elif (words := _words(gold)) and (said := _words(guess)):
-            return float(words == said)
-        guesses = [in_digits(guess)] if marked is None and numbers[1] is None else _readings(guess, numbers[1])
-        return float(bool(guess.strip()) and bounded.holds("equivalent", _readings(gold, numbers[0]), guesses))
+        return float(_is_equivalent(gold, guess, is_marked=marked is not None))
 
 
-class ExactMatch(_AgainstColumn):
+def _is_equivalent(gold: str, guess: str, is_marked: bool) -> bool:
+    """Compares two answers as numbers or words where it can, and else symbolically. An unmarked guess is prose."""
+    if ends_in_changed_number(gold) or ends_in_changed_number(guess):  # such a value is known only by its words
+        return _normalized(gold) == _normalized(guess)
+
+    gold_number = plain_number(gold)
+    guess_number = plain_number(guess)
+    if gold_number is not None and guess_number is not None:
+        if gold_number == guess_number:
+            return True
+        # Only a decimal can stand for a fraction that it does not equal, as 0.333333 does.
+        if type(gold_number) is type(guess_number):
+            return False
+    else:
+        gold_words = _word_items(gold)
+        guess_words = _word_items(guess) if gold_words else None
+        if guess_words:
+            return gold_words == guess_words
+
+    if not guess.strip():
+        return False
+    is_prose = not is_marked and guess_number is None
+    guesses = [in_digits(guess)] if is_prose else _readings(guess, guess_number)
+    return bounded.check("equivalent", _readings(gold, gold_number), guesses)
+
+
+class ExactMatch(_ColumnReward):
     """1 if the completion, after any reasoning and without surrounding space, is the column's text.
 
     Args:
@@ -98,8 +138,12 @@ class ExactMatch(_AgainstColumn):
         self.ignore_case = ignore_case
 
     def __call__(self, completion: str, prefill: str = "", **columns: Any) -> float | None:
-        if (expected := self.expected(columns)) is None:
+        expected = self.expected(columns)
+        if expected is None:
             return None
         spellings = [str(expected), as_typed(expected)] if isinstance(expected, float) else [expected.strip()]
-        fold = str.casefold if self.ignore_case else str
-        return float(fold(after_reasoning(completion, prefill).strip()) in map(fold, spellings))
+        answer = after_reasoning(completion, prefill).strip()
+        if self.ignore_case:
+            answer = answer.casefold()
+            spellings = [spelling.casefold() for spelling in spellings]
+        return float(answer in spellings)

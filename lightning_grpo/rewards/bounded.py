@@ -1,4 +1,4 @@
-"""One process for the checks that a model's text can make endless. It ends itself at a limit, and another starts."""
+"""Runs the checks of `worker.py` in a process that exits at a limit on time or memory, and is then replaced."""
 
 import os
 import pickle
@@ -8,54 +8,81 @@ import threading
 import warnings
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 SECONDS = 5.0
 
+Task = Literal["equivalent", "matches", "fits_schema"]  # the functions of `worker.py`
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     with suppress(BrokenPipeError), process:  # closes the pipes, and waits
         pass
 
 
 class _Worker:
+    """A worker process. It is killed when this object is dropped."""
+
     def __init__(self) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-        self.process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        weakref.finalize(self, _end, self.process)
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests = self._process.stdin
+        self._replies = self._process.stdout
+        weakref.finalize(self, _kill, self._process)
 
-    def start(self, task: str, arguments: tuple[Any, ...]) -> None:
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, task: Task, arguments: tuple[object, ...]) -> bool | ValueError | None:
+        """The task's result, or None if the process exited at a limit."""
         try:
-            self.process.stdin.write(pickle.dumps((sys.path, SECONDS, task, arguments)))
-            self.process.stdin.flush()
-            pickle.load(self.process.stdout)
+            self._requests.write(pickle.dumps((sys.path, SECONDS, task, arguments)))
+            self._requests.flush()
+            pickle.load(self._replies)  # its imports are done
         except (EOFError, BrokenPipeError) as error:
             raise RuntimeError(f"{sys.executable} cannot import math_verify or jsonschema. Install them.") from error
+        try:
+            return pickle.load(self._replies)
+        except EOFError:
+            return None
+
+
+@dataclass
+class _Pool:
+    """A pool of one worker, which threads use in turn."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    idle: _Worker | None = None
+
+    def run(self, task: Task, arguments: tuple[object, ...]) -> bool | ValueError | None:
+        with self.lock:
+            worker = self.idle
+            self.idle = None  # until it has replied: after an interruption, its reply would go to the next task
+            if worker is None or not worker.is_alive():
+                worker = _Worker()
+            result = worker.run(task, arguments)
+            if result is not None:
+                self.idle = worker
+            return result
 
 
 @cache
-def _idle(pid: int) -> tuple[threading.Lock, list[_Worker]]:
-    """By process, since a forked rank must not share its parent's pipes."""
-    return threading.Lock(), []
+def _pool_of(pid: int) -> _Pool:
+    """The pool of this process. A forked rank must not share its parent's pipes."""
+    return _Pool()
 
 
-def holds(task: str, *arguments: Any) -> bool:
-    """The verdict of this function in `worker.py`, or False where it cannot reach one."""
-    lock, idle = _idle(os.getpid())
-    with lock:
-        worker = idle.pop() if idle and idle[0].process.poll() is None else _Worker()
-        worker.start(task, arguments)
-        try:
-            result = pickle.load(worker.process.stdout)
-        except EOFError:
-            warnings.warn(
-                f"A built-in reward could not judge a completion within {SECONDS:g} s: it gets 0.", stacklevel=1
-            )
-            return False
-        idle[:] = [worker]  # not after an interruption, which would leave a reply unread
+def check(task: Task, *arguments: object) -> bool:
+    """The task's verdict on these arguments. Past a limit it is False, with a warning."""
+    result = _pool_of(os.getpid()).run(task, arguments)
+    if result is None:
+        warnings.warn(f"A built-in reward could not judge a completion within {SECONDS:g} s: it gets 0.", stacklevel=1)
+        return False
     if isinstance(result, ValueError):
         raise result
     return result

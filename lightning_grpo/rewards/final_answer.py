@@ -21,18 +21,24 @@ _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
 
 
 class _Mark(NamedTuple):
+    """An answer that a text marks, and the span of that mark."""
+
     start: int
     end: int
     value: str
 
 
 def _last_boxed(text: str) -> _Mark | None:
-    if not (boxes := list(_BOX.finditer(text))):
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
         return None
     box = boxes[-1]
     depth = 1
     for end in range(box.end(), len(text)):
-        depth += {"{": 1, "}": -1}.get(text[end], 0)
+        if text[end] == "{":
+            depth += 1
+        elif text[end] == "}":
+            depth -= 1
         if depth == 0:
             return _Mark(box.start(), end + 1, text[box.end() : end])
     return None
@@ -46,10 +52,10 @@ def _last_tagged(text: str) -> _Mark | None:
 
 def _last_mark(text: str) -> _Mark | None:
     marks = [mark for mark in (_last_boxed(text), _last_tagged(text)) if mark]
-    has_value = r"[^A-Za-z]*" if marks else r".*"  # beside a surer mark, `#### 2.1 Check` is a heading too
+    value_pattern = r"[^A-Za-z]*" if marks else r".*"  # beside a surer mark, `#### 2.1 Check` is a heading too
     for hashes in re.finditer(r"####\s*([^\n#]*)", text):
         value = hashes[1]
-        if not _HEADING.match(value) and re.search(r"[\d\\]", value) and re.fullmatch(has_value, value):
+        if not _HEADING.match(value) and re.search(r"[\d\\]", value) and re.fullmatch(value_pattern, value):
             marks.append(_Mark(hashes.start(), hashes.end(), value))
     return max(marks, default=None)
 
@@ -76,8 +82,10 @@ def _stated_answers(text: str, may_be_word: bool) -> list[str]:
 
 def final_answer(text: str) -> str | None:
     """The last answer that a completion marks or states, or None to read the completion as a whole."""
-    if (mark := _last_mark(text)) is None:
+    mark = _last_mark(text)
+    if mark is None:
         stated = _stated_answers(text, may_be_word=False)
         return stated[-1] if len(stated) > 1 else None
     marks_a_word = _LATEX_TEXT.sub(r"\1", mark.value).strip().isalpha()
-    return [mark.value, *_stated_answers(text[mark.end :], marks_a_word)][-1]
+    stated_later = _stated_answers(text[mark.end :], may_be_word=marks_a_word)
+    return stated_later[-1] if stated_later else mark.value

@@ -23,12 +23,13 @@ class RegexMatch:
         require_flag("full", full)
         try:
             self.pattern = re.compile(pattern, re.DOTALL)
-            self.full = full
         except re.error as error:
             raise SettingError(f"pattern={pattern!r} is not a regular expression: {error}.") from error
+        self.full = full
 
     def __call__(self, completion: str) -> float:
-        return float(bounded.holds("matches", self.pattern, completion.strip() if self.full else completion, self.full))
+        text = completion.strip() if self.full else completion
+        return float(bounded.check("matches", self.pattern, text, self.full))
 
 
 class ReasoningFormat:
@@ -51,8 +52,8 @@ class ReasoningFormat:
             completion = with_think_tags(completion)
         body = completion.lstrip().removeprefix(self.opening)
         reasoning, _, answer = body.partition(self.closing)
-        once = self.opening not in body and self.closing not in answer
-        return float(once and bool(reasoning.strip()) and bool(answer.strip()))
+        has_one_block = self.opening not in body and self.closing not in answer
+        return float(has_one_block and bool(reasoning.strip()) and bool(answer.strip()))
 
 
 class JSONSchema:
@@ -78,12 +79,11 @@ class JSONSchema:
 
     def __call__(self, completion: str, prefill: str = "") -> float:
         # A prefill may be the start of the JSON, or words that lead up to it.
-        for text in {
-            after_reasoning(completion, prefill).strip(),
-            after_reasoning(f"{prefill}{completion}", "").strip(),
-        }:
+        without_prefill = after_reasoning(completion, prefill).strip()
+        with_prefill = after_reasoning(f"{prefill}{completion}", "").strip()
+        for text in {without_prefill, with_prefill}:
             fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
-            if bounded.holds("fits", self.schema, fenced[1] if fenced else text):
+            if bounded.check("fits_schema", self.schema, fenced[1] if fenced else text):
                 return 1.0
         return 0.0
 
@@ -104,4 +104,5 @@ class LengthPenalty:
         self.hard_limit = hard_limit
 
     def __call__(self, completion: str, completion_ids: list[int]) -> float:
-        return max(-1.0, min(0.0, (self.soft_limit - len(completion_ids)) / (self.hard_limit - self.soft_limit)))
+        penalty = (self.soft_limit - len(completion_ids)) / (self.hard_limit - self.soft_limit)
+        return max(-1.0, min(0.0, penalty))

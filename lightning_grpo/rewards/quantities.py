@@ -49,11 +49,13 @@ _IN_LATEX_TEXT = re.compile(rf"(?<=\d){GAP}\\(?:text|textbf|textrm|mathrm|mbox)\
 
 
 def _unwrapped(latex: re.Match[str]) -> str:
+    """The words of a `\\text{}` after a number, without the LaTeX, if they change that number."""
     words = f" {latex[1].strip()}"
     return words if re.match(_CHANGE, words, re.IGNORECASE) else latex[0]
 
 
 def _value_of(quantity: re.Match[str]) -> str:
+    """A match of `_QUANTITY` as one number."""
     value = Fraction(re.sub(r"[^\d.]", "", quantity["digits"]))
     for step in re.finditer(_STEP, quantity["steps"].casefold()):
         if step["added"]:

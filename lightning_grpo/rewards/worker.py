@@ -1,4 +1,7 @@
-"""Work that a model's text can make endless. `bounded.py` runs this file as a script, so it imports nothing of ours."""
+"""The worker process for checks that a model's text can make endless.
+
+`bounded.py` runs this file as a script. It imports nothing of ours, since that would import torch.
+"""
 
 import faulthandler
 import importlib
@@ -9,32 +12,49 @@ import pickle
 import re
 import signal
 import sys
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 MAX_BYTES = 2 << 30
 
 
-def _decimal_places(parsed: Any) -> int:
-    """How many it takes to tell this expression's numbers from their neighbours."""
+def _decimal_places(parsed: object) -> int:
+    """The decimal places that it takes to tell the numbers in a sympy expression from their neighbours."""
     import sympy
 
+    if isinstance(parsed, sympy.MatrixBase):
+        return max(map(_decimal_places, parsed), default=0)
+    if not isinstance(parsed, sympy.Basic):
+        return 0
     places = 0
-    for part in parsed if isinstance(parsed, sympy.MatrixBase) else [parsed]:
-        if isinstance(part, sympy.Basic):
-            for node in sympy.preorder_traversal(part):
-                value = node.evalf() if isinstance(node, sympy.Expr) and node.is_number else None
-                if isinstance(value, sympy.Float) and value:
-                    written = Decimal(str(node)).normalize().as_tuple().exponent if node.is_Float else 0
-                    places = max(places, -int(written), 4 - Decimal(str(value)).adjusted())
+    for node in sympy.preorder_traversal(parsed):
+        if not (isinstance(node, sympy.Expr) and node.is_number):
+            continue
+        value = node.evalf()
+        if not isinstance(value, sympy.Float) or not value:
+            continue
+        magnitude = Decimal(str(value)).adjusted()
+        places = max(places, 4 - magnitude)  # five significant digits
+        if node.is_Float:
+            exponent = Decimal(str(node)).normalize().as_tuple().exponent
+            places = max(places, -int(exponent))  # every digit that was written
     return places
 
 
-def equivalent(golds: list[str], guesses: list[str]) -> bool:
-    """Each side is a list of readings. Math-verify's tolerances are absolute, so they are scaled to the numbers."""
-    from math_verify import parse, verify
+def _parse(readings: list[str]) -> list[object]:
+    from math_verify import parse
 
-    gold, guess = ([one for text in side for one in parse(text, parsing_timeout=None)] for side in (golds, guesses))
+    return [parsed for text in readings for parsed in parse(text, parsing_timeout=None)]
+
+
+def equivalent(golds: list[str], guesses: list[str]) -> bool:
+    """Whether any reading of the guess equals any reading of the right answer."""
+    from math_verify import verify
+
+    gold = _parse(golds)
+    guess = _parse(guesses)
+    # Math-verify's tolerances are absolute, so they are scaled to the numbers.
     places = max([6, *map(_decimal_places, gold + guess)])
     return verify(gold, guess, float_rounding=places, numeric_precision=places + 9, timeout_seconds=None)
 
@@ -43,7 +63,8 @@ def matches(pattern: re.Pattern[str], text: str, full: bool) -> bool:
     return bool(pattern.fullmatch(text) if full else pattern.search(text))
 
 
-def fits(schema: Any, text: str) -> bool | ValueError:
+def fits_schema(schema: dict[str, Any] | bool, text: str) -> bool | ValueError:
+    """Whether the text is JSON that fits the schema. A fault in the schema is returned, for the parent to raise."""
     from jsonschema import validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -58,34 +79,52 @@ def fits(schema: Any, text: str) -> bool | ValueError:
         return ValueError(f"the schema's $ref {error.ref} leads nowhere. Put what it names into the schema.")
 
 
-_TASKS: dict[str, tuple[Any, str]] = {
+# Each task with the library that it needs, whose import does not count against the time limit.
+_TASKS: dict[str, tuple[Callable[..., bool | ValueError], str]] = {
     "equivalent": (equivalent, "math_verify"),
     "matches": (matches, "re"),
-    "fits": (fits, "jsonschema"),
+    "fits_schema": (fits_schema, "jsonschema"),
 }
 
 
-def serve() -> None:
-    """Answers each request twice: once its slow imports are done, and with the result. It ends with its input."""
-    requests = sys.stdin.buffer
-    replies = os.fdopen(os.dup(1), "wb", 0)
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # sent to a whole job, they must not turn a right answer into a 0
-        signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
+def _ignore_job_signals() -> None:
+    """Ctrl-C and a scheduler signal every process of a job. That must not turn a right answer into a 0."""
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):  # Windows has no SIGUSR1
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def _limit_memory() -> None:
     if sys.platform == "linux":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (soft if 0 <= soft < MAX_BYTES else MAX_BYTES, hard))
-    os.dup2(nowhere, 1)
-    os.dup2(nowhere, 2)
+        if not 0 <= soft < MAX_BYTES:  # no limit is -1
+            resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, hard))
+
+
+def _silence_output() -> None:
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, sys.stdout.fileno())
+    os.dup2(devnull, sys.stderr.fileno())
     logging.disable()
+
+
+def serve() -> None:
+    """Serves requests until stdin closes. Each gets two replies: None once its imports are done, then its result."""
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    _ignore_job_signals()
+    _limit_memory()
+    _silence_output()
     while requests.peek(1):  # type: ignore[union-attr]
-        sys.path, seconds, name, arguments = pickle.load(requests)
+        parent_path, seconds, name, arguments = pickle.load(requests)
+        sys.path = parent_path
         task, library = _TASKS[name]
         importlib.import_module(library)
         replies.write(pickle.dumps(None))
-        faulthandler.dump_traceback_later(seconds, exit=True)  # unlike an alarm's handler, this needs no interpreter
+        # Unlike an alarm's handler, this ends the process even while C code holds the interpreter.
+        faulthandler.dump_traceback_later(seconds, exit=True)
         result = task(*arguments)
         faulthandler.cancel_dump_traceback_later()
         replies.write(pickle.dumps(result))
