@@ -9,6 +9,7 @@ from pathlib import Path
 
 
 def aside(path: Path, suffix: str) -> Path:
+    """The path of a hidden file beside `path`."""
     return path.with_name(f".{path.name}.{suffix}")
 
 
@@ -19,7 +20,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(draft: Path) -> None:
+def _fsync(draft: Path) -> None:
     for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
         with file.open("rb+") as handle:
             os.fsync(handle.fileno())
@@ -35,13 +36,13 @@ def _move(draft: Path, path: Path) -> None:
 
 
 def recover(path: Path) -> None:
-    """Undoes a replacement that was interrupted between its two renames."""
+    """Puts back the old `path`, if a replacement was interrupted between its two renames."""
     if not path.exists() and aside(path, "old").exists():
         aside(path, "old").rename(path)
 
 
 @contextmanager
-def _scratch(draft: Path) -> Iterator[Path]:
+def _temporary(draft: Path) -> Iterator[Path]:
     remove(draft)
     try:
         yield draft
@@ -52,19 +53,19 @@ def _scratch(draft: Path) -> Iterator[Path]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives the name under which to write a file or a folder. It becomes `path` if the block ends well."""
-    with _scratch(aside(path, "partial")) as draft:
+    with _temporary(aside(path, "partial")) as draft:
         yield draft
-        _flush(draft)
+        _fsync(draft)
         _move(draft, path)
 
 
 @contextmanager
 def updating(folder: Path, outdated: str | None) -> Iterator[Path]:
     """Gives an empty folder, whose files then move into `folder`. There, other names that match `outdated` go."""
-    with _scratch(folder / ".partial") as draft:
+    with _temporary(folder / ".partial") as draft:
         draft.mkdir(parents=True)
         yield draft
-        _flush(draft)
+        _fsync(draft)
         names = os.listdir(draft)
         for name in names:
             _move(draft / name, folder / name)
@@ -74,7 +75,7 @@ def updating(folder: Path, outdated: str | None) -> Iterator[Path]:
 
 
 def append(path: Path, text: str) -> None:
-    """Adds all of the text or none of it."""
+    """Appends all of the text to a file, or none of it."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("a", encoding="utf-8") as file:

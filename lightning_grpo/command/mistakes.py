@@ -1,4 +1,4 @@
-"""A mistake in a YAML or a flag, in a few lines and with the name that was probably meant."""
+"""Reports a mistake in a YAML or a flag in a few lines, with the name that was probably meant."""
 
 import inspect
 import re
@@ -34,8 +34,14 @@ _SECTIONS: dict[str, type] = {
 }
 _CONFIG_FLAGS = ("--config", "-c")
 _UNKNOWN = " is not a setting."
-_OF_A_COMMAND = ("seed_everything", "ckpt_path", "export", "report", "autotune", "weights_only", "verbose")
-_TOP = ("model", "data", "trainer", *_OF_A_COMMAND, "config", "print_config")
+_COMMAND_SETTINGS = ("seed_everything", "ckpt_path", "export", "report", "autotune", "weights_only", "verbose")
+_TOP_LEVEL = ["model", "data", "trainer", *_COMMAND_SETTINGS, "config", "print_config"]
+# The lines in which jsonargparse lists each type that it tried.
+_TYPE_TRACE = re.compile(
+    r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given"
+)
+_MAX_LINES = 8
+_MAX_LINE_LENGTH = 400
 # TRL's names, where ours differ. Those that are the same are found in their sections.
 _FROM_TRL = {
     "max_completion_length": "model.sampling.max_new_tokens",
@@ -80,53 +86,75 @@ _FROM_TRL = {
 }
 
 
-def _parameters(kind: Any) -> list[str] | None:
-    """None where it takes any name."""
-    parameters = inspect.signature(kind).parameters.values()
-    return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
+def _parameters(cls: type) -> list[str] | None:
+    """The names of a class's arguments, or None if it takes any name."""
+    parameters = inspect.signature(cls).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return [parameter.name for parameter in parameters]
 
 
-def _unknown(path: str, name: str, siblings: list[str]) -> str:
-    elsewhere = {key: f"{at}.{key}" for at, kind in reversed(_SECTIONS.items()) for key in _parameters(kind) or ()}
-    own = {sibling: f"{path}.{sibling}".lstrip(".") for sibling in siblings}
-    places = elsewhere | _FROM_TRL | own
-    near = [name] if name in places else get_close_matches(name, own, 1, 0.75) or get_close_matches(name, places, 1)
-    hint = f" Did you mean {places[near[0]]}?" if near else ""
-    return f"{f'{path}.{name}'.lstrip('.')}{_UNKNOWN}{hint}"
+def _dotted(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")
 
 
-def _in_class(path: str, given: dict[str, Any]) -> Iterator[str]:
-    name = str(given["class_path"])
-    package, _, last = name.rpartition(".")
+def _unknown_setting(path: str, name: str, siblings: list[str]) -> str:
+    """The message for an unknown name. It suggests that name in another section, or else the nearest name."""
+    full_names = {}
+    for section, cls in reversed(_SECTIONS.items()):  # the first section that has a name wins
+        for parameter in _parameters(cls) or ():
+            full_names[parameter] = f"{section}.{parameter}"
+    full_names |= _FROM_TRL
+    full_names |= {sibling: _dotted(path, sibling) for sibling in siblings}
+    if name in full_names:
+        nearest = [name]
+    else:
+        nearest = get_close_matches(name, siblings, n=1, cutoff=0.75) or get_close_matches(name, full_names, n=1)
+    hint = f" Did you mean {full_names[nearest[0]]}?" if nearest else ""
+    return f"{_dotted(path, name)}{_UNKNOWN}{hint}"
+
+
+def _class_mistakes(path: str, given: dict[str, Any]) -> Iterator[str]:
+    """A message for each mistake in a mapping that has a `class_path`."""
+    class_path = str(given["class_path"])
+    package, _, class_name = class_path.rpartition(".")
     try:
-        names = dir(module := resolve_name(package))
+        module = resolve_name(package)
     except (ImportError, AttributeError, ValueError):  # a short name, or the parser's own message says it
         return
-    if not hasattr(module, last):
-        hint = "".join(f" Did you mean {package}.{near}?" for near in get_close_matches(last, names, 1))
-        yield f"{path}: there is no class {name}.{hint}"
-    elif inspect.isclass(kind := getattr(module, last)):
-        yield from _misspelt(path, given.get("init_args"), _parameters(kind))
-        others = given.keys() - {"class_path", "init_args", "dict_kwargs"}
-        yield from (f"{path}: put {other} under init_args, beside class_path." for other in sorted(map(str, others)))
+    if not hasattr(module, class_name):
+        nearest = get_close_matches(class_name, dir(module), n=1)
+        hint = f" Did you mean {package}.{nearest[0]}?" if nearest else ""
+        yield f"{path}: there is no class {class_path}.{hint}"
+        return
+    cls = getattr(module, class_name)
+    if inspect.isclass(cls):
+        yield from _mistakes(path, given.get("init_args"), _parameters(cls))
+        misplaced = given.keys() - {"class_path", "init_args", "dict_kwargs"}
+        for key in sorted(map(str, misplaced)):
+            yield f"{path}: put {key} under init_args, beside class_path."
 
 
-def _misspelt(path: str, given: Any, known: list[str] | None) -> Iterator[str]:
+def _mistakes(path: str, given: object, known: list[str] | None) -> Iterator[str]:
+    """A message for each wrong name in the value at `path`. `known` are the names allowed there, or None for any."""
     if isinstance(given, list):
-        yield from (line for item in given for line in _misspelt(path, item, None))
+        for item in given:
+            yield from _mistakes(path, item, None)
     elif isinstance(given, dict) and "class_path" in given:
-        yield from _in_class(path, given)
-    if isinstance(given, dict) and "class_path" not in given:
+        yield from _class_mistakes(path, given)
+    elif isinstance(given, dict):
         for key, value in given.items():
             name, _, rest = str(key).rstrip("+").partition(".")
-            inner = f"{path}.{name}".lstrip(".")
-            value = {rest: value} if rest else value
+            if rest:
+                value = {rest: value}
             if name == "init_args":
-                yield from _misspelt(path, value, known)
+                yield from _mistakes(path, value, known)
             elif known is not None and name not in known:
-                yield _unknown(path, name, known)
+                yield _unknown_setting(path, name, known)
             else:
-                yield from _misspelt(inner, value, _parameters(_SECTIONS[inner]) if inner in _SECTIONS else None)
+                section = _dotted(path, name)
+                names = _parameters(_SECTIONS[section]) if section in _SECTIONS else None
+                yield from _mistakes(section, value, names)
 
 
 def _flags(words: list[str]) -> Iterator[tuple[str, str]]:
@@ -137,21 +165,21 @@ def _flags(words: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def unknown_settings(words: list[str]) -> list[str]:
-    """In these command-line words, and in the files that they name."""
+    """A message for each wrong name in these command-line words, and in the files that they name."""
     lines: list[str] = []
     for flag, value in _flags(words):
         try:
             if flag in _CONFIG_FLAGS:
-                lines += _misspelt("", yaml.safe_load(Path(value).read_bytes()), list(_TOP))
+                lines += _mistakes("", yaml.safe_load(Path(value).read_bytes()), _TOP_LEVEL)
             elif flag.startswith("--"):
-                lines += _misspelt("", {flag[2:]: yaml.safe_load(value)}, list(_TOP))
+                lines += _mistakes("", {flag[2:]: yaml.safe_load(value)}, _TOP_LEVEL)
         except (OSError, yaml.YAMLError):  # the parser's own message says it
             continue
     return list(dict.fromkeys(lines))
 
 
 def syntax_error(words: list[str]) -> str | None:
-    """In the first of the named files that has one. The parser's own message has no file name."""
+    """The first YAML syntax error in the files that these words name. The parser's own message names no file."""
     for flag, value in _flags(words):
         if flag in _CONFIG_FLAGS and Path(value).is_file():
             try:
@@ -166,16 +194,27 @@ def syntax_error(words: list[str]) -> str | None:
 
 
 def shortened(message: str) -> list[str]:
-    """Without the parser's account of each type that it tried."""
-    chatter = re.compile(
-        r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given"
-    )
-    lines = (line.strip().removeprefix("- ") for line in masked(message).splitlines())
-    kept = [re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", line) for line in lines if line and not chatter.match(line)]
-    return [re.sub(r'Parser key ("[^"]*"):', r"In \1:", line)[:400] for line in dict.fromkeys(kept)][:8]
+    """The lines of the parser's message, without its account of each type that it tried."""
+    lines = []
+    for line in masked(message).splitlines():
+        line = line.strip().removeprefix("- ")
+        if line and not _TYPE_TRACE.match(line):
+            line = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", line)
+            line = re.sub(r'Parser key ("[^"]*"):', r"In \1:", line)
+            lines.append(line)
+    distinct = list(dict.fromkeys(lines))
+    return [line[:_MAX_LINE_LENGTH] for line in distinct[:_MAX_LINES]]
+
+
+def _explains(mistake: str, parser_message: str) -> bool:
+    """Whether the parser failed on this mistake. A subclass may have settings that `_SECTIONS` does not know."""
+    setting, is_unknown, _ = mistake.partition(_UNKNOWN)
+    return not is_unknown or setting.rpartition(".")[2] in parser_message
 
 
 class BriefParser(LightningArgumentParser):
+    """A parser whose errors are a few lines, without the usage text. `words` are the command line."""
+
     def __init__(self, *args: Any, words: list[str] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.words = words or []
@@ -183,14 +222,11 @@ class BriefParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        if (broken := syntax_error(self.words)) is not None:
-            self.exit(2, f"Error: {visible(broken)}\n")
-        # A subclass may have settings that are unknown here, so the parser must have stumbled over the same name.
-        found = unknown_settings(self.words)
-        lines = [
-            line for line in found if _UNKNOWN not in line or line.split(_UNKNOWN)[0].rpartition(".")[2] in message
-        ]
-        lines = found if lines else shortened(message)
-        self.exit(
-            2, "Error: " + "\n  ".join(map(visible, [*lines, "For all settings: lightning-grpo fit --help"])) + "\n"
-        )
+        yaml_error = syntax_error(self.words)
+        if yaml_error is not None:
+            self.exit(2, f"Error: {visible(yaml_error)}\n")
+        lines = unknown_settings(self.words)
+        if not any(_explains(line, message) for line in lines):
+            lines = shortened(message)
+        lines.append("For all settings: lightning-grpo fit --help")
+        self.exit(2, "Error: " + "\n  ".join(map(visible, lines)) + "\n")

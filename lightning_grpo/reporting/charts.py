@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 History = list[dict[str, Any]]  # each a step's logged values, with its "stage" and its "step"
+Curve = list[tuple[int, float]]  # steps with their values
 
-BOX = LEFT, RIGHT, TOP, BOTTOM = 48, 464, 34, 204
+# The plotting area.
+LEFT = 48
+RIGHT = 464
+TOP = 34
+BOTTOM = 204
+BOX = (LEFT, RIGHT, TOP, BOTTOM)
+
 _TITLES = {
     "frac_reward_zero_std": "Share of groups with no signal",
     "truncated": "Share of completions cut off",
@@ -29,8 +36,13 @@ _COLOURS = ("#0969da", "#bc4c00", "#1a7f37", "#8250df", "#bf3989", "#59636e")
 
 
 def source_rewards(names: Iterable[str]) -> dict[str, str]:
-    """Those logged names that are a named source's reward, each with that source."""
-    return {name: found[1] for name in names if (found := re.fullmatch(r"(?!time/|rewards/)([^/]+)/reward", name))}
+    """Maps each logged name that is a named source's reward to that source."""
+    sources = {}
+    for name in names:
+        match = re.fullmatch(r"(?!time/|rewards/)([^/]+)/reward", name)
+        if match:
+            sources[name] = match[1]
+    return sources
 
 
 def is_charted(name: str) -> bool:
@@ -53,62 +65,90 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def values_of(history: History, stage: str, name: str) -> list[tuple[int, float]]:
-    """By step. Of a step that was validated twice, the later."""
-    found = {h["step"]: h[name] for h in history if h["stage"] == stage and math.isfinite(h.get(name, math.nan))}
-    return sorted(found.items())
+def values_of(history: History, stage: str, name: str) -> Curve:
+    """A metric's finite values, in the order of their steps. A step that was validated twice has its later value."""
+    by_step = {}
+    for logged in history:
+        if logged["stage"] == stage and math.isfinite(logged.get(name, math.nan)):
+            by_step[logged["step"]] = logged[name]
+    return sorted(by_step.items())
 
 
 def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     """Round values that enclose the range."""
     rough = max((high - low) / 5, least_gap) or abs(high) / 5 or 0.2
     power = 10 ** math.floor(math.log10(rough))
-    gap = next(m * power for m in (1, 2, 5, 10) if m >= rough / power)
+    gap = next(factor * power for factor in (1, 2, 5, 10) if factor >= rough / power)
     first = math.floor(low / gap + 1e-9)
     last = math.ceil(high / gap - 1e-9)
     return [i * gap for i in range(first, max(last, first + 1) + 1)]
 
 
-def _chart(title: str, curves: dict[str, list[tuple[int, float]]]) -> Chart | None:
-    if not (points := [point for curve in curves.values() for point in curve]):
+def _chart(title: str, curves: dict[str, Curve]) -> Chart | None:
+    """A chart of the curves, or None if all are empty."""
+    points = [point for curve in curves.values() for point in curve]
+    if not points:
         return None
     steps, values = zip(*points, strict=True)
-    across = _ticks(min(steps), max(steps), least_gap=1)
-    up = _ticks(min(0, *values), max(values))
+    step_ticks = _ticks(min(steps), max(steps), least_gap=1)
+    value_ticks = _ticks(min(0, *values), max(values))
 
     def x(step: float) -> float:
-        return round(LEFT + (step - across[0]) / (across[-1] - across[0]) * (RIGHT - LEFT), 1)
+        share = (step - step_ticks[0]) / (step_ticks[-1] - step_ticks[0])
+        return round(LEFT + share * (RIGHT - LEFT), 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (value - up[0]) / (up[-1] - up[0]) * (BOTTOM - TOP), 1)
+        share = (value - value_ticks[0]) / (value_ticks[-1] - value_ticks[0])
+        return round(BOTTOM - share * (BOTTOM - TOP), 1)
 
-    series = [
-        Series(label, colour, [(x(step), y(value)) for step, value in curve], label == "held out" or len(curve) == 1)
-        for (label, curve), colour in zip(curves.items(), _COLOURS, strict=False)
-        if curve
-    ]
-    return Chart(title, series, [(x(t), f"{t:g}") for t in across], [(y(t), f"{t:g}") for t in up])
+    series = []
+    for (label, curve), colour in zip(curves.items(), _COLOURS, strict=False):
+        if curve:
+            coordinates = [(x(step), y(value)) for step, value in curve]
+            has_dots = label == "held out" or len(curve) == 1
+            series.append(Series(label, colour, coordinates, has_dots))
+    x_ticks = [(x(tick), f"{tick:g}") for tick in step_ticks]
+    y_ticks = [(y(tick), f"{tick:g}") for tick in value_ticks]
+    return Chart(title, series, x_ticks, y_ticks)
+
+
+def _titles(history: History) -> dict[str, str]:
+    """The title of each metric's chart, in the report's order."""
+    names = list(dict.fromkeys(name for logged in history for name in logged))
+    titles = {"reward": "Reward"}
+    for name, source in source_rewards(names).items():
+        titles[name] = f"Reward on {source}"
+    has_several_rewards = sum(name.startswith("rewards/") for name in names) > 1  # a lone one is the reward
+    for name in names:
+        if name.startswith("metrics/") or (name.startswith("rewards/") and has_several_rewards):
+            titles[name] = f"Score of {name.partition('/')[2]}"
+    return titles | _TITLES
+
+
+def _time_chart(history: History) -> Chart | None:
+    """The seconds of each stage, without the stages too short to see."""
+    seconds = {label: values_of(history, "train", name) for name, label in _STAGES.items()}
+    peaks = {label: max(value for _, value in curve) for label, curve in seconds.items() if curve}
+    longest = max(peaks.values(), default=0)
+    noticeable = {label: seconds[label] for label, peak in peaks.items() if peak > longest / 100}
+    return _chart("Seconds by stage", noticeable)
 
 
 def charts(history: History) -> list[Chart]:
-    """Only of what was measured."""
-    names = list(dict.fromkeys(name for point in history for name in point))
-    rewards = [name for name in names if name.startswith("rewards/")]
-    rewards = rewards if len(rewards) > 1 else []  # a lone one is the reward
-    titles = {"reward": "Reward"}
-    titles |= {name: f"Reward on {source}" for name, source in source_rewards(names).items()}
-    titles |= {name: f"Score of {name[8:]}" for name in names if name.startswith("metrics/") or name in rewards}
-    found = [
-        _chart(title, {"training": values_of(history, "train", name), "held out": values_of(history, "val", name)})
-        for name, title in (titles | _TITLES).items()
-    ]
-    seconds = {label: values_of(history, "train", name) for name, label in _STAGES.items()}
-    longest = max((value for curve in seconds.values() for _, value in curve), default=0)
-    noticeable = {label: curve for label, curve in seconds.items() if any(value > longest / 100 for _, value in curve)}
-    return list(filter(None, [*found, _chart("Seconds by stage", noticeable)]))
+    """A chart for each metric that the run has logged."""
+    found = []
+    for name, title in _titles(history).items():
+        curves = {"training": values_of(history, "train", name), "held out": values_of(history, "val", name)}
+        found.append(_chart(title, curves))
+    found.append(_time_chart(history))
+    return [chart for chart in found if chart is not None]
 
 
 def seconds_by_stage(history: History) -> dict[str, float]:
-    """Summed over the training steps, the longest first."""
-    totals = {label: sum(value for _, value in values_of(history, "train", name)) for name, label in _STAGES.items()}
-    return {label: totals[label] for label in sorted(totals, key=totals.__getitem__, reverse=True) if totals[label]}
+    """Each stage's seconds, summed over the training steps, the longest first."""
+    totals = {}
+    for name, label in _STAGES.items():
+        total = sum(seconds for _, seconds in values_of(history, "train", name))
+        if total:
+            totals[label] = total
+    return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))
