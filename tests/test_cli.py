@@ -15,7 +15,7 @@ from tiny_vlms import tiny_vlm
 
 from lightning_grpo import EngineError, RewardError, cli
 from lightning_grpo.errors import SettingError
-from lightning_grpo.plugin import last_checkpoint as recent
+from lightning_grpo.plugin import last_checkpoint
 
 ROOT = Path(__file__).parents[1]
 SMALLER = {
@@ -131,7 +131,7 @@ def test_a_run_that_fails_is_saved_and_last_finds_it_for_fit_and_validate(config
     def run(verb, *more):
         return cli.run([verb, config, "--trainer.max_steps=4", "--ckpt_path=last", *more])
 
-    monkeypatch.setattr(recent, "WORK_FOR_A_SAVE", 10**6)
+    monkeypatch.setattr(last_checkpoint, "WORK_FOR_A_SAVE", 10**6)
     whole = harness.weights_of(run("fit", "--trainer.default_root_dir=whole").model.model)
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("step", "held out"))]
     assert [line.split(" | ")[0] for line in lines[:3]] == ["held out at step 0", "step 1/4", "held out at step 1"]

@@ -129,19 +129,18 @@ class PromptDataModule(L.LightningDataModule):
         self._curricula: dict[str, CurriculumSampler] = {}
         self._position_owner: object = None  # the id of the module that the position belongs to
         self._resumed = False  # whether a checkpoint has changed the prompts or the split
+        self._module_id: object = None
+        self._has_episodes = False
         self._resumed_module: object = None  # the id of the module that it was loaded for
 
     @property
     def _ranks(self) -> Ranks:
         return Ranks() if self.trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
 
-    @property
-    def _module_id(self) -> object:
-        return self.trainer and vars(self.trainer.lightning_module).get("instance_id")
-
-    @property
-    def _has_episodes(self) -> bool:
-        return self.trainer is not None and vars(self.trainer.lightning_module).get("episodes") is not None
+    def read_for(self, module_id: object, has_episodes: bool) -> None:
+        """Before `setup`. The same module goes on where it stopped, and with episodes whole rows are held out."""
+        self._module_id = module_id
+        self._has_episodes = has_episodes
 
     def paths(self) -> list[str]:
         """The resolved paths or hub names of the training sources. It reads no data, and holds no token."""
@@ -330,25 +329,16 @@ class PromptDataModule(L.LightningDataModule):
             if feed.curriculum is not None and saved and len(saved["flat_runs"]) == feed.size:
                 feed.curriculum.load_state_dict(saved)
 
-    def realign_epoch(self, checkpoint: dict[str, Any]) -> None:
-        """Recounts the batches done in a checkpoint's epoch from its rows left, if the rows a step have changed."""
+    def recounted_batches(self, checkpoint: dict[str, Any]) -> int | None:
+        """The batches done in a checkpoint's epoch, from its rows left. None unless the rows a step have changed."""
         saved = checkpoint.get(type(self).__qualname__)
         if not saved:
-            return
+            return None
         self._load_choices(saved)  # Lightning has not loaded the data module yet, and the split decides the rows
         current = self.state_dict()
         rows = current.get("rows")
-        if rows is None or saved.get("rows") != rows:
-            return
-        rows_a_step = current["rows_a_step"]
-        if saved["rows_a_step"] == rows_a_step:
-            return
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-        if not progress["processed"]:
-            return
+        if rows is None or saved.get("rows") != rows or saved["rows_a_step"] == current["rows_a_step"]:
+            return None
         offset = saved["held"][0][1] if "held" in saved else saved["offset"]  # of the next row to be drawn
         rows_left = rows - offset if offset else 0
-        batches_done = math.ceil(rows / rows_a_step) - math.ceil(rows_left / rows_a_step)
-        shift = batches_done - progress["processed"]
-        for name in progress:
-            progress[name] += shift
+        return math.ceil(rows / current["rows_a_step"]) - math.ceil(rows_left / current["rows_a_step"])

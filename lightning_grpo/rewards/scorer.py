@@ -166,7 +166,7 @@ class Scoring:
                 calls += _calls(reward, groups, self._state)
                 continue
             for group in groups:
-                calls += self._started.pop((reward.name, id(group)), None) or _calls(reward, [group], self._state)
+                calls += self._started.pop((reward.name, id(group)), []) or _calls(reward, [group], self._state)
         self._scorer.caller.run(calls, self._under_way, check)
         self._scorer.record(calls, groups, self._with_metrics)
         return calls

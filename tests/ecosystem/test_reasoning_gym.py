@@ -33,7 +33,7 @@ def test_no_held_out_question_is_trained_on(tiny_folder):
     _, data = example.job(tiny_folder)
     data.setup("fit")
     trained, held_out = (
-        [row.prompt[-1]["content"] for batch in loader for row in batch.rows]
+        [row.prompt for batch in loader for row in batch.rows]
         for loader in (data.train_dataloader(), data.val_dataloader())
     )
     assert len(set(held_out)) == 40 and len(set(trained)) == 160

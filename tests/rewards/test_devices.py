@@ -16,7 +16,7 @@ from lightning_grpo.plugin import sizing
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards import RewardModel
 from lightning_grpo.rewards.calls import Caller
-from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 
 def small():
@@ -56,10 +56,10 @@ def test_every_thread_of_a_reward_is_on_the_ranks_device(threads, monkeypatch):
     current = threading.local()
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: setattr(current, "index", index))
     scorer = Scorer([plain, awaited, handed_on], caller=Caller(threads=threads, timeout=60))
-    scorer.place(torch.device("cuda", 3))
+    scorer.place(torch.device("cuda", 3), ranks=1)
     group = Group(Prompt(Row("here", "w10"), [10]), [Completion([5], [-1.0], False)])
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(scorer.score, [group], TrainerState(), False, lambda: None).result()
+        pool.submit(Scoring(scorer, TrainerState(), False).finish, [group], lambda: None).result()
     scorer.caller.deadlines.close()
     scorer.caller.loop.close()
     assert group.scores == {"plain": [3], "awaited": [3], "handed_on": [3]}

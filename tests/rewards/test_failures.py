@@ -23,7 +23,7 @@ from lightning_grpo.objective.advantages import attach_advantages, rewards_of
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards import calls
 from lightning_grpo.rewards.calls import Caller
-from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*took over reward_timeout")
 AGGREGATIONS = ["sum_then_normalize", "normalize_then_sum"]
@@ -35,7 +35,7 @@ def scored(*rewards, weights=None, overran=(), loss=None, **caller):
     group = Group(Prompt(Row("row 1", "w10"), [10]), completions)
     scorer = Scorer(rewards, weights, caller=Caller(**caller))
     try:
-        scorer.score([group], TrainerState(), False, lambda: None)
+        Scoring(scorer, TrainerState(), False).finish([group], lambda: None)
     finally:
         scorer.caller.deadlines.close()
         scorer.caller.loop.close()

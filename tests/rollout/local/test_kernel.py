@@ -57,6 +57,8 @@ def calls(monkeypatch):
 )
 def test_the_kernel_gives_a_plain_forward_passs_log_probs(family, overrides, has_feature, calls):
     model = tiny_model(family, **overrides)
+    if "attn_logit_softcapping" in overrides:
+        model.set_attn_implementation("eager")  # SDPA ignores the cap in some releases of transformers
     engine = engine_for(model)
     assert engine.describe() == "shared, with the attention kernel"
     calls.clear()
