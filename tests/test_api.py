@@ -12,12 +12,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from lightning_grpo import Environment, GRPOLoss, GRPOModule, Tokens, cli
-from lightning_grpo.rollout import Rollout
+from lightning_grpo.rollout import Rollout, Stream
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["lightning_grpo", "lightning_grpo.callbacks", "lightning_grpo.rewards", "lightning_grpo.rollout"]
 METHODS = {
-    Rollout: "check check_model sync generate cancel",
+    Rollout: "check check_model sync generate stream cancel",
+    Stream: "submit advance",
     Environment: "reset step reward close",
     GRPOLoss: "group_advantages ratio token_loss denominator kl statistics",
     Tokens: "sequence_sum sequence_mean",

@@ -155,8 +155,11 @@ def test_the_guard_stops_an_engine_whose_gap_widens_before_it_trains_on_it():
                 completion.logprobs = dense.scores(self.frozen, line)[0].tolist()
             return groups
 
+    model = tiny_model("llama")
     with pytest.raises(EngineError, match=r"weights may be stale.*max_gap"):
-        fit(tiny_model("llama"), rollout=Stale(), trainer={"max_steps": 3})
+        fit(model, rollout=Stale(), trainer={"max_steps": 3})
+    after_one_step = fit(tiny_model("llama"), rollout=Stale()).module.model
+    torch.testing.assert_close(harness.weights_of(model), harness.weights_of(after_one_step), rtol=0, atol=0)
 
 
 def test_a_loaded_module_can_be_pickled_for_spawned_ranks(tiny_folder):

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import lightning as L
@@ -63,6 +64,40 @@ def test_attribute(name):
 def test_import(name):
     module, attribute = name.split(":")
     assert hasattr(import_module(module), attribute)
+
+
+# What the package overwrites in a Trainer, and in the loops' state in a checkpoint. Python would add a missing one.
+COUNTERS = [
+    "fit_loop.max_epochs",
+    "fit_loop.epoch_loop.max_steps",
+    *(f"fit_loop.epoch_progress.{span}.{name}" for span in ("total", "current") for name in ("ready", "started")),
+    "validating",
+    "training",
+    "should_stop",
+    "num_sanity_val_steps",
+    "gradient_clip_val",
+]
+
+
+@pytest.mark.parametrize("path", COUNTERS)
+def test_counter(path):
+    assert isinstance(attrgetter(path)(L.Trainer(logger=False, max_epochs=1, gradient_clip_val=1)), int)
+
+
+def test_counters_in_a_checkpoint():
+    batches = L.Trainer(logger=False).fit_loop.state_dict()["epoch_loop.batch_progress"]["current"]
+    assert batches == {"ready": 0, "started": 0, "processed": 0, "completed": 0}
+
+
+def test_the_list_of_counters_is_whole():
+    """Every attribute that is assigned on a Trainer, and in `loops.py` on anything."""
+    written = set()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_written = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_written and (path.name == "loops.py" or re.search(r"trainer\.", ast.unparse(node))):
+                written.add(node.attr)
+    assert written == {path.rpartition(".")[2] for path in COUNTERS}
 
 
 def test_step_supports_amp_scaling():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.base import Rollout
 from lightning_grpo.rollout.local.engine import TransformersRollout
+from lightning_grpo.rollout.stream import Arrival, Stream
 
 if TYPE_CHECKING:
     from lightning_grpo.rollout.vllm.engine import VLLMRollout
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
 _ON_FIRST_USE = {"VLLMRollout": "engine", "VLLMServerRollout": "server"}
 
 __all__ = [
+    "Arrival",
     "Completion",
     "Request",
     "Rollout",
+    "Stream",
     "TransformersRollout",
     "VLLMRollout",
     "VLLMServerRollout",

@@ -43,6 +43,8 @@ VARIANTS = {
     "accumulating": ({"accumulate_grad_batches": 2}, {}),
     "mini-batches": ({}, {"steps_per_generation": 2}),
     "lagged": ({"accumulate_grad_batches": 2}, {"max_staleness": 2}),
+    "the default engine": ({}, {"rollout": None, "paths": None}),
+    "the default engine, lagged": ({}, {"rollout": None, "paths": None, "max_staleness": 2}),
 }
 STEPS = 4
 
@@ -75,12 +77,10 @@ def parts(variant, stop, callbacks=(), **more):
     module = harness.module_for(
         model,
         rewards=[stop.reward],
-        rollout=Scripted(),
         loss=GRPOLoss(beta=0.1),
         optimizer=partial(torch.optim.AdamW, lr=0.01),
         scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.8),
-        paths={"layout": "padded", "head": "logits"},
-        **arguments,
+        **{"rollout": Scripted(), "paths": {"layout": "padded", "head": "logits"}} | arguments,
     )
     options = {"max_steps": STEPS, "val_check_interval": 2, "enable_checkpointing": bool(callbacks), **options, **more}
     data = PromptDataModule(harness.rows(*range(3, 9)), harness.rows(2), batch_size=2, seed=5)
@@ -137,6 +137,19 @@ def test_a_run_stopped_at_any_place_resumes_exactly(tmp_path_factory, variant, h
     else:  # ModelCheckpoint sees nothing to save
         assert steps == 0 and how != "SIGTERM"
     assert how != "SIGTERM" or error.code == 143
+
+
+@pytest.mark.parametrize(
+    ("variant", "how"), [("the default engine", "exception"), ("the default engine, lagged", "SIGTERM")]
+)
+def test_a_run_stopped_in_the_middle_of_decoding_resumes_exactly(variant, how):
+    places = left_alone(variant)[1]
+    second_batch = places.index(("on_train_batch_start", 2))
+    fifth_token = [place for place in places[second_batch:] if place[0] == "forward"][5]
+    assert places.index(fifth_token) < places.index(("on_before_backward", 2))
+    (path,), _, steps = stopped(variant, fifth_token, how, how)
+    assert steps == 1
+    assert_resumes(variant, path)
 
 
 def test_a_signal_waits_for_the_end_of_a_step_that_moves_the_weights():
