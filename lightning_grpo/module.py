@@ -261,7 +261,7 @@ class GRPOModule(PolicyModule):
 
     @property
     def step(self) -> Step:
-        """Of the Trainer's latest call."""
+        """The step of the Trainer's latest call."""
         return self._run.step
 
     def job_on(self, data: L.LightningDataModule | None) -> Job:

@@ -56,7 +56,7 @@ class Batch:
 
 @dataclass
 class Step:
-    """All ranks must call each method. With `accumulate_grad_batches`, several batches are collected for one update."""
+    """Collects one batch, or several under accumulation, and trains on them. All ranks must call each method."""
 
     settings: StepSettings
     rollout: Rollout
@@ -77,7 +77,7 @@ class Step:
     _val_metrics: Metrics = field(default_factory=Metrics)
 
     def use_settings(self, settings: StepSettings) -> None:
-        """Only between two steps, so that no step is split between two values."""
+        """Takes new settings, but only between two steps, so that no step is split between two values."""
         if not self._is_collecting:
             self.settings = settings
             settings.scorer.place(self.updater.policy.network.device, self.ranks.size)
@@ -144,14 +144,14 @@ class Step:
         return loss + policy.sync_loss()
 
     def _check_sampler(self, mini_batch: MiniBatch) -> None:
-        """Before the weights move, so that an engine whose log-probs are wrong can still stop the step."""
+        """Compares the engine's log-probs with the trainer's, before the weights move on a wrong rollout."""
         gap = self.gap.measure(mini_batch, self.updater.has_gradient, self.settings.sampling.temperature, self.metrics)
         unexplained = self.gap.unexplained(gap, self._lag)
         if self.rollout.checks_gap and unexplained is not None:
             self.rollout.observe_gap(unexplained)
 
     def check_gradients(self, scaler_can_shrink: bool) -> bool:
-        """Once they are reduced. Returns whether they are finite."""
+        """Drops the reduced gradients if they cannot be used. Returns whether they are finite."""
         return self.updater.check_gradients(scaler_can_shrink)
 
     # 3. Report

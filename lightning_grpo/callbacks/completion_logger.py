@@ -89,7 +89,7 @@ class CompletionLogger(L.Callback):
         self.history.append({"stage": stage, "step": step, **values})
 
     def _take(self, trainer: L.Trainer, module: GRPOModule, stage: str, step: int, show: bool, keep: bool) -> None:
-        """All ranks must call it."""
+        """Writes and shows the latest batch's completions. All ranks must call it."""
         columns = dict.fromkeys(name for function in module.scorer.functions for name in function.columns)
         own = [entries_of(group, stage, step, columns) for group in module.groups]
         groups = [group for some in module.ranks.gather(own) for group in some]

@@ -37,6 +37,6 @@ def could_be_from(folder: Path, model: Any, merge: bool) -> bool:
 
 
 def folder_beside(folder: Path, job: Job) -> Path:
-    """For a model that may not go into this folder."""
+    """The folder for a model that may not go into this one."""
     folder = folder.resolve()
     return folder.with_name(f"{folder.name}-{job.digest}")

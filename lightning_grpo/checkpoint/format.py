@@ -27,7 +27,7 @@ ADAPTER_FIELDS = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alp
 
 
 def plain(value: Any) -> Any:
-    """Only what `weights_only=True` can load."""
+    """The value in types that `weights_only=True` can load."""
 
     def simpler(item: Any) -> Any:
         if isinstance(item, set):

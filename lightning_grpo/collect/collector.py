@@ -60,7 +60,7 @@ class Job:
 
 @dataclass
 class Collector:
-    """All ranks must call each method."""
+    """Generates and scores a group for each row. All ranks must call each method."""
 
     rollout: Rollout
     policy: Policy

@@ -113,7 +113,7 @@ class Stages:
             return self.rewards.failed  # type: ignore[return-value]
 
     def wait(self, future: Future[Any]) -> None:
-        """Until it is done, or either stage has failed."""
+        """Waits until the future is done, or either stage has failed."""
         while not wait([future, self.generation.failed, self.rewards.failed], _POLL, FIRST_COMPLETED).done:
             pass  # a wait without end would sleep through a signal that came just before it
 

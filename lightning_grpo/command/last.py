@@ -22,7 +22,7 @@ from lightning_grpo.plugin.loops import checkpointers
 
 
 def _folders(trainer: L.Trainer, callback: ModelCheckpoint) -> list[Path]:
-    """Where it may have saved in an earlier run."""
+    """The folders in which this callback may have saved in an earlier run."""
     logger = trainer.loggers[0] if trainer.loggers else None
     root = Path(trainer.default_root_dir)
     if callback.dirpath is None and (logger is None or logger.version is None):  # W&B would make up a new name

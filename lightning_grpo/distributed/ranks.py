@@ -23,7 +23,7 @@ def _host_group() -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
-    """All ranks must call each method."""
+    """This rank, and exchanges with the others. All ranks must call each method."""
 
     rank: int = 0
     size: int = 1
@@ -43,7 +43,7 @@ class Ranks:
         return int(value)
 
     def seed(self, given: int | None) -> int:
-        """By default torch's, as rank 0 has it."""
+        """The given seed, or else torch's, as rank 0 has it."""
         return self.gather(torch.initial_seed())[0] if given is None else given
 
     def wait(self) -> None:

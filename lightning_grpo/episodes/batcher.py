@@ -84,7 +84,7 @@ class Batcher:
         self._last_event = time.monotonic()
 
     async def ask(self, episode: Episode, make_turn: Callable[[], Turn]) -> Turn:
-        """From any event loop. Raises `Refusal`."""
+        """Awaits the model's turn, from any event loop. Raises `Refusal`."""
         ask = _Ask(episode, make_turn)
         self._incoming.put(ask)
         return await asyncio.wrap_future(ask.answer)

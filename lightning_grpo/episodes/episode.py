@@ -137,7 +137,7 @@ class Episode:
         raise self._out_of_tokens()
 
     def _turn_after(self, parent: Turn, observation: Messages, seed: int, limit: int) -> Turn | None:
-        """None if the messages have more tokens than that."""
+        """The turn that follows these messages, or None if they have more than `limit` tokens."""
         row = parent.prompt.row
         encoder = self.chat.encoder
         said, text = self.chat.between(row, parent.sampled.ids[-1], observation)

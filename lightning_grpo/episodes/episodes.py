@@ -72,7 +72,7 @@ class Episodes:
         return [] if kind is None or unscored else [environments.environment]
 
     def as_chat(self, row: Row) -> Row:
-        """Only a chat template can show tools."""
+        """The row with its prompt as a chat if there are tools, which only a chat template can show."""
         if self.tools and isinstance(row.prompt, str):
             return replace(row, prompt=[{"role": "user", "content": row.prompt}])
         return row

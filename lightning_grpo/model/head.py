@@ -73,7 +73,7 @@ class Head:
 class ModuleHead(Head):
     """Calls the head, whatever it is, on checkpointed chunks of hidden states."""
 
-    module: Any
+    module: Any  # whatever the model has as its output embeddings
     transform: Transform
     vocabulary: int  # some models drop padded entries after the head
     float32: bool = False  # under any precision

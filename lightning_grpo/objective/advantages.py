@@ -140,7 +140,7 @@ def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
 
 
 def samples_of(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
-    """One for each branch. `prompts` are its group's."""
+    """A sample for each branch. `prompts` are its group's."""
     by_token = torch.tensor([trajectory.advantages, trajectory.sampler_logprobs], dtype=torch.float32)
     samples = []
     start = 0

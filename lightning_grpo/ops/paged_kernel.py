@@ -201,8 +201,8 @@ def launches(
 ) -> tuple[Tensor, list[Launch]]:
     """The output that `attend` will fill, and its two launches."""
     query, key, value = map(_dense_last_axis, (query, key, value))
-    (rows, query_heads, key_size) = query.shape
-    (_, heads, page_size, value_size) = values.shape
+    rows, query_heads, key_size = query.shape
+    _, heads, page_size, value_size = values.shape
     group = query_heads // heads
     splits = min(_MOST_SPLITS, max(2, power_of_two(_PROGRAMS // (rows * heads))))
     partial = query.new_empty(rows, query_heads, splits, value_size, dtype=torch.float32)

@@ -90,7 +90,7 @@ class VarlenAttention:
         if rule.window not in self._plans:
             self._plans[rule.window] = _plan(self.nodes, rule.window, query.device)
         plan = self._plans[rule.window]
-        (attention, options) = _kernel()
+        attention, options = _kernel()
         # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
         saving = nullcontext()

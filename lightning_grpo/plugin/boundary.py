@@ -107,7 +107,7 @@ class StepBoundary:
         exception.add_note(note)
 
     def allow_saving(self) -> None:
-        """For the Trainer's next call."""
+        """Gives the checkpoint callbacks their setting back, for the Trainer's next call."""
         for callback in self._muted:
             callback.save_on_exception = True
 

@@ -21,7 +21,7 @@ _VALIDATION_DUE = "lightning_grpo_validation_due"
 
 
 def save_last(trainer: L.Trainer) -> str | None:
-    """Into the first `ModelCheckpoint`'s folder, under its name for that. Another run's file there is left alone."""
+    """Writes `last.ckpt` into the first `ModelCheckpoint`'s folder. Another run's file there is left alone."""
     for callback in checkpointers(trainer)[:1]:
         names = (callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, n or None) for n in count())
         callback.last_model_path = callback.last_model_path or next(
@@ -78,12 +78,12 @@ class RecentCheckpoint(L.Callback):
         self._is_needed = not any(map(_saves_last_periodically, checkpointers(trainer)))
 
     def catch_up(self, trainer: L.Trainer) -> None:
-        """Once every callback has heard that training starts."""
+        """Runs a validation that the checkpoint's step left undone, once every callback knows that training starts."""
         if self._validation_due:
             self._validate(trainer)
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        """By now the last step has been validated, too."""
+        """Saves the last step if it is time to. By now that step has been validated, too."""
         if self._is_needed and trainer.global_step != self._saved_step:
             is_time = loops.ranks_of(trainer).most(time.monotonic() >= self._next_save_time)
             if is_time:
@@ -125,6 +125,6 @@ def _saves_last_periodically(callback: ModelCheckpoint) -> bool:
 
 
 def keeper_of_last(trainer: L.Trainer) -> RecentCheckpoint | None:
-    """None also where checkpoints are off."""
+    """The Trainer's `RecentCheckpoint`. None if it has none, or if checkpoints are off."""
     found = loops.callbacks_of(trainer, RecentCheckpoint)
     return found[0] if found and checkpointers(trainer) else None

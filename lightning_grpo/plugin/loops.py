@@ -47,7 +47,7 @@ def callbacks_of(trainer: L.Trainer, kind: type[C]) -> list[C]:
 
 
 def checkpointers(trainer: L.Trainer) -> list[ModelCheckpoint]:
-    """Those that follow the run come before those that keep its best step."""
+    """The checkpoint callbacks. Those that follow the run come before those that keep its best step."""
     return sorted(callbacks_of(trainer, ModelCheckpoint), key=lambda callback: callback.monitor is not None)
 
 
@@ -57,7 +57,7 @@ def validates_all_rows(trainer: L.Trainer) -> bool:
 
 
 def total_steps(trainer: L.Trainer) -> int:
-    """Of this fit, once its data is known. -1 where there is no limit."""
+    """The steps of this fit, once its data is known. -1 where there is no limit."""
     limits = [trainer.max_steps]
     if trainer.num_training_batches != math.inf:
         steps_an_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
@@ -125,7 +125,7 @@ def upcoming(trainer: L.Trainer, batch: PromptBatch, max_staleness: int) -> Upco
 
 
 def is_validation_due(trainer: L.Trainer) -> bool:
-    """After the batch that has just ended."""
+    """Whether Lightning will validate after the batch that has just ended."""
     return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
 
 
@@ -170,7 +170,7 @@ class Limits:
 
 
 def validate_now(trainer: L.Trainer) -> None:
-    """From a hook of training."""
+    """Runs a validation from a hook of training."""
     trainer.validating = True
     trainer.fit_loop.epoch_loop.val_loop.run()
     trainer.training = True

@@ -57,7 +57,7 @@ class Locks:
     _held: list[BaseFileLock] = field(default_factory=list)
 
     def take(self, ranks: Ranks, folder: Path, purpose: str, setting: str) -> None:
-        """All ranks must call it."""
+        """Locks the folder for this run. All ranks must call it."""
         on_first_rank(ranks, lambda: self._held.append(folders.lock(folder, purpose, setting)))
 
     def take_checkpoint_folders(self, trainer: L.Trainer) -> None:

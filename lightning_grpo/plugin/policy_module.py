@@ -80,7 +80,7 @@ class PolicyModule(L.LightningModule):
 
     @property
     def steps_trained(self) -> int:
-        """Also in `validate`, where a new Trainer's count is 0 whatever the checkpoint."""
+        """The steps behind the weights. In `validate`, a new Trainer's own count is 0 whatever the checkpoint."""
         return self.global_step if loops.is_fitting(self._trainer) else self._steps_trained
 
     @property
@@ -97,7 +97,7 @@ class PolicyModule(L.LightningModule):
     # Set-up
 
     def _begin_call(self, job: Job) -> None:
-        """Before any hook of the Trainer's callbacks."""
+        """Notes the job of this call of the Trainer, before any hook of its callbacks."""
         if loops.is_fitting(self.trainer) or not self._steps_trained:
             self.job = job
         if not self._knows_next_checkpoint:

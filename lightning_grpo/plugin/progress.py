@@ -39,9 +39,10 @@ class RunProgress(ProgressBar):
         self._results = results
         self.is_enabled = True
         self._bar: Progress | None = None
-        self._step_ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # of steps: the time and the number
+        self._step_ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # each time, with its step
         self._redirected: dict[logging.StreamHandler[Any], Any] = {}
-        self._status = self._held_out = ""
+        self._status = ""
+        self._held_out = ""
 
     def enable(self) -> None:
         self.is_enabled = True
@@ -55,20 +56,20 @@ class RunProgress(ProgressBar):
             print(*values, **options)  # rich puts this above its bar
 
     def _start(self) -> None:
-        if self.is_enabled and self._bar is None and get_console().is_terminal:
-            line = TextColumn("{task.fields[line]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-            columns = TextColumn("{task.description}"), BarColumn(12), line
-            self._bar = Progress(*columns, expand=True, refresh_per_second=1 / _INTERVAL)
-            self._task = self._bar.add_task("", total=None, line="")
-            before = sys.stderr
-            self._bar.start()
-            # A handler keeps the stream that it was made with, and would write through the bar.
-            handlers = (h for name in ("lightning", "lightning.pytorch", "") for h in logging.getLogger(name).handlers)
-            self._redirected = {
-                h: before for h in handlers if isinstance(h, logging.StreamHandler) and h.stream is before
-            }
-            for handler in self._redirected:
-                handler.setStream(sys.stderr)
+        if not self.is_enabled or self._bar is not None or not get_console().is_terminal:
+            return
+        line = TextColumn("{task.fields[line]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+        columns = TextColumn("{task.description}"), BarColumn(12), line
+        self._bar = Progress(*columns, expand=True, refresh_per_second=1 / _INTERVAL)
+        self._task = self._bar.add_task("", total=None, line="")
+        plain_stderr = sys.stderr
+        self._bar.start()
+        # A handler keeps the stream that it was made with, and would write through the bar.
+        for name in ("lightning", "lightning.pytorch", ""):
+            for handler in logging.getLogger(name).handlers:
+                if isinstance(handler, logging.StreamHandler) and handler.stream is plain_stderr:
+                    self._redirected[handler] = plain_stderr
+                    handler.setStream(sys.stderr)
 
     def show(self, activity: str = "") -> None:
         if self._bar is not None:
@@ -93,8 +94,8 @@ class RunProgress(ProgressBar):
         now = time.monotonic()
         step = trainer.global_step
         values = self._results.logged
-        (first_time, first_step) = self._step_ends[0]
-        (last_time, last_step) = self._step_ends[-1]
+        first_time, first_step = self._step_ends[0]
+        last_time, last_step = self._step_ends[-1]
         if step == last_step:
             return
         self._step_ends.append((now, step))
@@ -114,8 +115,8 @@ class RunProgress(ProgressBar):
         self._start()
 
     def on_validation_batch_start(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int, *_: Any
-    ) -> None:  # type: ignore[override]
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         self.show(f"validating batch {batch_idx + 1}")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -145,7 +146,8 @@ class RunProgress(ProgressBar):
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._stop()
-        self._status = self._held_out = ""
+        self._status = ""
+        self._held_out = ""
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self._stop()

@@ -67,7 +67,7 @@ class Run(L.Callback):
         self._sizing.tune(SizedRun(self._trainer, self._parts, self._results))
 
     def discard_step(self) -> None:
-        """For a policy that is about to be built again."""
+        """Closes the step, whose policy is about to be built again."""
         if self._parts is not None:
             self.step.collector.close()
         self._parts = None

@@ -23,7 +23,7 @@ class Diagnostics:
         self._peak_entropy = 0.0
 
     def note(self, groups: list[Group], ranks: Ranks) -> None:
-        """All ranks must call it."""
+        """Notes which rewards have varied within a group. All ranks must call it."""
         own = set()
         for group in groups:
             for name, scores in group.scores.items():

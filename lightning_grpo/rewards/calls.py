@@ -56,7 +56,9 @@ class Call:
         return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
 
     def attempt(self) -> Any:
-        metrics, extras = self.metrics, self.extras = [], {}
+        # An earlier attempt that timed out may still be running, and must not write into these.
+        metrics = self.metrics = []
+        extras = self.extras = {}
 
         def log_extra(column: str, values: Any) -> None:
             extras[column] = [values] if self.reward.per_sample else list(values)

@@ -70,7 +70,7 @@ class HeldOutMetric:
             self.metric.reset()
 
     def update(self, groups: list[Group], ranks: Ranks) -> None:
-        """All ranks must call it."""
+        """Gives the metric one batch. All ranks must call it."""
         own = {group.prompt.row.row_id: self._samples(group) for group in groups}
         by_row = {row_id: samples for some in ranks.gather(own) for row_id, samples in some.items()}
         samples = [sample for row_id in sorted(by_row) for sample in by_row[row_id]]

@@ -14,7 +14,7 @@ from lightning_grpo.recovery import Recovery
 
 @dataclass(frozen=True)
 class Passes:
-    """All ranks must call each method."""
+    """Scores samples' tokens. All ranks must call each method."""
 
     policy: Policy
     recovery: Recovery

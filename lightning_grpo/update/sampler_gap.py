@@ -18,7 +18,7 @@ DRIFT_MARGIN = 3  # other completions may move further than those that were meas
 
 
 class SamplerGap:
-    """All ranks must call each method.
+    """Measures the gap. All ranks must call each method.
 
     Args:
         longest_lag: The steps whose drift is measured and allowed for. With 0, none is.
@@ -58,7 +58,7 @@ class SamplerGap:
         return max(0.0, gap - DRIFT_MARGIN * sum(islice(self._drifts, lag)))
 
     def measure_drift(self, mini_batches: list[MiniBatch], temperature: float) -> None:
-        """After the update, on a few of its completions."""
+        """Measures how far the update has moved the log-probs of a few of its completions."""
         if not self._longest_lag:
             return
         samples: list[Sample] = [sample for mini_batch in mini_batches for sample in samples_in(mini_batch)]

@@ -30,7 +30,7 @@ MAX_NON_FINITE_RUN = 5
 
 @dataclass
 class Updater:
-    """All ranks must call each method."""
+    """Plans an update, and finds and checks its gradients. All ranks must call each method."""
 
     policy: Policy
     reference: Reference | None
@@ -175,7 +175,7 @@ class Updater:
             self.reference.follow(self.policy, loss.ref_model_mixup_alpha)
 
     def measure_teacher_kl(self, teacher: Teacher, groups: list[Group], temperature: float, metrics: Metrics) -> None:
-        """On held-out groups."""
+        """Logs the policy's KL from the teacher, on held-out groups."""
         samples = []
         for group in groups:
             without_advantages = replace(group, advantages=[0.0] * len(group.completions))

@@ -89,7 +89,7 @@ class Attention:
         return cls([replace(layer, pool=windows.index(window_of(layer.store))) for layer in layers], traits)
 
     def token_bytes(self) -> dict[int | None, int]:
-        """By window."""
+        """The bytes that a token takes in the cache, for each window."""
         sizes = dict.fromkeys(self.traits.windows, 0)
         for layer in self.layers:
             sizes[self.traits.windows[layer.pool]] += layer.token_bytes * layer.writes
