@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners.lora import Linear, ParamWrapper
+from peft.tuners.lora import Linear
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.errors import REFUSALS
+from lightning_grpo.model import experts
+from lightning_grpo.model.plainness import has_one_adapter, is_untouched
 from lightning_grpo.ops.matmul import frozen_linear, suits_onednn, takes_onednn
 from lightning_grpo.ops.shadow import shadow
 
@@ -25,13 +27,8 @@ class Adapter(NamedTuple):
     scale: float
 
 
-def _untouched(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return not hooks and "forward" not in vars(module)
-
-
 def is_bare(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and _untouched(module)
+    return type(module) is nn.Linear and is_untouched(module)
 
 
 def _is_frozen(layer: Any) -> bool:
@@ -69,7 +66,7 @@ def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **
 
 def plain_adapter(layer: Any) -> Adapter | None:
     known = type(layer) is Linear or (type(layer).__module__, type(layer).__name__) == _FOUR_BIT
-    if not known or layer.lora_variant or not _has_one_adapter(layer):
+    if not known or layer.lora_variant or not has_one_adapter(layer):
         return None
     name = layer.active_adapters[0]
     base = layer.base_layer
@@ -77,25 +74,6 @@ def plain_adapter(layer: Any) -> Adapter | None:
     up = layer.lora_B[name]
     plain = is_bare(down) and is_bare(up) and up.bias is None
     return Adapter(base, down, up, layer.scaling[name]) if plain else None
-
-
-def _has_one_adapter(layer: Any) -> bool:
-    active = layer.active_adapters
-    return not (layer.merged or layer.disable_adapters) and len(active) == 1 and active[0] in layer.lora_A
-
-
-def _adapted_parameter(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """LoRA on a bare parameter, such as stacked experts. Peft's own way refuses a sum in another dtype."""
-    weight = layer.get_param()
-    name = layer.active_adapters[0]
-    with torch.autocast(weight.device.type, enabled=False):
-        if layer.num_experts > 1:
-            left, right, scale = layer.get_delta_factors(name)
-            adapted = torch.baddbmm(weight, left, right, alpha=scale)
-        else:
-            adapted = weight + layer.get_delta_weight(name)
-    with shadow(layer.get_base_layer(), **{layer.parameter_name: adapted}):
-        return layer.base_layer(*args, **kwargs)
 
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
@@ -124,11 +102,10 @@ def is_gated(mlp: Any) -> bool:
 
 def forwards(layers: list[Any], gated: list[nn.Module]) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     """Modules in these layers, each with a forward that gives the same result as its own."""
+    yield from experts.forwards(layers)
     for module in (module for layer in layers for module in layer.modules() if "forward" not in vars(module)):
         if (adapter := plain_adapter(module)) is not None:
             yield module, partial(_adapted, module, adapter, is_bare(adapter.base))
-        elif type(module) is ParamWrapper and _has_one_adapter(module):
-            yield module, partial(_adapted_parameter, module)
         elif module in gated and is_bare(getattr(module.down_proj, "base_layer", module.down_proj)):
             yield module, partial(_gated, module)
         elif is_bare(module) and suits_onednn(module.weight):  # type: ignore[arg-type]

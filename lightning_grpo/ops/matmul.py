@@ -66,16 +66,29 @@ def _has_onednn() -> bool:
     return x86 and torch.backends.mkldnn.is_available() and _holds("oneDNN", every_form, like)
 
 
+@cache
+def onednn_beats_mkl() -> bool:
+    """Whether oneDNN is the faster on weights that are not reordered for it.
+
+    MKL leaves AVX-512 unused on AMD's processors, and there oneDNN is twice as fast. On Intel's, and with AVX2 alone,
+    it is level or up to half again as slow.
+    """
+    is_amd = torch.cpu.get_capabilities().get("sse4a", False)  # no Intel processor has these instructions
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def suits_onednn(weight: Tensor) -> bool:
+    """Whether oneDNN can multiply by this weight. On a reordered copy and few rows, it beats MKL on Intel's too."""
     plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
     return plain and weight.numel() >= MIN_WEIGHTS and _has_onednn() and not _onednn_failed.is_set()
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Whether oneDNN can stand in for `linear(x, weight)` here. On AMD's AVX-512 it is twice as fast as MKL."""
+    """Whether oneDNN can stand in for `linear(x, weight)` here, and is faster."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
-    return x.dtype == torch.float32 and x.numel() >= MIN_ROWS * x.shape[-1] and suits_onednn(weight)
+    is_large = x.numel() >= MIN_ROWS * x.shape[-1]
+    return x.dtype == torch.float32 and is_large and onednn_beats_mkl() and suits_onednn(weight)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -97,7 +110,7 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor |
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` with no gradient. On the few rows of a decoding step, oneDNN was about twice as fast as MKL."""
+    """`linear` with no gradient, for a weight that is reordered or where `onednn_beats_mkl`."""
     rows = x.numel() // x.shape[-1]
     if not rows:
         return x.new_empty(*x.shape[:-1], weight.shape[0])

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from lightning_grpo.model import lean
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops import matmul
+from lightning_grpo.rollout.local.experts import DecodingExperts, low_rank_experts
 
 Forward = Callable[..., Tensor]
 # A copy costs about what it saves in 30 tokens, and many completions end before their limit.
@@ -52,7 +54,9 @@ def _linears(network: Network) -> Iterator[_Linear]:
     for module in dict.fromkeys(m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()):
         if module in inside or "forward" in vars(module):
             continue
-        if (adapter := lean.plain_adapter(module)) is not None:
+        if isinstance(module, ParamWrapper):  # its layers hold factors, or a weight that changes in every call
+            inside.update(module.modules())
+        elif (adapter := lean.plain_adapter(module)) is not None:
             inside.update(module.modules())
             yield _Linear(module, adapter.base, adapter)
         elif lean.is_bare(module):
@@ -101,7 +105,8 @@ def _plan(network: Network, new_tokens: int, may_copy: bool) -> list[list[_Linea
 
 def copied_bytes(network: Network, new_tokens: int) -> int:
     copied = (layer for group in _plan(network, new_tokens, may_copy=True) for layer in group if layer.copied)
-    return sum(layer.base.weight.numel() for layer in copied) * network.compute_dtype.itemsize
+    linears = sum(layer.base.weight.numel() for layer in copied) * network.compute_dtype.itemsize
+    return linears + sum(adapted.factor_bytes for adapted in low_rank_experts(network.layers))
 
 
 # What follows hands out bound methods, which the compiler looks into. It would know a closure or a `partial` only by
@@ -130,9 +135,10 @@ def _product(layer: _Linear, dtype: torch.dtype, onednn: bool) -> Forward:
         weight = weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     if onednn and dtype == torch.float32 and matmul.suits_onednn(weight):
-        return _Product(
-            matmul.onednn_linear, matmul.reorder_for_onednn(weight) if layer.copied else weight, bias
-        ).forward
+        if layer.copied:
+            return _Product(matmul.onednn_linear, matmul.reorder_for_onednn(weight), bias).forward
+        if matmul.onednn_beats_mkl():
+            return _Product(matmul.onednn_linear, weight, bias).forward
     return _Product(linear, weight, bias).forward
 
 
@@ -217,4 +223,6 @@ def forwards(network: Network, new_tokens: int, may_copy: bool, onednn: bool) ->
             source = _product(layers[0], dtype, onednn) if is_alone else _Group(layers, dtype, onednn)
             for index, layer in enumerate(layers):
                 found[layer.module] = _Projection(layer.module, dtype, source, index).forward
+    for adapted in low_rank_experts(network.layers):
+        found[adapted.wrappers[0]] = DecodingExperts(adapted, adapted.factors() if may_copy else None).forward
     return found

@@ -42,7 +42,10 @@ def operations_of(engine, new_tokens):
 @pytest.mark.parametrize(
     ("new_tokens", "may_copy", "folded"), [(64, True, True), (63, True, False), (64, False, False)]
 )
-def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_is_room(new_tokens, may_copy, folded):
+def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_is_room(
+    new_tokens, may_copy, folded, monkeypatch
+):
+    monkeypatch.setattr(matmul, "onednn_beats_mkl", lambda: True)
     module = validated(model := adapted(tiny_model("llama", **WIDE), lora_alpha=9))
     module.policy.network.resize(module.sizes.pinned(copy_weights=may_copy))
     before = copy.deepcopy(model.state_dict())
@@ -52,6 +55,14 @@ def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_i
     if matmul.suits_onednn(torch.zeros(1024, 64)):
         assert {tensors[1].is_mkldnn for tensors in operations.named("_linear_pointwise")} == {folded}
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not matmul.suits_onednn(torch.empty(256, 256)), reason="needs oneDNN on x86")
+def test_where_mkl_is_as_fast_only_packed_weights_take_onednn(monkeypatch):
+    monkeypatch.setattr(matmul, "onednn_beats_mkl", lambda: False)
+    engine = validated(tiny_model("llama", **WIDE)).rollout
+    assert not operations_of(engine, 63)[0].named("_linear_pointwise")
+    assert {tensors[1].is_mkldnn for tensors in operations_of(engine, 64)[0].named("_linear_pointwise")} == {True}
 
 
 def test_a_half_precision_adapter_is_not_folded_and_nothing_is_cast_again_for_each_token():
