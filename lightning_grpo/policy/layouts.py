@@ -18,6 +18,9 @@ from lightning_grpo.ops.varlen_attention import VarlenAttention
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 
 MAX_COPIES = 8  # of keys, for each token of the budget, in a micro-batch that joins groups
+# What one more forward pass is taken to cost, in tokens. A GPU waits for the host to launch each kernel.
+PASS_TOKENS = 1024
+CPU_PASS_TOKENS = 64
 
 
 def _sent(values: Any, device: torch.device) -> Tensor:
@@ -47,6 +50,19 @@ def _pad(rows: list[list[int]], width: int, device: torch.device) -> tuple[Tenso
     return _sent(ids, device), _sent(mask.long(), device)
 
 
+def _width(samples: list[Sample]) -> int:
+    return max(len(sample.ids) for sample in samples)
+
+
+def _blocks(run: list[Sample], price: int) -> list[list[Sample]]:
+    """Cuts a run, whose longest samples come first, wherever that saves more than `price` tokens of padding."""
+    saved = [(len(run) - index) * (len(run[0].ids) - len(sample.ids)) for index, sample in enumerate(run)]
+    if max(saved) <= price:
+        return [run]
+    cut = saved.index(max(saved))
+    return _blocks(run[:cut], price) + _blocks(run[cut:], price)
+
+
 class Layout(ABC):
     name: str
     attention: str | None = None  # the implementation that it needs, if not the model's
@@ -67,6 +83,10 @@ class Layout(ABC):
     def masked(self, batch: MicroBatch) -> int:
         """How many entries the model's own attention mask may have. A lone sequence needs none."""
         return 0
+
+    def cut(self, run: list[Sample]) -> list[list[Sample]]:
+        """The parts of a run that cost less in micro-batches of their own, although they would fit in one."""
+        return [run]
 
     @abstractmethod
     def run(self, network: Network, batch: MicroBatch) -> States: ...
@@ -127,21 +147,35 @@ class SharedLayout(Layout):
 
 
 class CachedLayout(Layout):
-    """The prompt goes through a differentiable cache, and its completions follow as a batch."""
+    """The prompt goes through a differentiable cache, and its completions follow in blocks of like lengths."""
 
     name = "cached"
     mixes_prompts = False
 
-    def __init__(self, in_step: bool) -> None:
+    def __init__(self, in_step: bool, pass_tokens: int) -> None:
         self.in_step = in_step  # with other ranks, so every micro-batch must take two passes
+        self.pass_tokens = pass_tokens
+
+    @staticmethod
+    def on(device: torch.device, in_step: bool) -> "CachedLayout":
+        return CachedLayout(in_step, CPU_PASS_TOKENS if device.type == "cpu" else PASS_TOKENS)
 
     def _is_plain(self, run: list[Sample]) -> bool:
         """A lone completion has nothing to share, and going on from a cache would take a dense mask."""
         return len(run) == 1 and not self.in_step
 
+    def blocks(self, run: list[Sample]) -> list[list[Sample]]:
+        """Each takes one pass, padded to its longest completion."""
+        return [run] if self.in_step else _blocks(run, self.pass_tokens)
+
+    def cut(self, run: list[Sample]) -> list[list[Sample]]:
+        if not self.in_step:
+            return [run]
+        return _blocks(run, len(run[0].prompt.ids) + 2 * self.pass_tokens)  # each part reads the prompt again
+
     def tokens(self, batch: MicroBatch) -> int:
         (run,) = batch
-        return len(run[0].prompt.ids) + len(run) * max(len(sample.ids) for sample in run)
+        return len(run[0].prompt.ids) + sum(len(block) * _width(block) for block in self.blocks(run))
 
     def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
         (run,) = batch
@@ -149,34 +183,46 @@ class CachedLayout(Layout):
 
     def masked(self, batch: MicroBatch) -> int:
         (run,) = batch
+        if self._is_plain(run):
+            return 0
         prompt = len(run[0].prompt.ids)
-        width = max(len(sample.ids) for sample in run)
-        return 0 if self._is_plain(run) else len(run) * width * (prompt + width)
+        return sum(len(block) * _width(block) * (prompt + _width(block)) for block in self.blocks(run))
 
     def run(self, network: Network, batch: MicroBatch) -> States:
         (run,) = batch
         if self._is_plain(run):
             return PaddedLayout().run(network, batch)
-        return self.continue_from(*self.prefill(network, run[0].prompt, len(run)), network, run)
+        return self.continue_from(*self.prefill(network, run[0].prompt), network, run)
 
-    def prefill(self, network: Network, prompt: Prompt, copies: int) -> tuple[Tensor, DifferentiableCache]:
+    def prefill(self, network: Network, prompt: Prompt) -> tuple[Tensor, DifferentiableCache]:
         cache = DifferentiableCache(network.base.config)
         ids = _sent([prompt.ids], network.device)
         positions = _sent(network.positions(prompt, 0), network.device)
         states, _ = network.states(ids, images_of=prompt, cache=cache, position_ids=positions)
-        cache.reorder_cache(ids.new_zeros(copies))
         return states[0, -1:], cache
 
     def continue_from(self, last: Tensor, cache: DifferentiableCache, network: Network, run: list[Sample]) -> States:
-        prompt = run[0].prompt
-        width = max(2, *(len(sample.ids) for sample in run))  # one token would take the in-place decoding kernels
-        ids, _ = _pad([sample.ids for sample in run], width, network.device)
+        values = [last]
+        indices: list[int] = []
+        for block in self.blocks(run):
+            start = sum(map(len, values))
+            states = self._block_states(cache, network, block)
+            for row, sample in enumerate(block):
+                indices += _predictors(sample, 0, start + row * states.shape[1])
+            values.append(states.flatten(0, 1))
+        return States(torch.cat(values), indices, None)
+
+    def _block_states(self, after_prompt: DifferentiableCache, network: Network, block: list[Sample]) -> Tensor:
+        prompt = block[0].prompt
+        width = max(2, _width(block))  # one token would take the in-place decoding kernels
+        ids, _ = _pad([sample.ids for sample in block], width, network.device)
+        cache = after_prompt.snapshot()
+        cache.reorder_cache(ids.new_zeros(len(block)))
         positions = _sent(network.positions(prompt, width)[..., len(prompt.ids) :], network.device)
-        positions = positions.repeat_interleave(len(run), dim=-2)
+        positions = positions.repeat_interleave(len(block), dim=-2)
         # No real token sees the padding. Given a mask, transformers would read the device to find that out.
         states, _ = network.states(ids, cache=cache, position_ids=positions)
-        indices = [index for i, sample in enumerate(run) for index in _predictors(sample, 0, 1 + i * width)]
-        return States(torch.cat([last, states.flatten(0, 1)]), indices, None)
+        return states
 
 
 class PaddedLayout(Layout):
@@ -190,6 +236,9 @@ class PaddedLayout(Layout):
 
     def masked(self, batch: MicroBatch) -> int:
         return self.attention_entries(batch, eager=False) if sum(map(len, batch)) > 1 else 0
+
+    def cut(self, run: list[Sample]) -> list[list[Sample]]:
+        return _blocks(run, PASS_TOKENS)
 
     def run(self, network: Network, batch: MicroBatch) -> States:
         samples = [sample for run in batch for sample in run]
@@ -224,13 +273,16 @@ def split_into_micro_batches(
             if runs[-1] and layout.tokens([[*runs[-1], sample]]) > budget:
                 runs.append([])
             runs[-1].append(sample)
+    runs = [part for run in runs for part in layout.cut(run)]
 
     def can_join(batch: MicroBatch, run: list[Sample]) -> bool:
         # A mask rule for image blocks is indexed by the place in the pack, so a prompt with images starts its own.
         text_only = batch[0][0].prompt.images is None and run[0].prompt.images is None
         alike = layout.mixes_prompts and text_only and is_long(batch[0][0]) == is_long(run[0])
-        fits = alike and layout.tokens([*batch, run]) <= budget
-        return fits and layout.copied_keys([*batch, run], eager=False) <= MAX_COPIES * budget
+        if not alike or (joined := layout.tokens([*batch, run])) > budget:
+            return False
+        added_padding = joined - layout.tokens(batch) - layout.tokens([run])
+        return added_padding <= PASS_TOKENS and layout.copied_keys([*batch, run], eager=False) <= MAX_COPIES * budget
 
     batches: list[MicroBatch] = []
     for run in runs:
