@@ -187,23 +187,23 @@ def adapted_parameters(layers: Sequence[nn.Module]) -> Iterator[AdaptedParameter
         for outermost in layer.modules():
             if type(outermost) is not ParamWrapper or outermost in inner:
                 continue
-            wrappers = [outermost]
+            wrappers: list[ParamWrapper] = [outermost]
             while type(wrappers[-1].base_layer) is ParamWrapper:
                 wrappers.append(wrappers[-1].base_layer)
             inner.update(wrappers)
             module = wrappers[-1].base_layer
             is_plain = all(has_one_adapter(one) and not is_quantised(one.get_param()) for one in wrappers)
-            can_skip_inner = module is outermost.get_base_layer() and all(map(is_untouched, wrappers[1:]))
+            can_skip_inner = module is wrappers[0].get_base_layer() and all(map(is_untouched, wrappers[1:]))
             if is_plain and can_skip_inner and "forward" not in vars(outermost):
                 yield AdaptedParameters(module, tuple(wrappers))
 
 
 @cache
-def _warn_once(kind: type, reason: str) -> None:
+def _warn_once(name: str, reason: str) -> None:
     log.warning(
         "The adapter on %s is added to a float32 copy of all its experts in every pass, because %s. That is slow, and "
         "takes memory. To avoid it, adapt attention alone.",
-        kind.__name__,
+        name,
         reason,
     )
 
@@ -213,5 +213,5 @@ def forwards(layers: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, Callable[
     for adapted in adapted_parameters(layers):
         reason = adapted.why_summed
         if reason is not None and any(wrapper.num_experts > 1 for wrapper in adapted.wrappers):
-            _warn_once(type(adapted.module), reason)
+            _warn_once(type(adapted.module).__name__, reason)
         yield adapted.wrappers[0], adapted.low_rank if reason is None else adapted.summed
