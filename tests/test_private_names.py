@@ -27,7 +27,8 @@ ATTRIBUTES = {
     "_to_copy": lambda: torch.ops.aten,
     "_linear_pointwise _reorder_linear_weight": lambda: torch.ops.mkldnn,
     "_attn_implementation _attn_implementation_internal": LlamaConfig,
-    "_experts_implementation": LlamaConfig,
+    "_experts_implementation _experts_implementation_internal": LlamaConfig,
+    "_apply_gate": lambda: import_module("transformers.models.mixtral.modeling_mixtral").MixtralExperts,
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
     "_keep_in_fp32_modules _keep_in_fp32_modules_strict": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
@@ -44,6 +45,7 @@ ATTRIBUTES = {
 }
 OWNERS = {name: make for names, make in ATTRIBUTES.items() for name in names.split()}
 IMPORTS = [
+    "transformers.integrations.moe:_grouped_mm",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map_only",

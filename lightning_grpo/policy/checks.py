@@ -176,8 +176,8 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
     """Compares log-probs and the prompt's gradient with the padded layout's, then follows each recurrent state."""
     if network.router_loss or anatomy.rope_switch(network.base.config):
         raise UnsupportedModelError("the router loss and longrope need whole sequences")
-    layout = CachedLayout(in_step)
-    run = probe_run(network, 19, 12, 5)
+    layout = CachedLayout(in_step, pass_tokens=5)  # so that the probe has two blocks, and padding in one
+    run = probe_run(network, 19, 12, 10, 4)
     results = []
     for candidate in (layout, PaddedLayout()):
         with torch.enable_grad(), running_in_float32(network), leaves_after(network) as leaves:
@@ -190,14 +190,14 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
 
     # A state that fades fast could be dropped within the tolerance, so each must be seen to reach the loss.
     with torch.enable_grad(), running_in_float32(network), leaves_after(network) as leaves:
-        last, cache = layout.prefill(network, run[0].prompt, len(run))
+        last, cache = layout.prefill(network, run[0].prompt)
         states = list(cache.recurrent_tensors())
         reached = []
         for state in states:
             state.register_hook(lambda gradient: reached.append(gradient is not None and bool(gradient.any())))
         _weighted(layout.continue_from(last, cache, network, run).values[:, 0]).backward(inputs=leaves)
     require_everywhere(sum(reached) >= len(states), "a recurrent state is dropped after the prompt")
-    return layout
+    return CachedLayout.on(network.device, in_step)
 
 
 def check_mlp_slices(network: Network) -> bool:

@@ -41,6 +41,7 @@ def test_each_kind_of_adapter_has_pefts_own_gradient(family, options):
 )
 def test_layers_wide_enough_for_onednn_have_the_dense_gradient(family, adapter, settings, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(matmul, "onednn_beats_mkl", lambda: True)
     model = tiny_model(family) if adapter is None else adapted(tiny_model(family), **adapter)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

@@ -83,8 +83,7 @@ def test_compiled_layers_share_a_graph_for_any_rows_and_any_rollout(family, capl
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
     options = dict(rollout=TransformersRollout(compile=True), sampling=Sampling(4, 20, stop_token_ids=list(range(20))))
-    targets = ["q_proj", "k_proj", "o_proj"] if family == "qwen3_moe" else "all-linear"
-    gaps, rollout = gaps_of(adapted(model, target_modules=targets), trainer={"precision": "bf16-mixed"}, **options)
+    gaps, rollout = gaps_of(adapted(model), trainer={"precision": "bf16-mixed"}, **options)
     assert max(gaps) < 0.05
     assert counts["unique_graphs"] - before == 1
     assert "with fused layers, compiled in" in caplog.text and "not with" not in rollout.describe()
