@@ -43,19 +43,19 @@ class Paths:
         layout: "shared" (one packed sequence), "cached" (the prompt through a cache) or "padded" (the prompt repeated).
         head: "fused" (tiles of the weight), "module" (the head called on chunks) or "logits" (the model's own).
         compile_head: Fuse the work on a tile with torch.compile. None means on CUDA only.
-        compile_layers: Compile the model's layers for the update.
+        compile_layers: Fuse the layers' work on a pack with torch.compile. None means on CUDA only.
     """
 
     layout: Literal["auto", "shared", "cached", "padded"] = "auto"
     head: Literal["auto", "fused", "module", "logits"] = "auto"
     compile_head: bool | None = None
-    compile_layers: bool = False
+    compile_layers: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("paths.layout", self.layout, ("auto", "shared", "cached", "padded"))
         require_choice("paths.head", self.head, ("auto", "fused", "module", "logits"))
         require_flag("paths.compile_head", self.compile_head, optional=True)
-        require_flag("paths.compile_layers", self.compile_layers)
+        require_flag("paths.compile_layers", self.compile_layers, optional=True)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _probe_length(network: Network, layout: Layout) -> int:
 def _for_probes(network: Network) -> Network:
     head = replace(network.head, compile=False) if isinstance(network.head, FusedHead) else network.head
     small = network.sized(head_tile=PROBE_TILE, mlp_slice_tokens=network.sizes.mlp_slice_tokens and PROBE_SLICE)
-    return small.variant(head=head, compiled={})
+    return small.variant(head=head)
 
 
 def _below_training(network: Network) -> nn.Module | None:
@@ -118,14 +118,51 @@ def measure_update(policy: Policy, sizes: Sizes) -> UpdateCost:
     layout = replace(policy.layout, merge=False) if isinstance(policy.layout, SharedLayout) else policy.layout
     stores_scores = policy.shard_ranks.gather(policy.probe(partial(_stores_scores, network, layout)))[0]
     phases = _fit_phases(policy, network, layout, stores_scores)
+    fused_phases = (phases - _spared_by_fusion(policy, network, layout, stores_scores)).clip(min=0)
     if not (sizes.mlp_slice_tokens and network.mlps):
-        return UpdateCost(phases, stores_scores)
+        return UpdateCost(fused_phases, stores_scores)
     # The probes' slices are tiny. A token in a real one costs no more than in a layer that is whole.
     whole = _fit_phases(policy, network.sized(mlp_slice_tokens=None), layout, stores_scores)
-    return UpdateCost(phases, stores_scores, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
+    return UpdateCost(fused_phases, stores_scores, sizes.mlp_slice_tokens, max(0.0, whole[1, 1] - phases[1, 1]))
 
 
-def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
+def _saved_bytes(network: Network, batch: MicroBatch, layout: Layout, fuse: bool) -> int:
+    """What a forward pass saves for the backward pass, with the weights among it."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        storages[id(storage)] = storage
+        return storage.nbytes()  # in place of the tensor, as no backward pass follows
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, torch.empty)
+    below = _below_training(network)
+    with torch.enable_grad(), leaves_after(network, below), network.running(layout.attention, fuse=fuse), hooks:
+        layout.run(network, batch)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _spared_by_fusion(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
+    """[2, terms]. A meter cannot see into fused layers, but what they save shows. At work, one counts as a plain one."""
+    if network.fused is None or network.sizes.recomputes:
+        return np.zeros((2, 4))
+    network = _for_probes(network)
+    batches = _probe_batches(network, layout, stores_scores)
+
+    def spared(batch: MicroBatch) -> int:
+        return _saved_bytes(network, batch, layout, fuse=False) - _saved_bytes(network, batch, layout, fuse=True)
+
+    measured = policy.shard_ranks.gather([policy.probe(partial(spared, batch)) for batch in batches])[0]
+    terms = np.stack([load(network, batch, layout, stores_scores) for batch in batches])
+    by_term = np.linalg.lstsq(terms * [1, 1, 1, stores_scores], np.array(measured, dtype=float), rcond=None)[0]
+    by_term[0] = 0  # the weights
+    below = _below_training(network)
+    saving_layers = len(network.layers) - (0 if below is None else network.layers.index(below) + 1)
+    return np.outer([1, 1 - 1 / saving_layers], by_term)
+
+
+def _probe_batches(network: Network, layout: Layout, stores_scores: bool) -> list[MicroBatch]:
+    """One for each term of `load`."""
     n = _probe_length(network, layout)
     shapes = [(2, *[n // 4] * 4), (2, *[n // 4] * 8), (n, *[n // 4] * 4)]
     if network.eager_attention or (stores_scores and not isinstance(layout, SharedLayout)):
@@ -137,6 +174,11 @@ def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores:
     for (run,) in batches:  # padding is what makes padded sequences take a mask
         run[-1].ids = run[-1].ids[:-1]
         run[-1].targets = run[-1].targets[:-1]
+    return batches
+
+
+def _fit_phases(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
+    batches = _probe_batches(network, layout, stores_scores)
     peaks = [policy.probe(partial(_update_peaks, network, batch, layout)) for batch in batches]
     peaks = policy.shard_ranks.gather(peaks)[0]  # the ranks must come to the same choices
     terms = np.stack([load(network, batch, layout, stores_scores) for batch in batches])

@@ -4,8 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +63,31 @@ Handler = Callable[[Kernel, MaskRule, Tensor, Tensor, Tensor], Tensor]
 _current: ContextVar[tuple[Handler, bool]] = ContextVar("lightning_grpo_attention")
 
 
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a mask carries."""
+
+    handler: Handler
+    eager: bool
+    rule: MaskRule
+
+    def kernel(self, module: object, source: str, options: dict[str, Any]) -> Kernel:
+        """`source` names the Python module that defines the model's attention."""
+        function = sys.modules[source].eager_attention_forward if self.eager else sdpa
+        return Kernel(partial(function, module), self.eager, options)
+
+
+# By the mask's storage, which its views share: Gemma 4 slices its masks for the layers that borrow their keys.
+_routes: WeakKeyDictionary[torch.UntypedStorage, Route] = WeakKeyDictionary()
+
+
+def route_of(mask: Tensor | None) -> Route:
+    route = None if mask is None else _routes.get(mask.untyped_storage())
+    if route is None:
+        raise UnsupportedModelError("its layers build or change the attention mask themselves")
+    return route
+
+
 def _mask(
     mask_function: Callable[..., Tensor],
     allow_is_causal_skip: bool = True,
@@ -69,23 +96,20 @@ def _mask(
     **_: Any,
 ) -> Tensor:
     carrier = torch.zeros((1, 1, 1, 1), device=device)
-    vars(carrier)[ROUTED] = (*_current.get(), MaskRule(mask_function, allow_is_causal_skip, local_size))
+    rule = MaskRule(mask_function, allow_is_causal_skip, local_size)
+    _routes[carrier.untyped_storage()] = Route(*_current.get(), rule)
     return carrier
 
 
-def _attend(
+def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    # A view of the carrier counts too: Gemma 4 slices its masks for the layers that borrow their keys.
-    carrier = attention_mask if attention_mask is None or attention_mask._base is None else attention_mask._base
-    if carrier is None or ROUTED not in vars(carrier):
-        raise UnsupportedModelError("its layers build or change the attention mask themselves")
-    handler, eager, rule = vars(carrier)[ROUTED]
-    function = sys.modules[type(module).forward.__module__].eager_attention_forward if eager else sdpa
-    return handler(Kernel(partial(function, module), eager, options), rule, query, key, value), None
+    route = route_of(attention_mask)
+    kernel = route.kernel(module, type(module).forward.__module__, options)
+    return route.handler(kernel, route.rule, query, key, value), None
 
 
-AttentionInterface.register(ROUTED, torch.compiler.disable(_attend))
+AttentionInterface.register(ROUTED, torch.compiler.disable(attend))
 AttentionMaskInterface.register(ROUTED, _mask)
 AttentionInterface.register(OUR_SDPA, sdpa)
 AttentionMaskInterface.register(OUR_SDPA, AttentionMaskInterface()["sdpa"])

@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.errors import REFUSALS
+from lightning_grpo.ops.low_rank import adapted_linear
 from lightning_grpo.ops.matmul import frozen_linear, suits_onednn, takes_onednn
 from lightning_grpo.ops.shadow import shadow
 
@@ -52,6 +53,9 @@ def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **
     if args or kwargs or not (x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type)):
         return type(layer).forward(layer, x, *args, **kwargs)  # it adds in float32
     rows = x.reshape(-1, x.shape[-1])
+    if torch.compiler.is_compiling() and bare and not base.weight.requires_grad:
+        out = adapted_linear(rows, base.weight, a, b * scale).view(*x.shape[:-1], -1)
+        return out if base.bias is None else out + base.bias.to(out.dtype)
     low = linear(rows, a)
     if not bare:
         out = torch.addmm(base(rows), low, b.T, alpha=scale)
@@ -101,9 +105,14 @@ def _adapted_parameter(layer: Any, *args: Any, **kwargs: Any) -> Any:
 def _gated(mlp: Any, x: Tensor) -> Tensor:
     """Saves two of the four wide tensors, and forms the other two again from them."""
 
-    def rest(gate: Tensor, up: Tensor) -> Tensor:
-        return mlp.down_proj(mlp.act_fn(gate) * up)
+    def product(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.act_fn(gate) * up
 
+    def rest(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.down_proj(product(gate, up))
+
+    if torch.compiler.is_compiling():  # the compiler saves no result of a checkpoint either
+        return mlp.down_proj(checkpoint(product, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False))
     return checkpoint(rest, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_grpo.model import anatomy, attention, compat, lean, savings
+from lightning_grpo.model import anatomy, attention, compat, fusion, lean, savings
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.model.head import Head
+from lightning_grpo.model.traced_attention import TRACED
 from lightning_grpo.model.vision import Vision
-from lightning_grpo.ops.compiling import repeatable_compile
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Sizes
@@ -35,7 +35,8 @@ class Network:
         self.vision = Vision(self.base)
         self._tower = list(anatomy.tower_of(self.base).values())
         self.head = Head()
-        self.compiled: dict[torch.nn.Module, Callable[..., Any]] = {}
+        self.fused_layers: fusion.FusedUpdate | None = None
+        self.fused_parts: fusion.FusedUpdate | None = None  # of the layers, for when MLPs run in slices
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
         self.weights_version = 0  # counts the optimizer's steps and the loads, so that an engine knows when it is stale
         self._gated = list(filter(lean.is_gated, (module for layer in self.layers for module in layer.modules())))
@@ -76,8 +77,18 @@ class Network:
         self.autocast = autocast
         self.gathered_dtype = gathered
 
-    def compile_layers(self) -> None:
-        self.compiled = {layer: repeatable_compile(layer.forward, dynamic=True) for layer in self.layers}
+    def use_fusion(self, layers: fusion.FusedUpdate | None, parts: fusion.FusedUpdate | None = None) -> None:
+        self.fused_layers = layers
+        self.fused_parts = parts
+
+    @property
+    def slices_mlps(self) -> bool:
+        return bool(self.sizes.mlp_slice_tokens and self.mlps) and not self.router_loss
+
+    @property
+    def fused(self) -> fusion.FusedUpdate | None:
+        """What a pack runs through at these sizes."""
+        return self.fused_parts if self.slices_mlps else self.fused_layers
 
     def keep_mlps_whole(self) -> None:
         self.mlps = []
@@ -92,9 +103,9 @@ class Network:
         return exposed and self.own_attention == "sdpa" and self.base._supports_attention_backend
 
     @contextmanager
-    def running(self, implementation: str | None = None, autocast: bool = True) -> Iterator[None]:
-        """Around a whole phase, with its backward passes, which recompute layers."""
-        with self.patched(implementation, training=torch.is_grad_enabled()), self.precision(autocast):
+    def running(self, implementation: str | None = None, autocast: bool = True, fuse: bool = False) -> Iterator[None]:
+        """Around a whole phase, with its backward passes, which recompute layers. `fuse` is for a layout's passes."""
+        with self.patched(implementation, torch.is_grad_enabled(), fuse), self.precision(autocast):
             yield
 
     @contextmanager
@@ -105,21 +116,27 @@ class Network:
             yield
 
     @contextmanager
-    def patched(self, implementation: str | None, training: bool) -> Iterator[None]:
+    def patched(self, implementation: str | None, training: bool, fuse: bool = False) -> Iterator[None]:
         """The changes to the model for one phase: dropout off, our attention, the hook, and the ways to save memory."""
         with ExitStack() as stack:
             for module in self.base.modules():
                 if module.training:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
-            self._patch_attention(stack, implementation)
-            self._patch_layers(stack, training)
+            fused = self.fused if fuse and implementation == attention.ROUTED else None
+            if fused is None or fused.failure is not None or fusion.has_hooks(self.layers):
+                self._patch_attention(stack, implementation)
+                self._patch_layers(stack, training)
+            else:
+                self._patch_attention(stack, TRACED)
+                self._fuse_layers(stack, fused)
+            self._save_memory(stack, training)
             if self.head.hook is not None:
                 stack.enter_context(self.head.hook.install())
             yield
 
     def _patch_attention(self, stack: ExitStack, implementation: str | None) -> None:
-        if self.own_attention != attention.ROUTED:
+        if self.own_attention not in (attention.ROUTED, TRACED):
             self.eager_attention = self.own_attention == "eager" or not self.base._supports_sdpa
         if implementation is None and self._needs_repeated_keys():
             implementation = attention.OUR_SDPA
@@ -130,15 +147,22 @@ class Network:
 
     def _patch_layers(self, stack: ExitStack, training: bool) -> None:
         sizes = self.sizes
-        halve_mlps = training and not (sizes.recomputes or sizes.mlp_slice_tokens or self.compiled)
+        halve_mlps = training and not (sizes.recomputes or sizes.mlp_slice_tokens)
         for module, forward in list(lean.forwards(self.layers + self._tower, self._gated if halve_mlps else [])):
             stack.enter_context(shadow(module, forward=forward))
-        if sizes.mlp_slice_tokens and not self.router_loss:
+
+    def _fuse_layers(self, stack: ExitStack, fused: fusion.FusedUpdate) -> None:
+        gated = [] if self.slices_mlps else self._gated
+        for module, forward in list(lean.forwards(self.layers + self._tower, gated)):
+            stack.enter_context(shadow(module, forward=fusion.StandIn(forward).forward))
+        stack.enter_context(fused.in_place())
+
+    def _save_memory(self, stack: ExitStack, training: bool) -> None:
+        sizes = self.sizes
+        if sizes.mlp_slice_tokens and self.slices_mlps:
             stack.enter_context(savings.wrapped(self.mlps, partial(savings.sliced, sizes.mlp_slice_tokens)))
         if not training:
             return
-        for layer, forward in self.compiled.items():
-            stack.enter_context(shadow(layer, forward=forward))
         if sizes.recomputes:
             stack.enter_context(savings.wrapped(self.layers, savings.recomputed))
         if sizes.offload_activations:

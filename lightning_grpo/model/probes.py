@@ -40,6 +40,14 @@ def running_in_float32(network: Network, implementation: str | None = None) -> I
         if implementation is None and network.own_attention not in ("eager", "sdpa"):  # flash kernels take no float32
             implementation = "sdpa" if network.base._supports_sdpa else "eager"
         stack.enter_context(network.running(implementation, autocast=False))
+        stack.enter_context(float32_arithmetic(network))
+        yield
+
+
+@contextmanager
+def float32_arithmetic(network: Network) -> Iterator[None]:
+    """For a network that is running, with autocast off."""
+    with ExitStack() as stack:
         stack.enter_context(exact_matmuls())
         if network.gathered_dtype in HALF or any(parameter.dtype in HALF for parameter in network.base.parameters()):
             stack.enter_context(Float32Arithmetic())

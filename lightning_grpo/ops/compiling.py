@@ -1,9 +1,17 @@
 """`torch.compile` for runs that must repeat."""
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lightning_grpo.log import log
+from lightning_grpo.ops.shadow import shadow
 
 # Inductor would otherwise time several forms of a kernel, whose sums round differently, and take the fastest.
 NO_TIMING = {
@@ -17,9 +25,70 @@ NO_TIMING = {
     "dynamic_scale_rblock": False,
     "triton.autotune_pointwise": False,
 }
+LAYER_OPTIONS = {"force_pointwise_cat": True}  # so that a rotation's two halves need no kernel of their own
 
 
 def repeatable_compile(
     function: Callable[..., Any], options: dict[str, Any] | None = None, **arguments: Any
 ) -> Callable[..., Any]:
     return torch.compile(function, options=NO_TIMING | (options or {}), **arguments)
+
+
+def own_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """A call's tensors that have an axis. The first is the hidden states."""
+    # Gemma 4 hands on borrowed keys in a UserDict, which torch takes for a leaf.
+    inputs = [dict(x) if isinstance(x, Mapping) else x for x in (*args, *kwargs.values())]
+    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.ndim]
+
+
+class CompiledModules:
+    """Modules that each compile into one graph, which those of one kind share. If one does not, they run as they are."""
+
+    user = "The work"  # who goes on without them, in a warning
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.failure: str | None = None
+        self.passes = 0
+        self._given_up: set[nn.Module] = set()
+        # The compiler keeps its graphs by code object, and only a few. A copy of the code has its own.
+        self._compiled: dict[type, Callable[..., Any]] = {}
+        for kind in dict.fromkeys(map(type, modules)):
+            own = types.FunctionType(own_forward.__code__.replace(), globals())
+            self._compiled[kind] = repeatable_compile(own, LAYER_OPTIONS, fullgraph=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lightning pickles the module to spawn ranks. The graphs stay behind."""
+        return type(self), (self.modules,)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in self.modules:
+                if self.failure is None and "forward" not in vars(module):
+                    stack.enter_context(shadow(module, forward=partial(self.call, module)))
+            yield
+        self.passes += 1
+
+    def call(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+        if module in self._given_up:
+            return own_forward(module, args, kwargs)
+        try:
+            return self.run_compiled(module, args, kwargs)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # raised before anything has run
+            # The modules before it may be recomputed in the backward pass, and must then run as they first did.
+            self._given_up.update(self.modules[self.modules.index(module) :])
+            self.failure = f"they do not compile: {str(error).strip().splitlines()[0][:120]}"
+        if self.passes:
+            log.warning("%s goes on with unfused layers, and is slower: %s.", self.user, self.failure)
+        return own_forward(module, args, kwargs)
+
+    def run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A subclass first marks the axes whose sizes vary."""
+        return self._compiled[type(module)](module, args, kwargs)

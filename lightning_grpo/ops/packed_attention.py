@@ -103,9 +103,9 @@ def attend(kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Te
 
     step = max(MIN_BLOCK_QUERIES, BLOCK_ENTRIES // total)
     if (total - prefix) * total <= BLOCK_ENTRIES:
-        if segment not in rule.masks:
-            rule.masks[segment] = segment.mask(rule, slice(prefix, total), slice(total), query)
-        return kernel(query, key, value, rule.masks[segment])
+        if (kind := (segment, query.dtype)) not in rule.masks:
+            rule.masks[kind] = segment.mask(rule, slice(prefix, total), slice(total), query)
+        return kernel(query, key, value, rule.masks[kind])
 
     def block(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         end = start + query.shape[2]

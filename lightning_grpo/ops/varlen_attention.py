@@ -1,15 +1,15 @@
 """Attention over a whole pack in one call, on devices that have flash attention for sequences of many lengths."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, PackedAttention
 from lightning_grpo.ops.prefix_tree import Node
@@ -21,11 +21,13 @@ _BEYOND_THE_KERNEL = ("softcap", "s_aux", "position_bias")
 
 
 @cache
-def _kernel() -> tuple[Any, dict[str, bool]]:
-    from torch.nn.attention.varlen import varlen_attn
+def _kernel() -> Callable[..., tuple[Tensor, Tensor]]:
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-    # Torch 2.11 takes grouped heads unasked.
-    return varlen_attn, {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    options: dict[str, Any] = {"return_aux": AuxRequest(lse=True)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes grouped heads unasked
+        options["enable_gqa"] = True
+    return partial(varlen_attn, **options)  # type: ignore[return-value]
 
 
 def obstacle(kernel: Kernel, rule: MaskRule, query: Tensor, value: Tensor) -> str | None:
@@ -60,23 +62,66 @@ def _plan(nodes: Sequence[Node], window: int | None, device: torch.device) -> _P
     return _Plan(places, ends[0], ends[1], (int(lengths[0].max()), int(lengths[1].max())))
 
 
-def _gathered_again(sources: dict[int, Tensor], places: Tensor) -> Any:
-    """Saves the pack's keys in place of their gathered copy, which has a prompt's once for every completion."""
+@dataclass(frozen=True, slots=True)
+class Flash:
+    """One layer's call of the kernel, on [tokens, heads, size].
 
-    def save(tensor: Tensor) -> tuple[Tensor, bool]:
-        source = sources.get(tensor.data_ptr())
-        return (tensor if source is None else source).detach(), source is not None
+    A gathered copy of the keys has a prompt's once for every completion, so each direction makes its own.
+    """
 
-    return torch.autograd.graph.saved_tensors_hooks(save, lambda s: s[0].index_select(0, places) if s[1] else s[0])
+    plan: _Plan
+    scale: float | None
+    window: tuple[int, int]  # how far a query sees to the left and to the right; -1 for no limit
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        return x if self.plan.keys is None else x.index_select(0, self.plan.keys)
+
+    def _summed(self, gradient: Tensor, like: Tensor) -> Tensor:
+        return gradient if self.plan.keys is None else torch.zeros_like(like).index_add_(0, self.plan.keys, gradient)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and the log of each softmax's sum as [heads, tokens]."""
+        plan = self.plan
+        inputs = query, self._gathered(key), self._gathered(value)
+        ends = plan.query_ends, plan.key_ends
+        return _kernel()(*inputs, *ends, *plan.longest, scale=self.scale, window_size=self.window)
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        plan = self.plan
+        inputs = query, self._gathered(key), self._gathered(value)
+        ends = plan.query_ends, plan.key_ends
+        is_causal = self.window == (-1, 0)
+        dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device)
+        options = is_causal, dropout_state, self.scale, list(self.window)
+        to_query, to_key, to_value = torch.ops.torch_attn._varlen_attn_backward(
+            gradient, *inputs, output, log_sums, *ends, *plan.longest, *options
+        )
+        del inputs
+        return to_query, self._summed(to_key, key), self._summed(to_value, value)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flash: Flash, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output, log_sums = flash.forward(query, key, value)
+        ctx.flash = flash
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.flash.backward(gradient, *ctx.saved_tensors)
 
 
 class VarlenAttention:
     """The handler for a pack with these nodes. A layer that the kernel cannot serve goes to `fallback`."""
 
-    def __init__(self, nodes: Sequence[Node], fallback: PackedAttention, recomputed: bool) -> None:
+    def __init__(self, nodes: Sequence[Node], fallback: PackedAttention) -> None:
         self.nodes = nodes
         self.fallback = fallback
-        self.recomputed = recomputed  # the layers save nothing anyway, by hooks that ours would displace
         self._plans: dict[int | None, _Plan] = {}  # by window
 
     @property
@@ -84,23 +129,23 @@ class VarlenAttention:
         shares = any(node.ancestors for node in self.nodes)
         return sum(node.prefix + node.length for node in self.nodes) if shares else 0
 
-    def __call__(self, kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def flash(self, kernel: Kernel, rule: MaskRule, query: Tensor, value: Tensor) -> Flash | None:
+        """None for a layer that the kernel cannot serve."""
         if obstacle(kernel, rule, query, value):
-            return self.fallback(kernel, rule, query, key, value)
+            return None
         if rule.window not in self._plans:
             self._plans[rule.window] = _plan(self.nodes, rule.window, query.device)
-        plan = self._plans[rule.window]
-        (attention, options) = _kernel()
-        # Autocast does not reach this kernel, and rotary embeddings may have widened the queries and keys.
-        query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        saving = nullcontext()
-        if plan.keys is not None:
-            sources = key.detach(), value.detach()
-            key = key.index_select(0, plan.keys)
-            value = value.index_select(0, plan.keys)
-            if torch.is_grad_enabled() and not self.recomputed:
-                saving = _gathered_again({key.data_ptr(): sources[0], value.data_ptr(): sources[1]}, plan.keys)
-        pattern = {"scale": kernel.options.get("scaling"), "window_size": (rule.window - 1 if rule.window else -1, 0)}
-        with saving:
-            output = attention(query, key, value, plan.query_ends, plan.key_ends, *plan.longest, **pattern, **options)
-        return output[None]
+        left = rule.window - 1 if rule.window else -1
+        return Flash(self._plans[rule.window], kernel.options.get("scaling"), (left, 0))
+
+    def __call__(self, kernel: Kernel, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        flash = self.flash(kernel, rule, query, value)
+        if flash is None:
+            return self.fallback(kernel, rule, query, key, value)
+        return _Differentiable.apply(flash, *tokens_first(query, key, value))[None]
+
+
+def tokens_first(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """From [1, heads, tokens, size] to [tokens, heads, size], in the value's dtype."""
+    # Autocast does not reach the kernel, and rotary embeddings may have widened the queries and keys.
+    return [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]

@@ -26,14 +26,14 @@ HALF_TOLERANCE = 0.03
 _PATTERNS = (Segment(0, (24,)), Segment(24, (9,)), Segment(24, (1,)), Segment(24, (5, 4)))
 
 
-def _made_up(like: Tensor, *shape: int, seed: int) -> Tensor:
+def made_up(like: Tensor, *shape: int, seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
 
 
 def _made_up_heads(kernel: Kernel, like: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
     """A query, a key and a value, whose scores are about 1 in size."""
     pairs = enumerate(zip(like, lengths, strict=True), 1)
-    query, key, value = (_made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed) for seed, (x, n) in pairs)
+    query, key, value = (made_up(x, 1, x.shape[1], n, x.shape[3], seed=seed) for seed, (x, n) in pairs)
     return [query / ((kernel.options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5), key, value]
 
 
@@ -44,7 +44,7 @@ def _agree(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: T
         with torch.enable_grad():
             output = function(*leaves).float()
         with torch.autocast(output.device.type, enabled=False):
-            results.append([output, *torch.autograd.grad(output, leaves, _made_up(output, *output.shape, seed=0))])
+            results.append([output, *torch.autograd.grad(output, leaves, made_up(output, *output.shape, seed=0))])
     return all(is_close(ours, theirs, tolerance) for ours, theirs in zip(*results, strict=True))
 
 
@@ -94,7 +94,7 @@ def check_varlen(network: Network) -> bool:
         inputs = _made_up_heads(kernel, given, (tokens,) * 3)
         for window in (None, 7):
             small = MaskRule(sliding_window_causal_mask_function(window or tokens), True, window)
-            fast, plain = (partial(one, kernel, small) for one in (VarlenAttention(nodes, by_node, False), by_node))
+            fast, plain = (partial(one, kernel, small) for one in (VarlenAttention(nodes, by_node), by_node))
             if not _agree(fast, plain, *inputs, tolerance=HALF_TOLERANCE):
                 return "the kernel for whole packs gives other numbers"
         return None
@@ -116,8 +116,8 @@ def check_compiled_head(network: Network, head: FusedHead) -> bool:
     """Over more than one tile, with the head frozen and trainable, which take different backward passes."""
     dtype = torch.float32 if head.float32 else network.compute_dtype
     like = head.module.weight
-    hidden = _made_up(like, 12, 40, seed=1)
-    weight = _made_up(like, 160, 40, seed=2) / 4
+    hidden = made_up(like, 12, 40, seed=1)
+    weight = made_up(like, 160, 40, seed=2) / 4
     targets = torch.arange(0, 156, 13, device=like.device)
 
     def scores(compile: bool, hidden: Tensor, trainable: Tensor | None = None) -> Tensor:

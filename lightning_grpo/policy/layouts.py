@@ -92,10 +92,10 @@ class SharedLayout(Layout):
     def tokens(self, batch: MicroBatch) -> int:
         return self._tree(batch).tokens
 
-    def _attention(self, tree: PrefixTree, eager: bool, recomputed: bool = False) -> PackedAttention | VarlenAttention:
+    def _attention(self, tree: PrefixTree, eager: bool) -> PackedAttention | VarlenAttention:
         nodes = tree.joined()
         by_node = PackedAttention(nodes, merge=self.merge and not eager)
-        return VarlenAttention(nodes, by_node, recomputed) if self.varlen else by_node
+        return VarlenAttention(nodes, by_node) if self.varlen else by_node
 
     def copied_keys(self, batch: MicroBatch, eager: bool) -> int:
         return self._attention(self._tree(batch), eager).copied_keys
@@ -119,7 +119,7 @@ class SharedLayout(Layout):
                 indices += _predictors(sample, path[-1].start + path[-1].length - 1, len(ids))
                 positions.append(whole[..., end : end + len(sample.ids)])
                 ids += sample.ids
-        handler = self._attention(tree, network.eager_attention, network.sizes.recomputes)
+        handler = self._attention(tree, network.eager_attention)
         inputs = _sent([ids], network.device)
         places = _sent(torch.cat(positions, -1), network.device)
         states, router_loss = network.states(inputs, batch[0][0].prompt, handler, position_ids=places)

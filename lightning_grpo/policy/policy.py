@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.log import log
-from lightning_grpo.model import anatomy
+from lightning_grpo.model import anatomy, fusion
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.network import Network
@@ -19,6 +19,7 @@ from lightning_grpo.ops import varlen_attention
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
+from lightning_grpo.policy.fusion_check import checked_fusion
 from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
 from lightning_grpo.records import MicroBatch, Prompt, Sample
@@ -40,7 +41,7 @@ class Policy(Uncast):
         self.network = Network(model, sizes, precision.autocast, router_loss)
         self.paths = paths
         self.layout: Layout = PaddedLayout()
-        self.chosen: dict[str, str] = {}  # the head and the layout, each with why not a faster one
+        self.chosen: dict[str, str] = {}  # the head, the layout and any fused layers, each with why not a faster one
         self.reads_token_index = False  # it counts a token's place from the pack's start, whatever its position id
         self._checked_length = 128
         self._checked_images = False
@@ -65,8 +66,24 @@ class Policy(Uncast):
     def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
         with voting(ranks):
             self.probe(partial(self._choose, self.network, float32_head))
-        if self.paths.compile_layers:
-            self.network.compile_layers()
+            self.network.use_fusion(None)
+            self.chosen.pop("layers", None)
+            if self._fuses_layers():
+                if ranks.rank == 0:
+                    log.info("Compiling the layers. To skip that, set paths.compile_layers=False.")
+                layers, self.chosen["layers"] = self.probe(partial(self._fusion, in_parts=False))
+                self.network.use_fusion(layers)
+                self._checked_slices = False
+                self.check_slices(self.network.sizes)
+
+    def _fuses_layers(self) -> bool:
+        if self.paths.compile_layers is None:
+            return self.network.device.type in fusion.FUSED_DEVICES
+        return self.paths.compile_layers
+
+    def _fusion(self, in_parts: bool) -> tuple[fusion.FusedUpdate | None, str]:
+        fused = partial(checked_fusion, self.network, self.layout, in_parts)
+        return first_that_passes("paths.compile_layers", "auto", [("fused", fused), ("plain", lambda: None)])
 
     def _choose(self, network: Network, float32_head: bool) -> None:
         network.use_head(Head())
@@ -115,6 +132,7 @@ class Policy(Uncast):
                     choose = partial(first_that_passes, "paths.layout", "auto", self._layouts()[1:])
                     self.layout, self.chosen["layout"] = self.probe(choose)
                     log.warning("In packs of %d tokens %s, so the layout is now %s.", length, error, self.layout.name)
+                    self.network.use_fusion(None)
         self.check_slices(self.network.sizes)
 
     def check_slices(self, sizes: Sizes) -> None:
@@ -124,6 +142,11 @@ class Policy(Uncast):
             with voting(self.shard_ranks):
                 if not self.probe(holds):
                     self.network.keep_mlps_whole()
+                if self.network.mlps and self.network.fused_layers is not None:
+                    parts, how = self.probe(partial(self._fusion, in_parts=True))
+                    self.network.use_fusion(self.network.fused_layers, parts)
+                    if parts is None:
+                        log.warning("With MLPs in slices, the layers are %s.", how)
             self._checked_slices = True
 
     def must_check_images(self, prompts: list[Prompt]) -> bool:
@@ -158,7 +181,7 @@ class Policy(Uncast):
     def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, TokenScores]:
         """Needs `inference()` around it."""
         results: dict[Sample, TokenScores] = {}
-        with self.network.running(self.layout.attention):
+        with self.network.running(self.layout.attention, fuse=True):
             for batch in self.micro_batches(samples):
                 scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
                 members = [sample for run in batch for sample in run]
@@ -172,7 +195,7 @@ class Policy(Uncast):
         network = self.network
         network.vision.drop_gradients()
         last_use = {batch[0][0].prompt: batch for batch in batches}
-        with torch.enable_grad(), network.running(self.layout.attention), self._in_step(len(batches)):
+        with torch.enable_grad(), network.running(self.layout.attention, fuse=True), self._in_step(len(batches)):
             for batch in batches:
                 self._backward(partial(loss_of, batch))
                 if last_use[batch[0][0].prompt] is batch:

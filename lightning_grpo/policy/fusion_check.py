@@ -1,0 +1,118 @@
+"""The start-up check of fused layers: each beside its plain form, on the states that it really gets.
+
+A fused layer rounds in other places than a plain one, so in half precision both are measured against float32.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_grpo.errors import REFUSALS
+from lightning_grpo.model import fusion
+from lightning_grpo.model.fusion import FusedUpdate
+from lightning_grpo.model.network import Network
+from lightning_grpo.model.probes import float32_arithmetic, probe_run
+from lightning_grpo.ops.compiling import own_forward, tensors_in
+from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.policy.fallbacks import TOLERANCE, reason_to_step_aside, require_everywhere
+from lightning_grpo.policy.kernel_checks import HALF_TOLERANCE, made_up
+from lightning_grpo.policy.layouts import Layout, SharedLayout
+
+# A prompt and its completions. The compiler shapes its kernels for the first pack that it sees, so this is not tiny.
+PROBE = (29, *[30] * 16)
+_ROUNDING_MARGIN = 3  # two honest computations in half precision differ from the exact one by unlike amounts
+
+Results = dict[str, Sequence[Tensor]]  # by what they are, in words
+
+
+def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    return torch.stack([(a.float() - b.float()).norm() for a, b in zip(actual, expected, strict=True)]).norm()
+
+
+def _trainable(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    owned = ((owner, *named) for owner in module.modules() for named in owner.named_parameters(recurse=False))
+    return [(owner, name) for owner, name, weight in owned if weight.requires_grad]
+
+
+@dataclass
+class _Comparison:
+    """Stands in for each fused module during one pass. It never raises, as other ranks wait for the next layer."""
+
+    network: Network
+    fused: FusedUpdate
+    trains: bool
+    faults: list[str] = field(default_factory=list)
+
+    def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not self.faults and self.fused.failure is None:
+            try:
+                self._compare(module, args, kwargs)
+            except REFUSALS as error:
+                self.faults.append(reason_to_step_aside(error, "a layer"))
+        return own_forward(module, args, kwargs)
+
+    def _compare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def fused(states: Tensor) -> Any:
+            new_args, new_kwargs = fusion.with_states(states, args, kwargs)
+            return self.fused.call(module, *new_args, **new_kwargs)
+
+        def plain(states: Tensor) -> Any:
+            return own_forward(module, *fusion.with_states(states, args, kwargs))
+
+        states = tensors_in(args, kwargs)[0]
+        ours = self._results(module, fused, states)
+        theirs = self._results(module, plain, states)
+        with self.network.precision(autocast=False), float32_arithmetic(self.network), ExitStack() as stack:
+            for owner, name in _trainable(module):  # a gradient has its weight's dtype, and FSDP2 may gather in bf16
+                stack.enter_context(shadow(owner, **{name: getattr(owner, name).detach().float().requires_grad_()}))
+            exact = self._results(module, plain, states.float())
+        tolerance = TOLERANCE if self.network.compute_dtype == torch.float32 else HALF_TOLERANCE
+        for name, expected in exact.items():
+            size = torch.stack([x.float().norm() for x in expected]).norm()
+            limit = tolerance * size + _ROUNDING_MARGIN * _distance(theirs[name], expected)
+            if not _distance(ours[name], expected) <= limit:
+                self.faults.append(f"a fused {type(module).__name__} differs from the plain one in {name}")
+
+    def _results(self, module: nn.Module, forward: Callable[[Tensor], Any], states: Tensor) -> Results:
+        def output_of(states: Tensor) -> Tensor:
+            return tensors_in((forward(states),), {})[0]
+
+        results: Results = {"its output without gradients": [output_of(states.detach())]}
+        if not self.trains:
+            return results
+        leaf = states.detach().requires_grad_()
+        weights = [getattr(owner, name) for owner, name in _trainable(module)]
+        with torch.enable_grad():
+            output = output_of(leaf)
+        incoming = made_up(output, *output.shape, seed=0) / 32  # so that sums over the tokens fit fp16
+        with torch.autocast(leaf.device.type, enabled=False):
+            to_states, *to_weights = torch.autograd.grad(output, [leaf, *weights], incoming, materialize_grads=True)
+        results["its output"] = [output.detach()]
+        results["its input's gradient"] = [to_states]
+        if weights:
+            results["its weights' gradients"] = to_weights
+        return results
+
+
+def checked_fusion(network: Network, layout: Layout, in_parts: bool) -> FusedUpdate:
+    """Compiles the layers, or their parts for MLPs in slices, and compares them forward and backward."""
+    require_everywhere(isinstance(layout, SharedLayout), f"they need the shared layout, not the {layout.name} one")
+    require_everywhere(not network.router_loss, "the router loss reads scores from inside them")
+    require_everywhere(bool(network.layers), "none were found in this model")
+    require_everywhere(not fusion.has_hooks(network.layers), "they have hooks, such as DtypeAlignment's in fp16")
+    fused = FusedUpdate(fusion.parts_of(network.layers) if in_parts else network.layers)
+    network = network.sized(mlp_slice_tokens=sum(PROBE) if in_parts else None)
+    network.use_fusion(fused, fused)
+    comparison = _Comparison(network, fused, trains=any(x.requires_grad for x in network.base.parameters()))
+    with torch.no_grad(), network.running(layout.attention, fuse=True), ExitStack() as stack:
+        for module in fused.modules:
+            stack.enter_context(shadow(module, forward=partial(comparison, module)))
+        layout.run(network, [probe_run(network, *PROBE)])
+    fault = fused.failure or next(iter(comparison.faults), None)
+    require_everywhere(fault is None, fault or "")
+    return fused
