@@ -1,6 +1,7 @@
-"""Runs the tests that need a GPU, then times whole steps and rollouts of unequal lengths, on random weights.
+"""Runs the tests that need a GPU, then times whole steps, and rollouts and updates of unequal lengths.
 
-It needs no network. Each part runs in a process of its own, and a failure does not stop the others.
+Its weights are random, so it needs no network. Each part runs in a process of its own, and a failure does not stop
+the others.
 """
 
 import argparse
@@ -18,12 +19,13 @@ import rollouts
 import torch
 import trainers
 import transformers
+import updates
 from measure import GIB, SUPPORT, apart, clock, print_row
 from workloads import ON_A_GPU, QWEN3_0_6B, SHAPES, Workload, limit_bytes, weight_bytes
 
 ROOT = SUPPORT.parents[1]
-TEST_SECONDS = 400  # on Hopper or later
-OLDER_TEST_SECONDS = 900  # an older card often comes with two cores to compile on
+TEST_SECONDS = 540  # on Hopper or later
+OLDER_TEST_SECONDS = 1200  # an older card often comes with two cores to compile on
 SMALL = QWEN3_0_6B | dict(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, head_dim=8)
 
 
@@ -54,8 +56,9 @@ def vllm_seconds(shape: dict, work: Workload) -> float:
         return rollouts.vllm_with(sys.executable, folder, work, "bfloat16", **options)
 
 
-def time_rollouts(attempt: Callable, workloads: list[tuple[dict, Workload]], speed: float, device: str) -> None:
-    """The workloads of `roofline.py`."""
+def time_rollouts(attempt: Callable, workloads: list[tuple[dict, Workload]], speed: float, device: str) -> list:
+    """The workloads of `roofline.py`. Returns our seconds for each, or None."""
+    seconds = []
     print("\n128 completions of log-normal lengths, in seconds.\n")
     print_row("model; median and cap", "ours", "vLLM", "reading the weights and keys", header=True)
     for shape, work in workloads:
@@ -63,6 +66,28 @@ def time_rollouts(attempt: Callable, workloads: list[tuple[dict, Workload]], spe
         theirs = find_spec("vllm") and attempt(f"vLLM's rollout of {work}", vllm_seconds, shape, work)
         figures = ours, theirs, speed and limit_bytes(shape, work) / speed
         print_row(work, *(f"{figure:.2f}" if figure else "" for figure in figures))
+        seconds.append(ours)
+    return seconds
+
+
+def has_liger(device: str) -> bool:
+    return device == "cuda" and bool(find_spec("trl") and find_spec("liger_kernel"))
+
+
+def time_updates(attempt: Callable, workloads: list[tuple[dict, Workload]], rollouts: list, device: str) -> None:
+    """On the same completions. Our step is our rollout and our update together."""
+    runs = {"ours": updates.ours, "ours, unfused": partial(updates.ours, compile_layers=False)}
+    if find_spec("trl"):
+        runs["TRL"] = updates.trl
+    if has_liger(device):
+        runs["TRL with Liger"] = partial(updates.trl, liger=True)
+    print("\nThe update on those completions, in seconds.\n")
+    print_row("model; median and cap", *runs, "our whole step", header=True)
+    for (shape, work), rollout in zip(workloads, rollouts, strict=True):
+        job = partial(load, shape, device), work, device
+        seconds = [attempt(f"the update of {work} by {name}", run, *job) for name, run in runs.items()]
+        step = rollout and seconds[0] and rollout + seconds[0]
+        print_row(work, *(f"{figure:.2f}" if figure else "" for figure in (*seconds, step)))
 
 
 def run_tests(device: str) -> bool:
@@ -83,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="a tiny model and job, to try this script on a CPU")
-    parser.add_argument("--workloads", type=int, default=len(ON_A_GPU), help="how many of the rollouts to time")
+    parser.add_argument("--workloads", type=int, default=len(ON_A_GPU), help="how many rollouts and updates to time")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -115,6 +140,8 @@ def main() -> None:
         runs = {"ours": (trainers.ours, job)}
         if find_spec("trl") and prompts == widths[-1]:
             runs["TRL"] = trainers.trl, job, 16
+        if has_liger(options.device) and prompts == widths[-1]:
+            runs["TRL with Liger"] = partial(trainers.trl, liger=True), job, 16
         for trainer, work in runs.items():
             if timing := attempt(f"{trainer} at {8 * prompts} rows", *work):
                 token, update = (
@@ -128,7 +155,7 @@ def main() -> None:
     workloads = [(SHAPES[work.model], work) for work in ON_A_GPU[: options.workloads]]
     if options.small:
         workloads = [(SMALL, Workload("tiny", 4, 16, prompt_tokens=12))]
-    time_rollouts(attempt, workloads, speed, options.device)
+    time_updates(attempt, workloads, time_rollouts(attempt, workloads, speed, options.device), options.device)
     sys.exit(f"\nFailed: {', '.join(failed)}." if failed else 0)
 
 

@@ -6,6 +6,7 @@ dispatches them. A compiled layer is counted from Inductor's own plan for Triton
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from unittest.mock import patch
 
 import lightning as L
@@ -18,8 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
-from lightning_grpo.ops import paged_kernel
-from lightning_grpo.ops.compiling import NO_TIMING
+from lightning_grpo.ops import compiling, paged_kernel
 from lightning_grpo.rollout import Request
 from lightning_grpo.rollout.local import fusion, shared, weights
 from lightning_grpo.rollout.local.speedups import FUSED, KERNEL
@@ -70,23 +70,34 @@ class PlannedError(Exception):
     """Stops Inductor once it has fused."""
 
 
-def planning_backend(price: Price) -> Callable:
-    def note(nodes: list) -> list:
-        for node in nodes:
-            if "decoding_attention" in str(getattr(node.node, "op_overload", "")):
-                price.add(node.get_read_write_buffers_sizes(), ATTENTION_KERNELS)
-            elif not isinstance(node, NopKernelSchedulerNode) and not isinstance(node.node, ir.MultiOutput):
-                price.add(node.get_read_write_buffers_sizes())
+def is_planned_kernel(node) -> bool:
+    return not isinstance(node, NopKernelSchedulerNode) and not isinstance(node.node, ir.MultiOutput)
+
+
+def plan(compile: Callable, note: Callable[[list], None]) -> None:
+    """Runs Inductor as for a GPU, and gives `note` the nodes that it has fused."""
+
+    def note_and_stop(nodes: list) -> list:
+        note(nodes)
         raise PlannedError
 
+    options = {"cpu_backend": "triton", "_post_fusion_custom_pass": note_and_stop, "fx_graph_cache": False}
+    try:
+        with torch._inductor.config.patch(options | compiling.NO_TIMING | compiling.LAYER_OPTIONS):
+            compile()
+    except torch._inductor.exc.InductorError as error:
+        if not isinstance(error.inner_exception, PlannedError):
+            raise
+
+
+def planning_backend(price: Price) -> Callable:
+    def note(nodes: list) -> None:
+        for node in filter(is_planned_kernel, nodes):
+            attends = "decoding_attention" in str(getattr(node.node, "op_overload", ""))
+            price.add(node.get_read_write_buffers_sizes(), ATTENTION_KERNELS if attends else 1)
+
     def backend(graph: torch.fx.GraphModule, inputs: list) -> Callable:
-        options = {"cpu_backend": "triton", "_post_fusion_custom_pass": note, "force_disable_caches": True}
-        options |= NO_TIMING | fusion.OPTIONS
-        try:
-            compile_fx.compile_fx(graph, inputs, config_patches=options)
-        except torch._inductor.exc.InductorError as error:
-            if not isinstance(error.inner_exception, PlannedError):
-                raise
+        plan(partial(compile_fx.compile_fx, graph, inputs), note)
         return graph.forward
 
     return backend
@@ -132,7 +143,8 @@ def step_prices(shape: dict, row_counts: tuple[int, ...], copies: bool) -> dict[
         for hook in hooks:
             hook.remove()
         counter.price.layer.kernels += ATTENTION_KERNELS
-        step.parts.fused._compiled = torch.compile(fusion._forward, backend=planning_backend(fused), fullgraph=True)
+        planned = torch.compile(compiling.own_forward, backend=planning_backend(fused), fullgraph=True)
+        step.parts.fused._compiled[type(layer)] = planned
         run_step(step)
         assert step.parts.fused.failure is None, step.parts.fused.failure
         prices[step.rows, False], prices[step.rows, True] = counter.price, StepPrice(fused, counter.price.rest)

@@ -82,7 +82,12 @@ def ours(job: Job, callbacks: tuple[L.Callback, ...] = (), **settings: Any) -> T
 
 
 def trl(
-    job: Job, rows_a_pass: int, checkpointing: bool = False, rollout_only: bool = False, **arguments: Any
+    job: Job,
+    rows_a_pass: int,
+    checkpointing: bool = False,
+    rollout_only: bool = False,
+    liger: bool = False,
+    **arguments: Any,
 ) -> Timing:
     import datasets
     from trl import GRPOConfig, GRPOTrainer
@@ -119,7 +124,7 @@ def trl(
             folder, use_cpu=job.device == "cpu", bf16=job.bf16, report_to="none", save_strategy="no",
             max_steps=job.steps, num_generations=job.generations, max_completion_length=job.new_tokens,
             gradient_checkpointing=checkpointing, per_device_train_batch_size=rows_a_pass,
-            gradient_accumulation_steps=len(job.rows) * job.generations // rows_a_pass,
+            gradient_accumulation_steps=len(job.rows) * job.generations // rows_a_pass, use_liger_kernel=liger,
         )  # fmt: skip
         parts = dict(
             processing_class=processor, callbacks=[Watch()], peft_config=LoraConfig(r=16, target_modules=PROJECTIONS)

@@ -143,7 +143,7 @@ def _saved_bytes(network: Network, batch: MicroBatch, layout: Layout, fuse: bool
 
 
 def _spared_by_fusion(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
-    """[2, terms]. A meter cannot see into fused layers, but what they save shows. At work, one counts as a plain one."""
+    """[2, terms]. A meter cannot see into fused layers, but what they save shows. One at work counts as plain."""
     if network.fused is None or network.sizes.recomputes:
         return np.zeros((2, 4))
     network = _for_probes(network)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_grpo.model import lean
 from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.ops.compiling import CompiledModules, own_forward, tensors_in
 
@@ -33,18 +34,12 @@ class StandIn:
         return self.function(*args, **kwargs)
 
 
-def parts_of(layers: list[nn.Module]) -> list[nn.Module]:
-    """The attention, norms and MLP of each layer. A loop over an MLP's slices would compile anew for each count."""
-    children = (child for layer in layers for child in layer.children())
-    return [child for child in children if list(child.parameters()) and not isinstance(child, nn.ModuleList)]
-
-
-def has_hooks(layers: list[nn.Module]) -> bool:
-    """Whether anything inside these layers has a hook or a forward of its own, which a shared graph would miss."""
-    for layer in layers:
-        for module in layer.modules():
+def has_hooks(modules: list[nn.Module]) -> bool:
+    """Whether anything inside these has a hook or a forward of its own, which a shared graph would miss."""
+    for outer in modules:
+        for module in outer.modules():
             hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks]
-            hooked = module is not layer and not all(isinstance(hook, CastInputs) for hook in hooks)
+            hooked = module is not outer and not all(isinstance(hook, CastInputs) for hook in hooks)
             if hooked or "forward" in vars(module):
                 return True
     return False
@@ -84,5 +79,18 @@ class FusedUpdate(CompiledModules):
             axis = tensor.ndim - (2 if tensor.is_floating_point() else 1)  # states and rotations, or positions
             if axis >= 0 and tensor.shape[axis] == tokens:
                 maybe_mark_dynamic(tensor, axis)
+        if len(states) > 1:  # a padded batch
+            maybe_mark_dynamic(states, 0)
         with tracing.patch(_TRACING), differentiating.patch(_DIFFERENTIATING):  # type: ignore[attr-defined]
             return super().run_compiled(module, args, kwargs)
+
+
+class FusedParts(FusedUpdate):
+    """The gated MLPs and the norms of layers that cannot be one graph. They treat each token alone, in any layout."""
+
+    traced = staticmethod(lean.gated_or_own)
+
+
+def parts_of(layers: list[nn.Module]) -> list[nn.Module]:
+    children = (child for layer in layers for child in layer.children())
+    return [child for child in children if type(child).__name__.endswith("Norm") or lean.is_gated(child)]

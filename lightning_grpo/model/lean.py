@@ -142,3 +142,9 @@ def forwards(layers: list[Any], gated: list[nn.Module]) -> Iterator[tuple[nn.Mod
             yield module, partial(_gated, module)
         elif is_bare(module) and suits_onednn(module.weight):  # type: ignore[arg-type]
             yield module, partial(_plain, module)
+
+
+def gated_or_own(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The forward of a norm, or of an MLP that `is_gated`."""
+    forward = _gated if hasattr(module, "gate_proj") else type(module).forward
+    return forward(module, *args, **kwargs)

@@ -36,7 +36,7 @@ class Network:
         self._tower = list(anatomy.tower_of(self.base).values())
         self.head = Head()
         self.fused_layers: fusion.FusedUpdate | None = None
-        self.fused_parts: fusion.FusedUpdate | None = None  # of the layers, for when MLPs run in slices
+        self.fused_parts: fusion.FusedUpdate | None = None
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
         self.weights_version = 0  # counts the optimizer's steps and the loads, so that an engine knows when it is stale
         self._gated = list(filter(lean.is_gated, (module for layer in self.layers for module in layer.modules())))
@@ -87,8 +87,9 @@ class Network:
 
     @property
     def fused(self) -> fusion.FusedUpdate | None:
-        """What a pack runs through at these sizes."""
-        return self.fused_parts if self.slices_mlps else self.fused_layers
+        """What a layout's passes run through. A loop over an MLP's slices would compile anew for each count."""
+        fused = self.fused_parts if self.slices_mlps or self.fused_layers is None else self.fused_layers
+        return None if fused is None or fused.failure is not None or fusion.has_hooks(fused.modules) else fused
 
     def keep_mlps_whole(self) -> None:
         self.mlps = []
@@ -123,12 +124,12 @@ class Network:
                 if module.training:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
-            fused = self.fused if fuse and implementation == attention.ROUTED else None
-            if fused is None or fused.failure is not None or fusion.has_hooks(self.layers):
-                self._patch_attention(stack, implementation)
+            fused = self.fused if fuse else None
+            whole_layers = fused is not None and fused is self.fused_layers
+            self._patch_attention(stack, TRACED if whole_layers else implementation)
+            if fused is None:
                 self._patch_layers(stack, training)
             else:
-                self._patch_attention(stack, TRACED)
                 self._fuse_layers(stack, fused)
             self._save_memory(stack, training)
             if self.head.hook is not None:
@@ -152,7 +153,7 @@ class Network:
             stack.enter_context(shadow(module, forward=forward))
 
     def _fuse_layers(self, stack: ExitStack, fused: fusion.FusedUpdate) -> None:
-        gated = [] if self.slices_mlps else self._gated
+        gated = [mlp for mlp in self._gated if mlp not in fused.modules]
         for module, forward in list(lean.forwards(self.layers + self._tower, gated)):
             stack.enter_context(shadow(module, forward=fusion.StandIn(forward).forward))
         stack.enter_context(fused.in_place())

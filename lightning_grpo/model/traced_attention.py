@@ -52,7 +52,7 @@ class _Call:
 def _forward(
     inputs: list[Tensor], mask: Tensor, source: str, scale: float | None, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """`inputs` are the query, the key, the value and any sinks. Also returns the log-sums that flash attention needs."""
+    """`inputs` are the query, the key, the value and any sinks. Also returns flash attention's log-sums."""
     call = _Call(inputs, mask, source, scale, softcap)
     if (flash := call.flash()) is not None:
         output, log_sums = flash.forward(*inputs)
@@ -114,8 +114,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if not torch.compiler.is_compiling():
         return attention.attend(module, query, key, value, attention_mask, **options)
-    if options.get("position_bias") is not None:
-        torch._dynamo.graph_break("attention with a position bias")
+    assert options.get("position_bias") is None, "the operator takes no position bias"
     inputs = [x.contiguous() for x in tokens_first(query, key, value)]
     if options.get("s_aux") is not None:
         inputs.append(options["s_aux"])

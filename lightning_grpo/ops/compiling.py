@@ -46,9 +46,10 @@ def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 class CompiledModules:
-    """Modules that each compile into one graph, which those of one kind share. If one does not, they run as they are."""
+    """Modules that each compile into one graph, which those of one kind share. If one fails, they run as they are."""
 
     user = "The work"  # who goes on without them, in a warning
+    traced = staticmethod(own_forward)
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
@@ -58,7 +59,7 @@ class CompiledModules:
         # The compiler keeps its graphs by code object, and only a few. A copy of the code has its own.
         self._compiled: dict[type, Callable[..., Any]] = {}
         for kind in dict.fromkeys(map(type, modules)):
-            own = types.FunctionType(own_forward.__code__.replace(), globals())
+            own = types.FunctionType(self.traced.__code__.replace(), self.traced.__globals__)
             self._compiled[kind] = repeatable_compile(own, LAYER_OPTIONS, fullgraph=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 A fused layer rounds in other places than a plain one, so in half precision both are measured against float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.errors import REFUSALS
+from lightning_grpo.errors import REFUSALS, UnsupportedModelError
 from lightning_grpo.model import fusion
-from lightning_grpo.model.fusion import FusedUpdate
+from lightning_grpo.model.fusion import FusedParts, FusedUpdate
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import float32_arithmetic, probe_run
 from lightning_grpo.ops.compiling import own_forward, tensors_in
@@ -64,6 +64,9 @@ class _Comparison:
         def plain(states: Tensor) -> Any:
             return own_forward(module, *fusion.with_states(states, args, kwargs))
 
+        if any(isinstance(value, Mapping) for value in (*args, *kwargs.values())):
+            # It has changed by the time that a layer is recomputed, which would then take another graph.
+            raise UnsupportedModelError("they share a dictionary, such as one of keys and values")
         states = tensors_in(args, kwargs)[0]
         ours = self._results(module, fused, states)
         theirs = self._results(module, plain, states)
@@ -99,15 +102,10 @@ class _Comparison:
         return results
 
 
-def checked_fusion(network: Network, layout: Layout, in_parts: bool) -> FusedUpdate:
-    """Compiles the layers, or their parts for MLPs in slices, and compares them forward and backward."""
-    require_everywhere(isinstance(layout, SharedLayout), f"they need the shared layout, not the {layout.name} one")
-    require_everywhere(not network.router_loss, "the router loss reads scores from inside them")
-    require_everywhere(bool(network.layers), "none were found in this model")
-    require_everywhere(not fusion.has_hooks(network.layers), "they have hooks, such as DtypeAlignment's in fp16")
-    fused = FusedUpdate(fusion.parts_of(network.layers) if in_parts else network.layers)
-    network = network.sized(mlp_slice_tokens=sum(PROBE) if in_parts else None)
-    network.use_fusion(fused, fused)
+def _require_same(network: Network, layout: Layout, fused: FusedUpdate) -> None:
+    """`network` runs through `fused`."""
+    require_everywhere(bool(fused.modules), "none were found in this model")
+    require_everywhere(not fusion.has_hooks(fused.modules), "something in them has a hook")
     comparison = _Comparison(network, fused, trains=any(x.requires_grad for x in network.base.parameters()))
     with torch.no_grad(), network.running(layout.attention, fuse=True), ExitStack() as stack:
         for module in fused.modules:
@@ -115,4 +113,17 @@ def checked_fusion(network: Network, layout: Layout, in_parts: bool) -> FusedUpd
         layout.run(network, [probe_run(network, *PROBE)])
     fault = fused.failure or next(iter(comparison.faults), None)
     require_everywhere(fault is None, fault or "")
-    return fused
+
+
+def checked_layers(network: Network, layout: Layout) -> FusedUpdate:
+    require_everywhere(isinstance(layout, SharedLayout), "whole layers need the shared layout")
+    require_everywhere(not network.router_loss, "the router loss reads scores from inside them")
+    layers = FusedUpdate(network.layers)
+    _require_same(network.sized(mlp_slice_tokens=None).variant(fused_layers=layers), layout, layers)
+    return layers
+
+
+def checked_parts(network: Network, layout: Layout) -> FusedParts:
+    parts = FusedParts(fusion.parts_of(network.layers))
+    _require_same(network.sized(mlp_slice_tokens=None).variant(fused_layers=None, fused_parts=parts), layout, parts)
+    return parts

@@ -19,7 +19,7 @@ from lightning_grpo.ops import varlen_attention
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
-from lightning_grpo.policy.fusion_check import checked_fusion
+from lightning_grpo.policy.fusion_check import checked_layers, checked_parts
 from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
 from lightning_grpo.records import MicroBatch, Prompt, Sample
@@ -46,6 +46,7 @@ class Policy(Uncast):
         self._checked_length = 128
         self._checked_images = False
         self._checked_slices = False
+        self._checked_parts = False
 
     def forward(self, work: Callable[[], T]) -> T:
         """All work on the weights goes through here, where FSDP2 gathers those that no layer owns."""
@@ -66,24 +67,29 @@ class Policy(Uncast):
     def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
         with voting(ranks):
             self.probe(partial(self._choose, self.network, float32_head))
-            self.network.use_fusion(None)
-            self.chosen.pop("layers", None)
-            if self._fuses_layers():
-                if ranks.rank == 0:
-                    log.info("Compiling the layers. To skip that, set paths.compile_layers=False.")
-                layers, self.chosen["layers"] = self.probe(partial(self._fusion, in_parts=False))
-                self.network.use_fusion(layers)
-                self._checked_slices = False
-                self.check_slices(self.network.sizes)
+            self._choose_fusion(ranks)
 
-    def _fuses_layers(self) -> bool:
-        if self.paths.compile_layers is None:
-            return self.network.device.type in fusion.FUSED_DEVICES
-        return self.paths.compile_layers
+    def _choose_fusion(self, ranks: Ranks) -> None:
+        network = self.network
+        network.use_fusion(None)
+        self.chosen.pop("layers", None)
+        wanted = self.paths.compile_layers
+        if not (network.device.type in fusion.FUSED_DEVICES if wanted is None else wanted):
+            return
+        if ranks.rank == 0:
+            log.info("Compiling the layers, in a minute or two. To skip that, set paths.compile_layers=False.")
+        fallbacks: Fallbacks[object] = [
+            ("fused", lambda: network.use_fusion(checked_layers(network, self.layout))),
+            ("partly fused", partial(self._fuse_parts, network)),
+            ("plain", lambda: network.use_fusion(None)),
+        ]
+        _, self.chosen["layers"] = self.probe(partial(first_that_passes, "paths.compile_layers", "auto", fallbacks))
+        self._checked_parts = False
+        self._check_sizes()
 
-    def _fusion(self, in_parts: bool) -> tuple[fusion.FusedUpdate | None, str]:
-        fused = partial(checked_fusion, self.network, self.layout, in_parts)
-        return first_that_passes("paths.compile_layers", "auto", [("fused", fused), ("plain", lambda: None)])
+    def _fuse_parts(self, network: Network) -> bool:
+        network.use_fusion(network.fused_layers, checked_parts(network, self.layout))
+        return True
 
     def _choose(self, network: Network, float32_head: bool) -> None:
         network.use_head(Head())
@@ -132,8 +138,18 @@ class Policy(Uncast):
                     choose = partial(first_that_passes, "paths.layout", "auto", self._layouts()[1:])
                     self.layout, self.chosen["layout"] = self.probe(choose)
                     log.warning("In packs of %d tokens %s, so the layout is now %s.", length, error, self.layout.name)
-                    self.network.use_fusion(None)
-        self.check_slices(self.network.sizes)
+                    self.network.use_fusion(None, self.network.fused_parts)
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        """Of the sizes in force. Sizes that are only being measured are not worth compiling for."""
+        network = self.network
+        self.check_slices(network.sizes)
+        if network.slices_mlps and network.fused_layers is not None and not self._checked_parts:
+            subject = "With MLPs in slices, layers are"
+            with voting(self.shard_ranks):
+                self.probe(partial(self._holds, self._fuse_parts, "partly fused", "plain", subject))
+            self._checked_parts = True
 
     def check_slices(self, sizes: Sizes) -> None:
         """Once, when sizes first ask for MLPs in slices."""
@@ -142,11 +158,6 @@ class Policy(Uncast):
             with voting(self.shard_ranks):
                 if not self.probe(holds):
                     self.network.keep_mlps_whole()
-                if self.network.mlps and self.network.fused_layers is not None:
-                    parts, how = self.probe(partial(self._fusion, in_parts=True))
-                    self.network.use_fusion(self.network.fused_layers, parts)
-                    if parts is None:
-                        log.warning("With MLPs in slices, the layers are %s.", how)
             self._checked_slices = True
 
     def must_check_images(self, prompts: list[Prompt]) -> bool:

@@ -12,8 +12,9 @@ from harness import Scripted, adapted, error_of, fit
 from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 
-from lightning_grpo import Memory, Sampling
+from lightning_grpo import GRPOLoss, Memory, Paths, Sampling
 from lightning_grpo.callbacks import MemoryAutotune
+from lightning_grpo.model import fusion
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import experts, graphs
 
@@ -25,6 +26,7 @@ HAS_FLASH = harness.DEVICE != "cuda" or torch.cuda.get_device_capability() >= (8
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fusion, "FUSED_DEVICES", ())  # compiling takes a while, so one test asks for it
     if harness.DEVICE == "cpu":
         as_on_a_gpu(monkeypatch)
         varlen.on_the_cpu(monkeypatch.setattr)
@@ -79,6 +81,18 @@ def test_attention_in_one_call_over_shared_prefixes(family, recomputed):
     assert run.module.policy.layout.prefixes
     assert run.module.policy.layout.varlen == HAS_FLASH
     assert error_of(run) < 0.08
+
+
+@pytest.mark.parametrize("memory", [Memory(), Memory(offload_activations=True)], ids=["saved", "offloaded"])
+def test_the_fused_update_with_a_reference(memory):
+    options = dict(rollout=Scripted([1, 200, 150, 7]), sampling=Sampling(4, 200), loss=GRPOLoss(beta=0.1))
+    model = adapted(tiny_model("qwen3", max_position_embeddings=1024).bfloat16())
+    paths = Paths(compile_layers=True)
+    run = fit(model, harness.rows(300, 20), trainer=BF16, paths=paths, memory=memory, micro_batch_tokens=700, **options)
+    assert run.module.policy.chosen["layers"] == "fused"
+    assert run.module.policy.network.fused is not None
+    run.plain.float()
+    assert error_of(run, beta=0.1) < 0.08
 
 
 class Peak(L.Callback):

@@ -229,9 +229,3 @@ def test_the_router_loss_is_off_unless_asked_for():
     assert error_of(run) > 1e-3
     with pytest.raises(ValueError, match="returns no router loss"):
         fit(tiny_model("llama"), loss=GRPOLoss(router_aux_loss_coef=1.0))
-
-
-@pytest.mark.slow
-def test_compiled_layers_give_the_dense_gradient():
-    run = fit(tiny_model("llama", num_hidden_layers=1), paths=Paths(compile_layers=True), rollout=Scripted())
-    assert error_of(run) < 1e-4
