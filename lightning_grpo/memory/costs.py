@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -128,25 +129,29 @@ def measure_update(policy: Policy, sizes: Sizes) -> UpdateCost:
 
 def _saved_bytes(network: Network, batch: MicroBatch, layout: Layout, fuse: bool) -> int:
     """What a forward pass saves for the backward pass, with the weights among it."""
-    storages: dict[int, torch.UntypedStorage] = {}
+    seen: WeakSet[torch.UntypedStorage] = WeakSet()
+    sizes: list[int] = []
 
     def note(tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
-        storages[id(storage)] = storage
-        return storage.nbytes()  # in place of the tensor, as no backward pass follows
+        if storage not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
+        return 0  # in place of the tensor, as no backward pass follows
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note, torch.empty)
     below = _below_training(network)
     with torch.enable_grad(), leaves_after(network, below), network.running(layout.attention, fuse=fuse), hooks:
         layout.run(network, batch)
-    return sum(storage.nbytes() for storage in storages.values())
+    return sum(sizes)
 
 
 def _spared_by_fusion(policy: Policy, network: Network, layout: Layout, stores_scores: bool) -> np.ndarray:
-    """[2, terms]. A meter cannot see into fused layers, but what they save shows. One at work counts as plain."""
-    if network.fused is None or network.sizes.recomputes:
+    """[2, terms]: how much less fused layers save than the plain ones, which are all that a meter can see into."""
+    if network.fused is None:
         return np.zeros((2, 4))
-    network = _for_probes(network)
+    recomputes = network.sizes.recomputes
+    network = _for_probes(network).sized(gradient_checkpointing=False, offload_activations=False)
     batches = _probe_batches(network, layout, stores_scores)
 
     def spared(batch: MicroBatch) -> int:
@@ -156,9 +161,11 @@ def _spared_by_fusion(policy: Policy, network: Network, layout: Layout, stores_s
     terms = np.stack([load(network, batch, layout, stores_scores) for batch in batches])
     by_term = np.linalg.lstsq(terms * [1, 1, 1, stores_scores], np.array(measured, dtype=float), rcond=None)[0]
     by_term[0] = 0  # the weights
+    if not recomputes:
+        return np.stack([by_term, by_term])
     below = _below_training(network)
     saving_layers = len(network.layers) - (0 if below is None else network.layers.index(below) + 1)
-    return np.outer([1, 1 - 1 / saving_layers], by_term)
+    return np.outer([0, 1 / saving_layers], by_term)  # one layer at a time saves, and none as the head runs
 
 
 def _probe_batches(network: Network, layout: Layout, stores_scores: bool) -> list[MicroBatch]:

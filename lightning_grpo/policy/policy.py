@@ -116,7 +116,8 @@ class Policy(Uncast):
         return [("shared", shared), ("cached", cached), ("padded", PaddedLayout)]
 
     def _holds(self, check: Callable[[Network], bool], fast: str, slow: str, subject: str) -> bool:
-        holds, how = first_that_passes(subject, "auto", [(fast, partial(check, self.network)), (slow, lambda: False)])
+        fallbacks: Fallbacks[bool] = [(fast, partial(check, self.network)), (slow, lambda: False)]
+        holds, how = first_that_passes(subject, "auto", fallbacks)
         if not holds:
             log.warning("%s %s.", subject, how)
         return holds
