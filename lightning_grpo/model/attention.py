@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -72,9 +71,8 @@ class Route:
     eager: bool
     rule: MaskRule
 
-    def kernel(self, module: nn.Module | SimpleNamespace, source: str, options: dict[str, Any]) -> Kernel:
+    def kernel(self, module: Any, source: str, options: dict[str, Any]) -> Kernel:
         """`source` names the Python module that defines the model's attention."""
-        function: Callable[..., tuple[Tensor, Any]]
         function = sys.modules[source].eager_attention_forward if self.eager else sdpa
         return Kernel(partial(function, module), self.eager, options)
 
