@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_grpo.errors import REFUSALS
 from lightning_grpo.model import experts
 from lightning_grpo.model.plainness import has_one_adapter, is_untouched
+from lightning_grpo.ops.low_rank import adapted_linear
 from lightning_grpo.ops.matmul import frozen_linear, suits_onednn, takes_onednn
 from lightning_grpo.ops.shadow import shadow
 
@@ -49,6 +50,9 @@ def _adapted(layer: Any, adapter: Adapter, bare: bool, x: Tensor, *args: Any, **
     if args or kwargs or not (x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type)):
         return type(layer).forward(layer, x, *args, **kwargs)  # it adds in float32
     rows = x.reshape(-1, x.shape[-1])
+    if torch.compiler.is_compiling() and bare and not base.weight.requires_grad:
+        out = adapted_linear(rows, base.weight, a, b * scale).view(*x.shape[:-1], -1)
+        return out if base.bias is None else out + base.bias.to(out.dtype)
     low = linear(rows, a)
     if not bare:
         out = torch.addmm(base(rows), low, b.T, alpha=scale)
@@ -79,9 +83,14 @@ def plain_adapter(layer: Any) -> Adapter | None:
 def _gated(mlp: Any, x: Tensor) -> Tensor:
     """Saves two of the four wide tensors, and forms the other two again from them."""
 
-    def rest(gate: Tensor, up: Tensor) -> Tensor:
-        return mlp.down_proj(mlp.act_fn(gate) * up)
+    def product(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.act_fn(gate) * up
 
+    def rest(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.down_proj(product(gate, up))
+
+    if torch.compiler.is_compiling():  # the compiler saves no result of a checkpoint either
+        return mlp.down_proj(checkpoint(product, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False))
     return checkpoint(rest, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False)
 
 
@@ -110,3 +119,9 @@ def forwards(layers: list[Any], gated: list[nn.Module]) -> Iterator[tuple[nn.Mod
             yield module, partial(_gated, module)
         elif is_bare(module) and suits_onednn(module.weight):  # type: ignore[arg-type]
             yield module, partial(_plain, module)
+
+
+def gated_or_own(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The forward of a norm, or of an MLP that `is_gated`."""
+    forward = _gated if hasattr(module, "gate_proj") else type(module).forward
+    return forward(module, *args, **kwargs)

@@ -72,7 +72,7 @@ def _checked_prompts(
     return previewed
 
 
-def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks) -> Recovery:
+def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks, trains: bool) -> Recovery:
     policy = models.policy
     for callback in callbacks:
         callback.before_checks(policy)
@@ -83,6 +83,10 @@ def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks) -
         if models.teacher is not None:
             models.teacher.frozen.to(policy.network.device)
             recovery.attempt("start-up", partial(models.teacher.frozen.choose_paths, ranks, False))
+        if trains:  # a validation alone would not earn back the time that compiling takes
+            recovery.attempt("start-up", partial(policy.choose_fusion, ranks))
+            if models.teacher is not None:
+                recovery.attempt("start-up", partial(models.teacher.frozen.choose_fusion, ranks))
     return recovery
 
 
@@ -113,7 +117,7 @@ def assemble(
     runner = Runner(run.episodes, settings.scorer.caller.loop, encoder, models.teacher) if run.episodes else None
     previewed = _checked_prompts(trainer, run, settings, encoder, runner, models.teacher)
 
-    recovery = _choose_paths(models, callbacks_of(trainer, GRPOCallback), ranks)
+    recovery = _choose_paths(models, callbacks_of(trainer, GRPOCallback), ranks, trains=is_fitting(trainer))
 
     lags = run.max_staleness > 0 and is_fitting(trainer)
     overlapped = lags and run.rollout.concurrent

@@ -42,7 +42,8 @@ def build_teacher(source: ModelSource, teacher: Teacher | None, policy: Policy, 
     if teacher is None and source.name is None:
         shared = set(source.model.parameters()) & set(policy.model.parameters())
         require(not shared, "The teacher shares weights with the policy. Load it by itself, or pass a copy.deepcopy.")
-    paths = Paths(compile_head=policy.paths.compile_head)  # a layout that is forced on the policy may not suit it
+    # A layout that is forced on the policy may not suit the teacher.
+    paths = Paths(compile_head=policy.paths.compile_head, compile_layers=policy.paths.compile_layers)
     in_hand = None if teacher is None else teacher.frozen
     frozen = build_policy(source, in_hand, trainer, policy.network.sizes, paths, router_loss=False)
     adopt_end_tokens(policy, frozen, source)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.log import log
-from lightning_grpo.model import anatomy
+from lightning_grpo.model import anatomy, fusion
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.network import Network
@@ -19,6 +19,7 @@ from lightning_grpo.ops import varlen_attention
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
+from lightning_grpo.policy.fusion_check import checked_layers, checked_parts
 from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
 from lightning_grpo.records import MicroBatch, Prompt, Sample
@@ -40,11 +41,12 @@ class Policy(Uncast):
         self.network = Network(model, sizes, precision.autocast, router_loss)
         self.paths = paths
         self.layout: Layout = PaddedLayout()
-        self.chosen: dict[str, str] = {}  # the head and the layout, each with why not a faster one
+        self.chosen: dict[str, str] = {}  # the head, the layout and any fused layers, each with why not a faster one
         self.reads_token_index = False  # it counts a token's place from the pack's start, whatever its position id
         self._checked_length = 128
         self._checked_images = False
         self._checked_slices = False
+        self._checked_parts = False
 
     def forward(self, work: Callable[[], T]) -> T:
         """All work on the weights goes through here, where FSDP2 gathers those that no layer owns."""
@@ -70,8 +72,30 @@ class Policy(Uncast):
     def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
         with voting(ranks):
             self.probe(partial(self._choose, self.network, float32_head))
-        if self.paths.compile_layers:
-            self.network.compile_layers()
+        self.network.use_fusion(None)
+        self.chosen.pop("layers", None)
+
+    def choose_fusion(self, ranks: Ranks) -> None:
+        """After `choose_paths`, for a run that trains."""
+        network = self.network
+        wanted = self.paths.compile_layers
+        if not (network.device.type in fusion.FUSED_DEVICES if wanted is None else wanted):
+            return
+        if ranks.rank == 0:
+            log.info("Compiling the layers, in a minute or two. To skip that, set paths.compile_layers=False.")
+        fallbacks: Fallbacks[object] = [
+            ("fused", lambda: network.use_fusion(checked_layers(network, self.layout))),
+            ("partly fused", partial(self._fuse_parts, network)),
+            ("plain", lambda: network.use_fusion(None)),
+        ]
+        with voting(ranks):
+            _, self.chosen["layers"] = self.probe(partial(first_that_passes, "paths.compile_layers", "auto", fallbacks))
+        self._checked_parts = False
+        self._check_sizes()
+
+    def _fuse_parts(self, network: Network) -> bool:
+        network.use_fusion(network.fused_layers, checked_parts(network, self.layout))
+        return True
 
     def _choose(self, network: Network, float32_head: bool) -> None:
         network.use_head(Head())
@@ -121,7 +145,18 @@ class Policy(Uncast):
                     choose = partial(first_that_passes, "paths.layout", "auto", self._layouts()[1:])
                     self.layout, self.chosen["layout"] = self.probe(choose)
                     log.warning("In packs of %d tokens %s, so the layout is now %s.", length, error, self.layout.name)
-        self.check_slices(self.network.sizes)
+                    self.network.use_fusion(None, self.network.fused_parts)
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        """Checks the paths that the sizes in force ask for. Sizes that are only being measured are not worth compiling for."""
+        network = self.network
+        self.check_slices(network.sizes)
+        if network.slices_mlps and network.fused_layers is not None and not self._checked_parts:
+            subject = "With MLPs in slices, layers are"
+            with voting(self.shard_ranks):
+                self.probe(partial(self._holds, self._fuse_parts, "partly fused", "plain", subject))
+            self._checked_parts = True
 
     def check_slices(self, sizes: Sizes) -> None:
         """Once, when sizes first ask for MLPs in slices."""
@@ -164,7 +199,7 @@ class Policy(Uncast):
     def evaluate(self, samples: list[Sample], temperature: float, entropy: bool = False) -> dict[Sample, TokenScores]:
         """Needs `inference()` around it."""
         results: dict[Sample, TokenScores] = {}
-        with self.network.running(self.layout.attention):
+        with self.network.running(self.layout.attention, fuse=True):
             for batch in self.micro_batches(samples):
                 scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
                 members = [sample for run in batch for sample in run]
@@ -178,7 +213,7 @@ class Policy(Uncast):
         network = self.network
         network.vision.drop_gradients()
         last_use = {batch[0][0].prompt: batch for batch in batches}
-        with torch.enable_grad(), network.running(self.layout.attention), self._in_step(len(batches)):
+        with torch.enable_grad(), network.running(self.layout.attention, fuse=True), self._in_step(len(batches)):
             for batch in batches:
                 self._backward(partial(loss_of, batch))
                 if last_use[batch[0][0].prompt] is batch:
