@@ -149,7 +149,7 @@ class Policy(Uncast):
         self._check_sizes()
 
     def _check_sizes(self) -> None:
-        """Checks the paths that the sizes in force ask for. Sizes that are only being measured are not worth compiling for."""
+        """Checks the paths that the sizes in force need. It compiles nothing for sizes that are only measured."""
         network = self.network
         self.check_slices(network.sizes)
         if network.slices_mlps and network.fused_layers is not None and not self._checked_parts:

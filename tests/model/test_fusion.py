@@ -151,6 +151,14 @@ def test_a_mixture_with_sinks_and_eager_attention_is_fused():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("traced")
+def test_a_mixture_whose_experts_have_an_adapter_is_fused():
+    run = fused_fit(adapted(tiny_model("qwen3_moe", num_hidden_layers=2)))
+    assert run.layers == "fused" and any("experts" in name for name in run.steps[0].gradient)
+    assert error_of(run) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("traced")
 def test_a_hybrid_is_partly_fused_and_says_why(caplog):
     run = fused_fit(adapted(tiny_model("qwen3_5_text"), target_modules=["q_proj", "up_proj"]))
     assert "layers partly fused (not fused: whole layers need the shared layout)" in caplog.text
