@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -12,6 +13,11 @@ settings.load_profile("seeded")
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", HF_HUB_OFFLINE="1")
 if os.environ.get("TEST_DEVICE", "cpu") != "cuda":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, and then runs kernels on the CPU
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects stay to the end. Each search of them would stall every thread for a second."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -53,7 +53,7 @@ class RecentCheckpoint(L.Callback):
         self.defaults = defaults
         self.resumes_last = resumes_last
         self.is_saving = False
-        self._results = results
+        self.results = results
         self._validation_due = False
         self._had_stopped = False
         self._users_limits: loops.Limits | None = None  # while Lightning sees wider ones
@@ -96,7 +96,7 @@ class RecentCheckpoint(L.Callback):
         self._validation_due = False
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        latest = self._results.validation
+        latest = self.results.validation
         if trainer.enable_validation and (latest is None or latest.step != trainer.global_step):
             self._validate(trainer)
         if trainer.global_step != self._saved_step:

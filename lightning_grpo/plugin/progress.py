@@ -36,7 +36,7 @@ class RunProgress(ProgressBar):
 
     def __init__(self, results: Results) -> None:
         super().__init__()
-        self._results = results
+        self.results = results
         self.is_enabled = True
         self._bar: Progress | None = None
         self._step_ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # each time, with its step
@@ -93,7 +93,7 @@ class RunProgress(ProgressBar):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
         now = time.monotonic()
         step = trainer.global_step
-        values = self._results.logged
+        values = self.results.logged
         first_time, first_step = self._step_ends[0]
         last_time, last_step = self._step_ends[-1]
         if step == last_step:
@@ -120,7 +120,7 @@ class RunProgress(ProgressBar):
         self.show(f"validating batch {batch_idx + 1}")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        validation = self._results.validation
+        validation = self.results.validation
         if validation is not None and validates_all_rows(trainer):
             labels = _MAIN | source_rewards(validation.values)
             figures = _figures(labels, validation.values)

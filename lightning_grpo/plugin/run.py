@@ -23,9 +23,9 @@ class Run(L.Callback):
     """The module makes one in `setup`. It is the first callback, since the others may fail or save in a hook."""
 
     def __init__(self, trainer: L.Trainer, optimization: Optimization, results: Results) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self._optimization = optimization
-        self._results = results
+        self.results = results
         self._settings: RunSettings | None = None
         self._parts: Parts | None = None
         self._in_flight: InFlight = {}  # a checkpoint's rollouts, until training starts
@@ -35,13 +35,13 @@ class Run(L.Callback):
         self.progress = RolloutProgress(trainer)
 
     def attach(self) -> None:
-        callbacks = loops.all_callbacks(self._trainer)
-        for earlier in loops.callbacks_of(self._trainer, Run):
+        callbacks = loops.all_callbacks(self.trainer)
+        for earlier in loops.callbacks_of(self.trainer, Run):
             earlier.boundary.allow_saving()
             callbacks.remove(earlier)
         callbacks.insert(0, self)
-        if loops.is_fitting(self._trainer):
-            self._locks.take_checkpoint_folders(self._trainer)
+        if loops.is_fitting(self.trainer):
+            self._locks.take_checkpoint_folders(self.trainer)
 
     # The step
 
@@ -56,15 +56,15 @@ class Run(L.Callback):
 
     @property
     def _sizing(self) -> Sizing:
-        return loops.callbacks_of(self._trainer, Sizing)[0]
+        return loops.callbacks_of(self.trainer, Sizing)[0]
 
     def start(self, settings: RunSettings, step_settings: StepSettings, models: Models) -> None:
         """Runs the start-up checks, starts the engine, and chooses the sizes."""
         self._settings = settings
         self._step_settings = step_settings
-        self._sizing.begin(self._trainer, models.policy, settings.rollout)
-        self._parts = assemble(self._trainer, settings, step_settings, models, self.progress)
-        self._sizing.tune(SizedRun(self._trainer, self._parts, self._results))
+        self._sizing.begin(self.trainer, models.policy, settings.rollout)
+        self._parts = assemble(self.trainer, settings, step_settings, models, self.progress)
+        self._sizing.tune(SizedRun(self.trainer, self._parts, self.results))
 
     def discard_step(self) -> None:
         """Closes the step, whose policy is about to be built again."""
@@ -116,7 +116,7 @@ class Run(L.Callback):
         self._in_flight = {}
         self._optimization.resume(trainer.global_step)
         if self._sizing.has_saved_sizes:
-            self._sizing.tune(SizedRun(trainer, self._parts, self._results))
+            self._sizing.tune(SizedRun(trainer, self._parts, self.results))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.signals.listen()

@@ -68,12 +68,12 @@ class _Comparison:
             # It has changed by the time that a layer is recomputed, which would then take another graph.
             raise UnsupportedModelError("they share a dictionary, such as one of keys and values")
         states = tensors_in(args, kwargs)[0]
-        ours = self._results(module, fused, states)
-        theirs = self._results(module, plain, states)
+        ours = self._measure(module, fused, states)
+        theirs = self._measure(module, plain, states)
         with self.network.precision(autocast=False), float32_arithmetic(self.network), ExitStack() as stack:
             for owner, name in _trainable(module):  # a gradient has its weight's dtype, and FSDP2 may gather in bf16
                 stack.enter_context(shadow(owner, **{name: getattr(owner, name).detach().float().requires_grad_()}))
-            exact = self._results(module, plain, states.float())
+            exact = self._measure(module, plain, states.float())
         tolerance = TOLERANCE if self.network.compute_dtype == torch.float32 else HALF_TOLERANCE
         for name, expected in exact.items():
             size = torch.stack([x.float().norm() for x in expected]).norm()
@@ -81,7 +81,7 @@ class _Comparison:
             if not _distance(ours[name], expected) <= limit:
                 self.faults.append(f"a fused {type(module).__name__} differs from the plain one in {name}")
 
-    def _results(self, module: nn.Module, forward: Callable[[Tensor], Any], states: Tensor) -> Results:
+    def _measure(self, module: nn.Module, forward: Callable[[Tensor], Any], states: Tensor) -> Results:
         def output_of(states: Tensor) -> Tensor:
             return tensors_in((forward(states),), {})[0]
 

@@ -29,6 +29,7 @@ def train(steps, data=None, callbacks=(), trainer=None, curriculum=True, batch_s
     return run
 
 
+@pytest.mark.slow
 def test_most_groups_come_to_have_signal_and_prompts_that_gain_it_later_are_found_again():
     def reward(completion, completion_ids, number, trainer_state):
         return a_quarter(

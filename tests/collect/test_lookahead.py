@@ -502,9 +502,12 @@ def test_what_cannot_work_is_refused_and_an_uncorrected_lag_is_warned_of():
 
 def test_a_long_wait_is_logged_and_the_remedy_named_once(caplog):
     def judge(completions):
-        time.sleep(0.3)
+        """Takes at least as long as the rest of the step, however slow the machine is."""
+        time.sleep(max(0.3, time.monotonic() - ends[-1]) if ends else 0.3)
+        ends.append(time.monotonic())
         return [0.0] * len(completions)
 
+    ends = []
     with caplog.at_level(logging.WARNING):
         run = train(k=0, steps=4, rollout=Scripted(), rewards=[judge])
     assert run.logged[-1]["train/time/wait_reward"] >= 0.3

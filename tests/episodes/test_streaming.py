@@ -73,12 +73,13 @@ class Dawdles(Environment):
         return 0.0
 
 
-def play(**trainer):
+def play(reward=harness.varied, **trainer):
     """Turns have 20 tokens on average, and some have several times as many."""
     sampling = Sampling(4, 200, stop_token_ids=list(range(20, 27)))
     model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=512)
     data = PromptDataModule(harness.rows(5, 40), batch_size=2, shuffle=False, chat=True)
-    return harness.fit(model, data, episodes=Episodes(environment=Dawdles), sampling=sampling, trainer=trainer)
+    episodes = Episodes(environment=Dawdles)
+    return harness.fit(model, data, rewards=[reward], episodes=episodes, sampling=sampling, trainer=trainer)
 
 
 def test_a_deterministic_run_repeats_bit_for_bit_however_long_the_environment_takes():
@@ -93,9 +94,9 @@ def test_turns_that_join_a_running_batch_have_plain_log_probs_and_the_model_is_p
     phases, patched = [], Network.patched
     monkeypatch.setattr(Network, "patched", lambda *args, **options: phases.append(1) or patched(*args, **options))
     monkeypatch.setattr(harness.Recorder, "on_train_batch_start", lambda *_: phases.clear(), raising=False)
-    run = play()
+    run = play(lambda completion: len(phases))
     assert run.logged[0]["train/episode/turns"] > 2
-    assert len(phases) == 2  # the rollout and the update
+    assert run.logged[0]["train/rewards/lambda"] == 1  # by the time that the rollout is scored
     for group in run.groups[0]:
         for completion in group.completions:
             with torch.no_grad():

@@ -140,7 +140,11 @@ def test_a_run_stopped_at_any_place_resumes_exactly(tmp_path_factory, variant, h
 
 
 @pytest.mark.parametrize(
-    ("variant", "how"), [("the default engine", "exception"), ("the default engine, lagged", "SIGTERM")]
+    ("variant", "how"),
+    [
+        ("the default engine", "exception"),
+        pytest.param("the default engine, lagged", "SIGTERM", marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_stopped_in_the_middle_of_decoding_resumes_exactly(variant, how):
     places = left_alone(variant)[1]

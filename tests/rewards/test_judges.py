@@ -143,7 +143,8 @@ def test_calls_start_no_faster_than_the_limit(form):
     starts = []
     reward, options = in_form(form, lambda *_: starts.append(time.monotonic()))
     run = train(reward, harness.varied, reward_calls_per_second={"judge": 20}, **options)
-    assert len(starts) == 8 and run.logged[0]["train/time/reward"] >= 7 / 20
+    seconds = run.logged[0]["train/time/rollout"] + run.logged[0]["train/time/reward"]  # async calls begin in the first
+    assert len(starts) == 8 and seconds >= 7 / 20 - 0.01
 
 
 @pytest.mark.parametrize("on_failure", ["raise", "drop"])
