@@ -107,7 +107,7 @@ class GRPOCommand(LightningCLI):
             if wants_last:
                 self._say("This job has no checkpoint here yet.")
         self._check_log_folder()
-        all_callbacks(trainer).insert(0, RecentCheckpoint(asdict(defaults), wants_last, self.model.results))
+        all_callbacks(trainer).insert(0, RecentCheckpoint(asdict(defaults), wants_last, self.model.latest_results))
         del checkpoint  # it keeps the file open
         trainer.fit(ckpt_path=ckpt_path, **arguments)
         record_finish(trainer)

@@ -45,7 +45,7 @@ from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths, Sizes
-from lightning_grpo.step import Batch, Step, StepSettings
+from lightning_grpo.step import Batch, StepSettings
 from lightning_grpo.update.schedule import NamedSchedule
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
@@ -201,7 +201,7 @@ class GRPOModule(PolicyModule):
         require(has_named_teacher or not teacher_kwargs, "teacher_kwargs need a teacher's name. Drop them.")
 
         self.reference: Reference | None = None
-        self.results = Results()
+        self.latest_results = Results()
         self.non_finite_steps = 0
         self._given_settings = described(given)
         self._teacher: Teacher | None = None
@@ -229,12 +229,12 @@ class GRPOModule(PolicyModule):
     @property
     def groups(self) -> list[Group]:
         """This rank's, from the latest batch."""
-        return self.results.groups
+        return self.latest_results.groups
 
     @property
     def logged(self) -> dict[str, float]:
         """The metrics of the latest step or validation."""
-        return self.results.logged
+        return self.latest_results.logged
 
     @property
     def run_settings(self) -> RunSettings:
@@ -259,11 +259,6 @@ class GRPOModule(PolicyModule):
             dynamic_sampling_rounds=self.dynamic_sampling_rounds,
         )
 
-    @property
-    def step(self) -> Step:
-        """The step of the Trainer's latest call."""
-        return self._run.step
-
     def job_on(self, data: L.LightningDataModule | None) -> Job:
         paths = data.paths() if isinstance(data, PromptDataModule) else []
         return Job.of(self.source, self.scorer.weights, paths)
@@ -276,7 +271,7 @@ class GRPOModule(PolicyModule):
         self._begin_call(self.job_on(data))
         if data is not None:
             data.read_for(self.instance_id, has_episodes=self.episodes is not None)
-        replace_default_bar(self.trainer, self.results)
+        replace_default_bar(self.trainer, self.latest_results)
         return [kind() for kind in (FailureWatch, Sizing) if not loops.callbacks_of(self.trainer, kind)]
 
     def setup(self, stage: str) -> None:
@@ -288,14 +283,14 @@ class GRPOModule(PolicyModule):
         self._check_data(stage)
         self._check_models()
         self._seed = self.ranks.seed(self.seed)
-        self._run = Run(self.trainer, self._optimization, self.results)
+        self._run = Run(self.trainer, self._optimization, self.latest_results)
         self._run.attach()
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # Lightning's own use of torch
         # On one device, Lightning takes the process group that vLLM starts for its own.
         warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('(val/|step|epoch)")
         if stage == "fit":
-            self.results.validation = None
+            self.latest_results.validation = None
         else:
             self._log_settings()
 
@@ -364,18 +359,21 @@ class GRPOModule(PolicyModule):
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
         self._run.progress.restart()
         self._run.follow(self.run_settings, self.step_settings)
-        self.results.groups = []
+        self.latest_results.groups = []
         with self._run.signals.interruptible():
-            self.results.groups = self.step.collect(self._batch(batch, batch_idx))
+            self.latest_results.groups = self._run.step.collect(self._batch(batch, batch_idx))
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
         self._run.signals.update_begins()
         rate = float(optimizer.param_groups[0]["lr"])
         optimizer_step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
-        self.step.update(optimizer_step, self.global_step)
+        self._run.step.update(optimizer_step, self.global_step)
         self._steps_trained = self.global_step + 1  # Lightning counts this step once the hook returns
-        self.results.logged = self.step.report() | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate}
+        self.latest_results.logged = self._run.step.report() | {
+            "non_finite_steps": self.non_finite_steps,
+            "learning_rate": rate,
+        }
         logged.log_step(self, self.logged, self._steps_trained)
 
     @property
@@ -383,14 +381,14 @@ class GRPOModule(PolicyModule):
         return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
-        return self.step.backward(self._scaler.scale if self._scaler else lambda loss: loss)
+        return self._run.step.backward(self._scaler.scale if self._scaler else lambda loss: loss)
 
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls this after `training_step`, where it would wipe the gradients just made."""
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         scaler_can_shrink = self._scaler is not None and self._scaler.get_scale() > 1
-        if not self.step.check_gradients(scaler_can_shrink):
+        if not self._run.step.check_gradients(scaler_can_shrink):
             self.non_finite_steps += 1
         self._run.boundary.weights_begin_to_move()
 
@@ -418,19 +416,19 @@ class GRPOModule(PolicyModule):
     def validation_step(self, batch: object, batch_idx: int) -> None:
         if batch_idx == 0:
             self._scored = Counter()
-            self.step.begin_validation()
+            self._run.step.begin_validation()
         self._run.progress.restart()
         with self._run.signals.interruptible():
-            self.results.groups = self.step.validate(self._batch(batch, batch_idx), self.val_sampling)
+            self.latest_results.groups = self._run.step.validate(self._batch(batch, batch_idx), self.val_sampling)
         self._scored.update(count_scored(self.groups))
 
     def on_validation_epoch_end(self) -> None:
-        self.results.logged = self.step.end_validation()
+        self.latest_results.logged = self._run.step.end_validation()
         scored = sum(self.ranks.gather(self._scored), Counter[str]())
         validation = Validation(self.steps_trained, self.logged, dict(scored))
         logged.log_validation(self, validation)
         if loops.validates_all_rows(self.trainer):
-            self.results.validation = validation
+            self.latest_results.validation = validation
             if self.trainer.sanity_checking and self.logged:  # Lightning logs no sanity check
                 logged.log_directly(self.trainer, self.logged, self.global_step)
 
@@ -449,7 +447,7 @@ class GRPOModule(PolicyModule):
         saved["prompts"] = self._row_maker.choices
         saved["non_finite_steps"] = self.non_finite_steps
         saved["cispo_cap"] = self.loss.upper_epsilon if self.loss.loss_type == "cispo" else None
-        saved["validation"] = None if self.results.validation is None else asdict(self.results.validation)
+        saved["validation"] = None if self.latest_results.validation is None else asdict(self.latest_results.validation)
         if "optimizer_states" in checkpoint and (in_flight := self._run.in_flight()):
             saved["in_flight"] = in_flight
 
@@ -467,7 +465,7 @@ class GRPOModule(PolicyModule):
         if not loops.is_fitting(self._trainer):
             return
         if self._job_of(checkpoint) == self.job and saved.get("validation"):
-            self.results.validation = Validation(**saved["validation"])
+            self.latest_results.validation = Validation(**saved["validation"])
         if "lr_schedulers" in checkpoint:
             self._run.hold_in_flight(saved.get("in_flight", {}))
         if self.trainer.strategy.restore_checkpoint_after_setup:  # the policy may have been built again since

@@ -17,7 +17,7 @@ from lightning_grpo.rollout import Rollout, Stream
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["lightning_grpo", "lightning_grpo.callbacks", "lightning_grpo.rewards", "lightning_grpo.rollout"]
 METHODS = {
-    Rollout: "check check_model sync generate stream cancel",
+    Rollout: "check check_model sync generate open_stream cancel",
     Stream: "submit advance",
     Environment: "reset step reward close",
     GRPOLoss: "group_advantages ratio token_loss denominator kl statistics",

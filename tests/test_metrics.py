@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import harness
 import launch
@@ -6,10 +7,10 @@ import pytest
 import torch
 from harness import Scripted
 from tiny_models import tiny_model
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.text import WordErrorRate
 
-from lightning_grpo import PromptDataModule, RewardError
+from lightning_grpo import PromptDataModule, RewardError, cli
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.metrics import Metrics
 
@@ -50,7 +51,7 @@ def validate(metrics, rows=3, times=1, **trainer):
 
 
 def test_a_users_metric_sees_every_held_out_completion_once():
-    logged = validate([MedianLength(), WordErrorRate()], times=2)
+    logged = validate([MedianLength(), MetricCollection([WordErrorRate()])], times=2)
     lengths = sorted(length + number**3 for length in (1, 12, 7, 3) for number in range(3))
     assert logged["val/metrics/median_length/median"] == lengths[5]
     assert logged["val/metrics/median_length/count"] == 12
@@ -71,6 +72,12 @@ def test_a_metric_that_cannot_work_is_named():
         validate([NeedsMore()])
     with pytest.raises(RewardError, match=r"gives_many computed.*one number"):
         validate([GivesMany()])
+
+
+def test_a_yaml_can_name_a_metric(config):
+    Path("rows.csv").write_text("prompt,answer\nw5 w6,w1\n")
+    metrics = "--model.val_metrics=[{class_path: torchmetrics.text.WordErrorRate}]"
+    assert cli.run(["validate", config, metrics]).model.logged["metrics/word_error_rate"] > 0
 
 
 def on_two_ranks():

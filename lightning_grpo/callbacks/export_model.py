@@ -116,7 +116,7 @@ class ExportModel(L.Callback):
             is_whole = on_first_rank(pl_module.ranks, lambda: folders.exported_step(periodic) == step)
             if not is_whole:
                 self._export(pl_module, periodic)
-        validation = pl_module.results.validation
+        validation = pl_module.latest_results.validation
         if step and validation is not None and validation.step == step:
             self._export_if_best(pl_module, validation)
 
@@ -144,7 +144,7 @@ class ExportModel(L.Callback):
         self._last_step = step
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
-        validation = pl_module.results.validation
+        validation = pl_module.latest_results.validation
         if self.monitor is None or validation is None or not (is_fitting(trainer) and validates_all_rows(trainer)):
             return
         if not validation.has_gaps:  # so a name that is missing is misspelt

@@ -46,7 +46,7 @@ class CheckedStream(Stream):
 
     def _open(self) -> Stream:
         if self._stream is None:
-            self._stream = self._opened.enter_context(self._rollout.stream(self._sampling))
+            self._stream = self._opened.enter_context(self._rollout.open_stream(self._sampling))
             self.ticks = self._stream.ticks
             self.linger = self._stream.linger
         return self._stream

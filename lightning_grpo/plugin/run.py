@@ -51,8 +51,12 @@ class Run(L.Callback):
 
     @property
     def step(self) -> Step:
-        assert self._parts is not None
-        return self._parts.step
+        return self._started_parts().step
+
+    def _started_parts(self) -> Parts:
+        if self._parts is None:
+            raise RuntimeError("The run has not started. A subclass that overrides a hook must call super()'s too.")
+        return self._parts
 
     @property
     def _sizing(self) -> Sizing:
@@ -71,6 +75,7 @@ class Run(L.Callback):
         if self._parts is not None:
             self.step.collector.close()
         self._parts = None
+        self._sizing.forget_policy()
 
     def follow(self, settings: RunSettings, step_settings: StepSettings) -> None:
         """Takes over what a callback has changed on the module, or refuses it."""
@@ -107,16 +112,17 @@ class Run(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """By now any checkpoint is loaded. Under FSDP2 that happens only after the start-up checks."""
-        assert self._parts is not None and self._settings is not None
+        parts = self._started_parts()
+        assert self._settings is not None
         self.signals.listen()
         if trainer.strategy.restore_checkpoint_after_setup:
-            check_prompts(trainer, self._settings, self._step_settings, self._parts.encoder, before_checkpoint=False)
+            check_prompts(trainer, self._settings, self._step_settings, parts.encoder, before_checkpoint=False)
         if self.step.lookahead is not None:
             self.step.lookahead.load_state_dict(self._in_flight)
         self._in_flight = {}
         self._optimization.resume(trainer.global_step)
         if self._sizing.has_saved_sizes:
-            self._sizing.tune(SizedRun(trainer, self._parts, self.results))
+            self._sizing.tune(SizedRun(trainer, parts, self.results))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.signals.listen()

@@ -93,6 +93,12 @@ class Sizing(GRPOCallback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._saved = {}
+        self.forget_policy()
+
+    def forget_policy(self) -> None:
+        """Lets its memory be freed before another model loads."""
+        self._policy = None
+        self._run = None
 
     def begin(self, trainer: L.Trainer, policy: Policy, rollout: Rollout) -> None:
         """Before the start-up checks: takes the sizes that the user has set on the engine and on callbacks."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from lightning_grpo.errors import require, require_choice, require_number, visible
 from lightning_grpo.records import Completion, Group, Messages, Row
@@ -55,7 +55,9 @@ class Scorer:
             require_number(f"reward_weights[{index}]", weight.item() if isinstance(weight, torch.Tensor) else weight)
         self.functions: list[RewardFunction] = []
         self.held_out_metrics: list[HeldOutMetric] = []
-        resolved = [resolve(given) for given in metrics]
+        resolved: list[Callable[..., Any]] = []
+        for given in metrics:
+            resolved += given.values() if isinstance(given, MetricCollection) else [resolve(given)]
         for given in (*rewards, *(one for one in resolved if not isinstance(one, Metric))):
             self.functions.append(RewardFunction(given, self.names))
         for given in resolved:

@@ -66,7 +66,7 @@ class Rollout(ABC):
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """For each request, a completion for each seed. The text is filled in afterwards."""
 
-    def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
+    def open_stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
         """Around one rollout. Override it for an engine that can take requests while it is decoding others."""
         return nullcontext(BatchStream(lambda requests: self.generate(requests, sampling), type(self).__name__))
 

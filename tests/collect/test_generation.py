@@ -39,7 +39,7 @@ class OneByOne(Stream):
 
 def streaming(before):
     class Streams(Scripted):
-        def stream(self, sampling):
+        def open_stream(self, sampling):
             return nullcontext(OneByOne(before))
 
     return Streams()

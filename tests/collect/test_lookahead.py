@@ -276,7 +276,7 @@ def test_a_resume_scores_again_only_the_rows_that_were_corrected():
 
     class Scored(L.Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
-            module.step.collector.stages.rewards.latest.result()
+            module._run.step.collector.stages.rewards.latest.result()
 
     def run(answer_of, **options):
         rows = [row | {"answer": answer_of(row["number"])} for row in ROWS]
@@ -346,7 +346,7 @@ def test_a_rollout_whose_generation_failed_is_drawn_again_with_a_message(caplog)
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step == 3:
                 third_step_done.set()
-                module.step.collector.stages.generation.failed.exception(60)
+                module._run.step.collector.stages.generation.failed.exception(60)
 
     third_step_done = threading.Event()
     with pytest.raises(OSError, match="the engine is gone"):
@@ -464,7 +464,7 @@ def test_ctrl_c_does_not_wait_for_the_rest_of_a_slow_rewards_calls(kind, caplog)
 def test_at_most_k_plus_one_steps_rollouts_are_held():
     class Count(L.Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
-            module.step.collector.stages.rewards.latest.result()
+            module._run.step.collector.stages.rewards.latest.result()
             held.append(sum(type(item) is Group and id(item) not in before for item in gc.get_objects()))
 
     earlier = [item for item in gc.get_objects() if type(item) is Group]

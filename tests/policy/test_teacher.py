@@ -78,7 +78,7 @@ def on_ranks(strategy, folder):
     rows = harness.rows(14, 5, 21)  # so that the ranks have unequal work
     data = PromptDataModule(rows, rows, batch_size=2, shuffle=False)
     run = fit(tiny_model("llama"), data, trainer=launch.spread(strategy), teacher=folder, micro_batch_tokens=40)
-    sharded = all(isinstance(weight, DTensor) for weight in run.module.step.updater.teacher.frozen.parameters())
+    sharded = all(isinstance(weight, DTensor) for weight in run.module._run.step.updater.teacher.frozen.parameters())
     lines = harness.lines_of(run.groups[0])
     return run.steps[0].gradient, lines, sharded, float(run.trainer.callback_metrics["val/teacher_kl"])
 
@@ -101,7 +101,7 @@ def test_it_is_frozen_in_no_checkpoint_counted_by_the_tuner_and_validated_agains
     data = PromptDataModule(harness.rows(), harness.rows())
     run = fit(tiny_model("llama"), data, [tuner, saver], {"enable_checkpointing": True}, **options)
     teacher, saved = (
-        run.module.step.updater.teacher.frozen.model,
+        run.module._run.step.updater.teacher.frozen.model,
         torch.load(saver.best_model_path, weights_only=True),
     )
     assert teacher.config._attn_implementation == "eager" and tuner.predicted_bytes["teacher"] > 0

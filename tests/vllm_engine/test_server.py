@@ -71,7 +71,7 @@ class Restart(L.Callback):
 
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step == 2:
-            module.step.collector.sync(module.step.updater.metrics)
+            module._run.step.collector.sync(module._run.step.updater.metrics)
             self.server.kill()
             self.server.start()
 

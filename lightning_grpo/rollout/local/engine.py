@@ -221,10 +221,10 @@ class TransformersRollout(Rollout):
             return self._run(network, sampler, requests)
 
     @contextmanager
-    def stream(self, sampling: Sampling) -> Iterator[Stream]:
+    def open_stream(self, sampling: Sampling) -> Iterator[Stream]:
         with ExitStack() as stack:
             if type(self).generate is not TransformersRollout.generate:  # a subclass's must see every request
-                yield stack.enter_context(super().stream(sampling))
+                yield stack.enter_context(super().open_stream(sampling))
                 return
             network, sampler = stack.enter_context(self._decoding(sampling))
             if isinstance(self.decoder, SharedDecoder):
