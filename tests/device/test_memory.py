@@ -27,6 +27,7 @@ class Card(L.Callback):
         device.capacity.value = self.base + int(self.free)
 
     def on_train_start(self, *_):
+        gc.collect()  # what the start-up checks left would be freed at a moment that differs from run to run
         device.capacity.value, device.peak.value = self.base + int(self.later), 0
 
     def on_train_end(self, *_):
