@@ -32,6 +32,8 @@ class Served:
         self.words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags]
         self.words += f"--host 127.0.0.1 --port {port} --generation-config vllm --dtype float32 --enforce-eager".split()
         self.words += f"--kv-cache-memory-bytes {64 << 20} --max-model-len 512".split()
+        # The CPU build dies if it cuts a seeded request's prompt in two. With room for its whole cache, it never does.
+        self.words += ["--max-num-batched-tokens", "32768"]
 
     def start(self):
         environment = os.environ | self.switches | {"PYTHONPATH": str(launch.SUPPORT)}
