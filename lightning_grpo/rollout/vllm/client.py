@@ -1,7 +1,9 @@
 """One vLLM server's routes."""
 
+import re
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -15,6 +17,9 @@ from lightning_grpo.log import log
 
 T = TypeVar("T")
 _LONGEST_PAUSE = 30.0  # seconds
+_LONGEST_DRAIN = 15.0  # seconds
+_IDLE_FOR = 2.0  # seconds, since a request shows in the metrics only after the engine's next step
+_REQUESTS_HELD = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? ([\d.]+)$", re.MULTILINE)
 
 
 class Unavailable(EngineError):
@@ -88,6 +93,19 @@ class Server:
             if (open_socket := connection.sock) is not None:
                 with suppress(OSError):  # it has just closed
                     open_socket.shutdown(socket.SHUT_RDWR)
+
+    def wait_until_idle(self) -> None:
+        """Until the server has dropped the requests that were hung up on. With other clients, until it surely has."""
+        deadline = time.monotonic() + _LONGEST_DRAIN
+        idle_since = time.monotonic()
+        while time.monotonic() < min(deadline, idle_since + _IDLE_FOR):
+            try:
+                metrics = self._request("GET", f"{self.url}/metrics", None, _LONGEST_DRAIN).text
+            except requests.RequestException:  # a server that is gone holds no request
+                return
+            if any(float(count) for count in _REQUESTS_HELD.findall(metrics)):
+                idle_since = time.monotonic()
+            time.sleep(_IDLE_FOR / 10)
 
     @contextmanager
     def reading(self, route: str) -> Iterator[None]:

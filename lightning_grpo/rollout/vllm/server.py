@@ -241,12 +241,18 @@ class VLLMServerRollout(VLLMBase):
             server.hang_up()
 
     def teardown(self) -> None:
+        has_hung_up = any(server.hung_up.is_set() for server in self.servers)
         for server in self.servers:
             server.hung_up.clear()
         sync = self._sync
         self._sync = None
         if sync is None or not sync.first:
             return
+        # vLLM dies if it starts a request whose adapter's files are gone. Other ranks may have hung up, too.
+        may_hold_requests = has_hung_up or (self.context.overlapped and self.context.ranks.size > 1)
+        if isinstance(sync, AdapterSync) and may_hold_requests:
+            for server in self.servers:
+                server.wait_until_idle()
         sync.discard()
         for server in self.servers:
             try:
