@@ -135,21 +135,10 @@ def test_validation_alone_is_tuned_too():
     assert 1 < module.sizes.generation_batch < 48
 
 
-class Profile(L.Callback):
-    def on_train_batch_start(self, *_):
-        self.profile = torch.profiler.profile(profile_memory=True)
-        self.profile.start()
-
-    def on_train_batch_end(self, *_):
-        self.profile.stop()
-
-
 def predicted_over_measured(model, prompt, **arguments):
     options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150)) | arguments
-    fit(model, harness.rows(prompt, prompt), [tuner := MemoryAutotune(), watcher := Profile()], **options)
-    events = [e for e in watcher.profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-    return tuner.predicted_bytes["update"] / measured
+    fit(model, harness.rows(prompt, prompt), [tuner := MemoryAutotune(), watcher := harness.HostPeak()], **options)
+    return tuner.predicted_bytes["update"] / watcher.peak
 
 
 @pytest.mark.crossed

@@ -201,22 +201,13 @@ def test_two_ranks(strategy, precision, limit, tmp_path):
         assert error < limit
 
 
-class Profile(L.Callback):
-    def on_train_batch_start(self, *_):
-        self.profile = torch.profiler.profile(profile_memory=True)
-        self.profile.start()
-
-    def on_train_batch_end(self, *_):
-        self.profile.stop()
-        events = [event for event in self.profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        self.peak = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
 @pytest.mark.slow
 def test_generated_kernels_give_the_dense_gradient_in_the_predicted_memory():
     model = adapted(tiny_model("llama", num_hidden_layers=6, max_position_embeddings=2048))
     options = dict(rollout=Scripted([150]), sampling=Sampling(4, 150))
-    run = fused_fit(model, harness.rows(300, 300), [tuner := MemoryAutotune(), profile := Profile()], **options)
+    run = fused_fit(
+        model, harness.rows(300, 300), [tuner := MemoryAutotune(), profile := harness.HostPeak()], **options
+    )
     assert (run.layers, run.graphs.count) == ("fused", 2)
     assert error_of(run) < 1e-4
     assert tuner.predicted_bytes["update"] / profile.peak == pytest.approx(1, rel=0.2)

@@ -6,6 +6,7 @@ import os
 import random
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import dense
@@ -122,6 +123,19 @@ class Recorder(L.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         self.groups.append(module.groups)
         self.logged.append({name: float(value) for name, value in trainer.callback_metrics.items()})
+
+
+class HostPeak(L.Callback):
+    """The most that a step has allocated at once on the CPU, by the allocator's own count."""
+
+    def on_train_batch_start(self, *_):
+        self.profile = torch.profiler.profile(profile_memory=True)
+        self.profile.start()
+
+    def on_train_batch_end(self, *_):
+        self.profile.stop()
+        events = [event for event in self.profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        self.peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def module_for(model, **arguments):
