@@ -37,10 +37,6 @@ class StepBoundary:
         self._muted: list[ModelCheckpoint] = []
         self._mark(trainer.current_epoch, trainer.fit_loop.state_dict())
 
-    @property
-    def is_moving_weights(self) -> bool:
-        return self._is_moving_weights
-
     def _mark(self, epoch: int, fit_loop: dict[str, Any]) -> None:
         self._epoch = epoch
         self._fit_loop = fit_loop

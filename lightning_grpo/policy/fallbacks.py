@@ -17,6 +17,7 @@ Fallbacks = Sequence[tuple[str, Callable[[], T]]]  # each path's name, and what 
 
 # Relative error in float32. Right paths stay under a tenth of it.
 TOLERANCE = 2e-4
+ROUNDING_MARGIN = 3  # two honest computations in half precision differ from the exact one by unlike amounts
 
 _ranks: ContextVar[Ranks | None] = ContextVar("lightning_grpo_ranks", default=None)
 

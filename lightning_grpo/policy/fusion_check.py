@@ -19,13 +19,12 @@ from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import float32_arithmetic, probe_run
 from lightning_grpo.ops.compiling import own_forward, tensors_in
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.policy.fallbacks import TOLERANCE, reason_to_step_aside, require_everywhere
+from lightning_grpo.policy.fallbacks import ROUNDING_MARGIN, TOLERANCE, reason_to_step_aside, require_everywhere
 from lightning_grpo.policy.kernel_checks import HALF_TOLERANCE, made_up
 from lightning_grpo.policy.layouts import Layout, SharedLayout
 
 # A prompt and its completions. The compiler shapes its kernels for the first pack that it sees, so this is not tiny.
 PROBE = (29, *[30] * 16)
-_ROUNDING_MARGIN = 3  # two honest computations in half precision differ from the exact one by unlike amounts
 
 Results = dict[str, Sequence[Tensor]]  # by what they are, in words
 
@@ -77,7 +76,7 @@ class _Comparison:
         tolerance = TOLERANCE if self.network.compute_dtype == torch.float32 else HALF_TOLERANCE
         for name, expected in exact.items():
             size = torch.stack([x.float().norm() for x in expected]).norm()
-            limit = tolerance * size + _ROUNDING_MARGIN * _distance(theirs[name], expected)
+            limit = tolerance * size + ROUNDING_MARGIN * _distance(theirs[name], expected)
             if not _distance(ours[name], expected) <= limit:
                 self.faults.append(f"a fused {type(module).__name__} differs from the plain one in {name}")
 

@@ -14,7 +14,7 @@ from lightning_grpo.model.dtypes import HALF, is_quantised
 from lightning_grpo.model.probes import probe_run
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.checks import plain_logprobs
-from lightning_grpo.policy.fallbacks import TOLERANCE, reason_to_step_aside
+from lightning_grpo.policy.fallbacks import ROUNDING_MARGIN, TOLERANCE, reason_to_step_aside
 from lightning_grpo.policy.layouts import PaddedLayout
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local import experts, weights
@@ -27,7 +27,6 @@ FUSED = "fused layers"
 KERNEL = "the attention kernel"
 EXPERTS = "the experts' kernels"
 WEIGHTS = "prepared weights"
-_ROUNDING_MARGIN = 3  # two honest computations in half precision differ from the exact one by unlike amounts
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
@@ -81,7 +80,7 @@ class Speedups:
         forwards = self.forwards(new_tokens, may_copy)
         error, fault = probe.error(forwards, self.active)
         if error > probe.limit:  # a model that rounds this much with no speed-up at all is not at fault
-            probe.limit = max(probe.limit, _ROUNDING_MARGIN * probe.error({}, [])[0])
+            probe.limit = max(probe.limit, ROUNDING_MARGIN * probe.error({}, [])[0])
         if not error <= probe.limit or math.isinf(error):
             del forwards
             for name in self._culprits(probe, new_tokens, may_copy):
@@ -116,7 +115,7 @@ class _Probe:
         limit = TOLERANCE * float(self.exact.abs().mean())
         if self.is_narrow:
             with torch.no_grad(), network.running():
-                limit += _ROUNDING_MARGIN * self._distance(PaddedLayout().logprobs(network, self.runs).cpu())
+                limit += ROUNDING_MARGIN * self._distance(PaddedLayout().logprobs(network, self.runs).cpu())
         self.limit = max(ranks.gather(limit))
 
     def _distance(self, logprobs: Tensor) -> float:
