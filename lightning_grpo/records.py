@@ -85,6 +85,7 @@ class Request:
     prefix: list[int] = field(default_factory=list)
     chats: int = 0  # in this rollout, that later requests may go on from: an engine may keep their caches
     stop: Sequence[str] = ()  # besides the sampling's; what an engine writes past one is cut afterwards
+    begun: Sequence["Completion"] = ()  # for each seed, what was drawn before a pause; an engine may start afresh
 
     @property
     def ids(self) -> list[int]:

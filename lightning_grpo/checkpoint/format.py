@@ -18,7 +18,7 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.redaction import without_secrets
 
 KEY = "lightning_grpo"
-# 2 adds rollouts in flight. 3 adds the job, the defaults that it resolved, and its held-out rows.
+# 2 adds rollouts in flight. 3 adds the job, the defaults that it resolved, its held-out rows and paused rows.
 FORMAT = 3
 PREFIX = "policy.model."
 

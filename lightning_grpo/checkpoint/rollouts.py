@@ -1,7 +1,7 @@
 """Rollouts in flight, in the form that a checkpoint holds them."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from lightning_grpo.checkpoint.format import plain
 from lightning_grpo.checkpoint.values import UnstorableError, decoded, digest, encoded
 from lightning_grpo.records import Branch, Completion, Group, Prompt, Row
+from lightning_grpo.rollout.sampling import Sampling
 
 _BY_TOKEN = {"ids": torch.int32, "logprobs": torch.float64, "loss_mask": torch.bool}  # lists would load slowly
 _PLAIN = ("text", "turns", "agent_reward", "error")
@@ -51,6 +52,22 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
     }
     prompt_ids = torch.tensor(group.prompt.ids, dtype=torch.int32)
     return plain(rest) | by_token | {"prompt_ids": prompt_ids} | (_scoring(group) if scored else {})
+
+
+def _sampling_values(sampling: Sampling) -> dict[str, Any]:
+    as_lists = {"stop": sampling.stop_strings, "stop_token_ids": sorted(map(int, sampling.stop_token_ids or ()))}
+    return asdict(sampling) | as_lists
+
+
+def stored_paused(group: Group, paused: list[int], sampling: Sampling) -> dict[str, Any]:
+    """A group whose `paused` completions have yet to end. Their lengths are their places in their random numbers."""
+    return stored(group, scored=False) | {"paused": paused, "sampling": encoded(_sampling_values(sampling))}
+
+
+def sampling_of(entry: dict[str, Any], current: Sampling) -> Sampling:
+    """The settings that a paused group began with."""
+    values = decoded(entry["sampling"])
+    return current if values == _sampling_values(current) else Sampling(**values)
 
 
 def has_same_columns(entry: dict[str, Any], row: Row) -> bool | None:

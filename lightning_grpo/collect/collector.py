@@ -1,17 +1,19 @@
 """Rows in, scored groups out."""
 
-import hashlib
 import math
 from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 
 import torch
 
+from lightning_grpo.collect import filling
 from lightning_grpo.collect.context import CollectContext
 from lightning_grpo.collect.failures import Failures
+from lightning_grpo.collect.filling import Unfinished, measure_usage
 from lightning_grpo.collect.generation import CheckedStream, RecoveringStream
 from lightning_grpo.collect.group_metrics import measure_calls, measure_episodes, measure_group
 from lightning_grpo.collect.stages import Stages, finished
@@ -27,10 +29,7 @@ from lightning_grpo.recovery import Recovery
 from lightning_grpo.rewards.calls import first_failures
 from lightning_grpo.rewards.scorer import Scoring, TrainerState
 from lightning_grpo.rollout import Rollout
-
-
-def _seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+from lightning_grpo.rollout.sampling import Sampling
 
 
 @dataclass(eq=False)
@@ -40,9 +39,10 @@ class Job:
     state: TrainerState  # of the step that it is for
     scoring: Scoring
     row_ids: list[RowId] = field(default_factory=list)  # of the rows that get a group
-    restored: list[Group] = field(default_factory=list)  # from a checkpoint
+    ready: list[Group] = field(default_factory=list)  # from a checkpoint, or drawn in spare rows
+    unfinished: list[Unfinished] = field(default_factory=list)  # waiting for spare rows
     drawn: Future[list[Group]] = field(default_factory=lambda: finished([]))
-    scored: Future[None] = field(default_factory=lambda: finished(None))
+    scored: Future[None] | None = None  # None until it is handed to the rewards
     skipped: int = 0
     failures: dict[str, str | None] = field(default_factory=dict)  # by reward; None for one that gave a number
     rollout_metrics: Metrics = field(default_factory=Metrics)
@@ -55,7 +55,13 @@ class Job:
     @property
     def groups(self) -> list[Group]:
         """Waits for generation."""
-        return sorted([*self.restored, *self.drawn.result()], key=lambda group: group.prompt.row.row_id)
+        return sorted([*self.ready, *self.drawn.result()], key=lambda group: group.prompt.row.row_id)
+
+    def snapshot(self) -> "Job":
+        """As it is now. Once it is with the rewards, only its futures change."""
+        if self.scored is not None:
+            return self
+        return replace(self, ready=list(self.ready), unfinished=list(self.unfinished))
 
 
 @dataclass
@@ -116,9 +122,7 @@ class Collector:
     def generate(self, job: Job, rows: list[Row], context: CollectContext) -> None:
         self.sync(context.metrics)
         self._is_resting = False
-        requests, starts = self._requests(rows, context)
-        job.row_ids += [request.prompt.row.row_id for request in requests]
-        job.skipped = len(rows) - len(requests)
+        requests, starts = self._requests(job, rows, context)
 
         def begin() -> Future[list[Group]]:
             prompts = [request.prompt for request in requests]
@@ -129,8 +133,44 @@ class Collector:
         with context.metrics.timing("wait_rollout"):
             job.drawn = run(begin)
 
-    def _requests(self, rows: list[Row], context: CollectContext) -> tuple[list[Request], list[list[Start]]]:
-        """A completion's seed comes from its row's place in the data, not from its rank."""
+    def enqueue(self, job: Job, rows: list[Row], context: CollectContext) -> None:
+        """Leaves the rows for `fill` to draw."""
+        requests, _ = self._requests(job, rows, context)
+        job.unfinished += [Unfinished.of(request, context.sampling, context.state.global_step) for request in requests]
+        job.unfinished.sort(key=lambda one: one.group.prompt.row.row_id)
+
+    def fill(self, jobs: list[Job], due: list[Job], context: CollectContext) -> None:
+        """Generates until the `due` jobs are whole. The other jobs take the spare rows, and pause at the end."""
+        if not any(self.ranks.gather(any(job.unfinished for job in due))):
+            context.metrics.add("time/rollout", 0.0, "sum")
+            return
+        self.sync(context.metrics)
+        self._is_resting = False
+        groups = [one for job in jobs for one in job.unfinished]
+        due_groups = {one for job in due for one in job.unfinished}
+        with context.metrics.timing("wait_rollout"), context.metrics.timing("rollout"):
+            advanced = self.policy.generation(partial(self._fill, groups, due_groups, context))
+        context.metrics.add("decoding/tokens", sum(new.tokens - old.tokens for old, new in advanced.items()), "sum")
+        for job in jobs:
+            now = [advanced.get(one, one) for one in job.unfinished]
+            job.unfinished = [one for one in now if one.paused]
+            job.ready += [self._with_text(one.group, one.sampling) for one in now if not one.paused]
+
+    def _fill(
+        self, groups: list[Unfinished], due: set[Unfinished], context: CollectContext
+    ) -> dict[Unfinished, Unfinished]:
+        advanced = {}
+        for sampling, run in groupby(groups, key=lambda one: one.sampling):
+            alike = list(run)
+            if due.isdisjoint(alike):
+                continue
+            with self._stream(sampling) as stream:
+                advanced |= filling.fill(stream, alike, due.intersection(alike), context.state.global_step)
+            measure_usage(stream.usage, context.metrics)
+        return advanced
+
+    def _requests(self, job: Job, rows: list[Row], context: CollectContext) -> tuple[list[Request], list[list[Start]]]:
+        """Also notes in the job which rows have one."""
         self.encoder.announce(rows)  # a user's own DataLoader has no preview
         count = context.sampling.num_generations
         max_new_tokens = context.sampling.max_new_tokens
@@ -140,10 +180,9 @@ class Collector:
         else:
             starts = [some for some in self.runner.begin(rows, count, max_new_tokens) if some]
             prompts = [some[0].prompt for some in starts]
-        requests = []
-        for prompt in filter(None, prompts):
-            seeds = [_seed(context.seed, context.split, prompt.row.row_id, index) for index in range(count)]
-            requests.append(Request(prompt, seeds, max_new_tokens))
+        requests = [Request(prompt, context.seeds(prompt.row.row_id), max_new_tokens) for prompt in prompts if prompt]
+        job.row_ids += [request.prompt.row.row_id for request in requests]
+        job.skipped = len(rows) - len(requests)
         return requests, starts
 
     def _roll_out(
@@ -153,7 +192,7 @@ class Collector:
         scores_early = not (self.stages.rewards.threaded or torch.are_deterministic_algorithms_enabled())
         groups = []
         self.stages.generation.check()
-        with job.rollout_metrics.timing("rollout"), self._stream(context) as stream:
+        with job.rollout_metrics.timing("rollout"), self._stream(context.sampling) as stream:
             if self.runner is None:
                 arriving = self._single_turns(stream, requests, context)
             else:
@@ -164,21 +203,26 @@ class Collector:
                     groups.append(group)
                     if scores_early:
                         job.scoring.start(group)
+        if self.runner is None:  # an episode's rows are also empty while its tools run
+            measure_usage(stream.usage, job.rollout_metrics)
         return groups
 
-    def _stream(self, context: CollectContext) -> CheckedStream:
+    def _stream(self, sampling: Sampling) -> CheckedStream:
         if self.stages.generation.threaded:
-            return CheckedStream(self.rollout, context.sampling, self.needs_finite_logprobs)
-        return RecoveringStream(self.rollout, context.sampling, self.needs_finite_logprobs, self.policy, self.recovery)
+            return CheckedStream(self.rollout, sampling, self.needs_finite_logprobs)
+        return RecoveringStream(self.rollout, sampling, self.needs_finite_logprobs, self.policy, self.recovery)
 
     def _single_turns(
         self, stream: CheckedStream, requests: list[Request], context: CollectContext
     ) -> Generator[Group, None, None]:
-        decode = self.engine_encoder.decoder(context.sampling.stop_token_ids or ())
         for request, completions in stream.groups(requests):
-            for completion in completions:
-                completion.text = decode(completion.ids)
-            yield Group(request.prompt, completions)
+            yield self._with_text(Group(request.prompt, completions), context.sampling)
+
+    def _with_text(self, group: Group, sampling: Sampling) -> Group:
+        decode = self.engine_encoder.decoder(sampling.stop_token_ids or ())
+        for completion in group.completions:
+            completion.text = decode(completion.ids)
+        return group
 
     def _episodes(
         self,
@@ -224,6 +268,7 @@ class Collector:
 
     def finish(self, job: Job, context: CollectContext) -> list[Group]:
         """Waits for the job, and logs its groups."""
+        assert job.scored is not None
         metrics = context.metrics
         with metrics.timing("wait_rollout"):
             self.stages.wait(job.drawn)

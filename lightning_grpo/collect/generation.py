@@ -39,6 +39,8 @@ class CheckedStream(Stream):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         """Ends the engine's changes to the model. A later `advance` starts what is unfinished again, by its seeds."""
+        if self._stream is not None:
+            self.usage += self._stream.usage
         self._stream = None
         self._sent = {}
         self._unsent = list(self._unfinished)
@@ -70,6 +72,13 @@ class CheckedStream(Stream):
         self.linger = stream.linger
         return [self._received(arrival) for arrival in arrivals]
 
+    def unfinished(self) -> list[Arrival]:
+        arrivals = []
+        for arrival in self._open().unfinished():
+            request, indices = self._sent[arrival.request]
+            arrivals.append(Arrival(request, indices[arrival.index], arrival.completion))
+        return arrivals
+
     def groups(self, requests: list[Request]) -> Iterator[tuple[Request, list[Completion]]]:
         """Each request with its completions, as soon as the last of them has ended."""
         ended: dict[Request, dict[int, Completion]] = {request: {} for request in requests}
@@ -85,7 +94,8 @@ class CheckedStream(Stream):
 
     def _remainder(self, request: Request) -> Request:
         indices = list(self._unfinished[request])
-        remainder = replace(request, seeds=[request.seeds[index] for index in indices])
+        begun = [request.begun[index] for index in indices] if request.begun else ()
+        remainder = replace(request, seeds=[request.seeds[index] for index in indices], begun=begun)
         self._sent[remainder] = request, indices
         return remainder
 

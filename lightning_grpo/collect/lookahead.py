@@ -1,4 +1,4 @@
-"""`max_staleness`: the rollout of step n is drawn when step n - k begins, however long each stage takes."""
+"""`max_staleness`: the rollout of step n starts when step n - k begins, however long each stage takes."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import Any
 from lightning_grpo.checkpoint import rollouts
 from lightning_grpo.collect.collector import Collector, Job
 from lightning_grpo.collect.context import CollectContext
+from lightning_grpo.collect.filling import Unfinished
 from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.episodes.agent import branch_row
 from lightning_grpo.episodes.episodes import Episodes
@@ -37,11 +38,15 @@ class Lookahead:
     collector: Collector
     max_staleness: int
     episodes: Episodes | None
+    fills_batch: bool = field(init=False)  # only the next step's rollout must be whole; later ones take spare rows
     _jobs: dict[RowId, Job] = field(default_factory=dict)  # the same keys on all ranks
     _trained: set[RowId] = field(default_factory=set)  # those of the step under way
-    _between_steps: dict[RowId, Job] = field(default_factory=dict)  # as they were when the last whole step ended
+    _between_steps: list[Job] = field(default_factory=list)  # as they were when the last whole step ended
     _saved: InFlight = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
     _has_warned: bool = False
+
+    def __post_init__(self) -> None:
+        self.fills_batch = self.max_staleness > 1 and self.episodes is None and self.collector.rollout.can_pause
 
     def take(self, batch: PromptBatch, upcoming: Upcoming, context: CollectContext) -> list[Group]:
         """This batch's scored groups, with flat ones replaced."""
@@ -60,20 +65,39 @@ class Lookahead:
         return groups
 
     def _draw(self, batches: Iterable[tuple[PromptBatch, TrainerState]], context: CollectContext) -> None:
+        due_rows: list[RowId] = []
         for batch, state in batches:
-            new = set(batch.row_ids) - self._jobs.keys()
-            if not new:
-                continue
-            job = Job.of(context, state)
-            rows = [row for row in batch.rows if row.row_id in new and not self._restore(row, job, context)]
+            self._start(batch, state, context)
+            if state.global_step <= context.state.global_step + 1:
+                due_rows += batch.row_ids
+        if self.fills_batch:
+            self._fill({self._jobs[row_id] for row_id in due_rows}, context)
+
+    def _start(self, batch: PromptBatch, state: TrainerState, context: CollectContext) -> None:
+        new = set(batch.row_ids) - self._jobs.keys()
+        if not new:
+            return
+        job = Job.of(context, state)
+        rows = [row for row in batch.rows if row.row_id in new and not self._restore(row, job, context)]
+        if self.fills_batch:
+            self.collector.enqueue(job, rows, context)
+        else:
             if any(self.collector.ranks.gather(bool(rows))):
                 self.collector.generate(job, rows, context)
             self.collector.score(job, context)
-            self._jobs |= dict.fromkeys(new, job)
+        self._jobs |= dict.fromkeys(sorted(new), job)
+
+    def _fill(self, needed: set[Job], context: CollectContext) -> None:
+        unscored = [job for job in dict.fromkeys(self._jobs.values()) if job.scored is None]
+        due = [job for job in unscored if job in needed]
+        if due:
+            self.collector.fill(unscored, due, context)
+        for job in due:
+            self.collector.score(job, context)
 
     def end_step(self) -> None:
         self._jobs = {row_id: job for row_id, job in self._jobs.items() if row_id not in self._trained}
-        self._between_steps = dict(self._jobs)
+        self._between_steps = [job.snapshot() for job in dict.fromkeys(self._jobs.values())]
         self._trained = set()
         self._saved = {}
 
@@ -81,27 +105,31 @@ class Lookahead:
 
     def wait_until_storable(self) -> None:
         """Waits for the rollouts that a checkpoint would hold. An environment cannot be stored: it must be scored."""
-        for job in self._between_steps.values():
-            (job.scored if self._has_environments else job.drawn).exception()
+        for job in self._between_steps:
+            job.drawn.exception()
+            if self._has_environments and job.scored is not None:
+                job.scored.exception()
 
     def state_dict(self) -> InFlight:
         """All ranks' groups, once they are generated."""
         self.wait_until_storable()
         own: InFlight = {}
-        for job in dict.fromkeys(self._between_steps.values()):
+        for job in self._between_steps:
             own |= self._stored(job)
         return self._saved | {row_id: one for some in self.collector.ranks.gather(own) for row_id, one in some.items()}
 
     def _stored(self, job: Job) -> InFlight:
         stored: InFlight = dict.fromkeys(job.row_ids)
-        is_scored = job.scored.done() and job.scored.exception() is None
+        is_scored = job.scored is not None and job.scored.done() and job.scored.exception() is None
         if self._has_environments and not is_scored:
             return stored
-        groups = job.groups if job.drawn.exception() is None else job.restored
+        groups = job.groups if job.drawn.exception() is None else job.ready
         metrics = job.rollout_metrics.states(), job.reward_metrics.states() if is_scored else []
         for group in groups:
             stored[group.prompt.row.row_id] = rollouts.stored(group, is_scored) | {"metrics": metrics}
             metrics = [], []  # the first group carries the batch's
+        for one in job.unfinished:
+            stored[one.group.prompt.row.row_id] = rollouts.stored_paused(one.group, one.paused, one.sampling)
         return stored
 
     def load_state_dict(self, saved: InFlight) -> None:
@@ -122,8 +150,12 @@ class Lookahead:
                 log.warning(_DRAWN_AGAIN, "had failed or was stopped" if entry is None else "no longer fits the run")
             self._has_warned = True
             return False
-        job.restored.append(group)
         job.row_ids.append(row.row_id)
+        if "paused" in entry:
+            sampling = rollouts.sampling_of(entry, context.sampling)
+            job.unfinished.append(Unfinished(group, context.seeds(row.row_id), entry["paused"], sampling))
+            return True
+        job.ready.append(group)
         rollout_metrics, reward_metrics = entry["metrics"]
         job.rollout_metrics.load(rollout_metrics)
         if group.scores:
@@ -151,6 +183,9 @@ class Lookahead:
             return None
         longest = max(int(mask.sum()) for mask in entry["loss_mask"].split(entry["lengths"]))
         fits = len(entry["lengths"]) == sampling.num_generations and longest <= sampling.max_new_tokens
+        if "paused" in entry:
+            limit = rollouts.sampling_of(entry, sampling).max_new_tokens
+            fits = fits and self.fills_batch and limit <= sampling.max_new_tokens
         if group is None or not fits or step - group.policy_version > self.max_staleness:
             return None
         same_columns = rollouts.has_same_columns(entry, row)

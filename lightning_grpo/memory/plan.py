@@ -30,6 +30,7 @@ class Workload:
     completion: int
     generations: int
     prompts: int
+    refills: bool = False  # later steps' prompts take the rows that come free, and paused rows are read again
 
     @property
     def sequence(self) -> int:
@@ -131,7 +132,8 @@ def largest(fits: Callable[[int], bool], low: int, high: int) -> int:
 def paged_tokens(work: Workload, rows: int, window: int | None = None) -> int:
     """The most that a pool comes to hold, if nothing limits it."""
     own = work.completion if window is None else min(work.completion, window + 2 * PAGE)
-    prompts = work.prompts if rows >= work.completions else rows  # a group that starts in parts may share nothing
+    starts_whole = rows >= work.completions and not work.refills
+    prompts = work.prompts if starts_whole else rows  # a group that starts in parts may share nothing
     return prompts * (work.prompt + PAGE // 2) + rows * (own + 2 * PAGE)
 
 
@@ -151,7 +153,7 @@ def generation_peak(network: Network, work: Workload, cost: GenerationCost, size
         attended = min(rows * work.sequence, rows * work.prompt + limit)
         gathered_keys = cache / (2 * max(1, anatomy.attention_layers(network.base)))
         scratch = 0.0 if kernel else attended * cost.per_attended_token + gathered_keys
-        read_at_once = work.prompt * min(work.prompts, rows)
+        read_at_once = rows * work.sequence if work.refills else work.prompt * min(work.prompts, rows)
     reading = min(sizes.prefill_tokens, read_at_once) * cost.prefill_per_token
     return cache + rows * cost.state_per_sequence + max(cost.fixed + max(logits, scratch), reading)
 

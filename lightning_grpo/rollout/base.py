@@ -79,6 +79,11 @@ class Rollout(ABC):
         """Whether `observe_gap` is to be called."""
         return self.separate_weights
 
+    @property
+    def can_pause(self) -> bool:
+        """After `setup`: whether its stream gives out unfinished completions, and goes on from them."""
+        return False
+
     def longest_sequence(self) -> int | None:
         """The tokens that a request and its completion may have, where that is less than the model's context."""
         return None

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from lightning_grpo.errors import require
 from lightning_grpo.records import Completion, Request
@@ -21,7 +21,21 @@ class Arrival:
     completion: Completion
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """How well an engine's batch was used."""
+
+    steps: int = 0  # of decoding, each of which reads all the weights
+    places: int = 0  # the tokens that those steps had room for
+    tokens: int = 0  # that they drew
+    tail_seconds: float = 0.0  # in which nothing waited, and under a quarter of the rows still ran
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
 class Stream(ABC):
+    usage = Usage()  # so far; an engine that does not count leaves it empty
     ticks = 1  # the tokens that one `advance` adds to a completion, where it does not finish them all
     linger = 0.0  # seconds for which it pays to wait for more requests, before an idle stream advances
 
@@ -37,6 +51,10 @@ class Stream(ABC):
     @abstractmethod
     def advance(self) -> list[Arrival]:
         """Does some work, and returns the completions that have ended."""
+
+    def unfinished(self) -> list[Arrival]:
+        """What has been drawn of the other completions, for a later request's `begun`."""
+        return []
 
 
 class BatchStream(Stream):

@@ -83,6 +83,15 @@ class TransformersRollout(Rollout):
     def checks_gap(self) -> bool:
         return True
 
+    @property
+    def _has_own_generate(self) -> bool:
+        """A subclass's must see every request."""
+        return type(self).generate is not TransformersRollout.generate
+
+    @property
+    def can_pause(self) -> bool:
+        return isinstance(self.decoder, SharedDecoder) and not self._has_own_generate
+
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
         self._explained_gap = SUSPICIOUS_GAP
@@ -223,7 +232,7 @@ class TransformersRollout(Rollout):
     @contextmanager
     def open_stream(self, sampling: Sampling) -> Iterator[Stream]:
         with ExitStack() as stack:
-            if type(self).generate is not TransformersRollout.generate:  # a subclass's must see every request
+            if self._has_own_generate:
                 yield stack.enter_context(super().open_stream(sampling))
                 return
             network, sampler = stack.enter_context(self._decoding(sampling))

@@ -21,6 +21,13 @@ class Sequence:
     def group(request: Request) -> list["Sequence"]:
         return [Sequence(request, random.Random(seed).random) for seed in request.seeds]
 
+    def go_on_from(self, begun: Completion) -> None:
+        """Takes over a paused completion, with its place in the random numbers."""
+        self.ids = list(begun.ids)
+        self.logprobs = list(begun.logprobs)
+        for _ in begun.ids:
+            self.next_number()
+
     @property
     def length(self) -> int:
         """The tokens of the request, and those sampled so far."""

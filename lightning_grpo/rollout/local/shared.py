@@ -65,6 +65,8 @@ class Batch:
         self._least_rows = min(grain.least_rows, 2) if any(experts.experts_of(network.layers)) else grain.least_rows
         self._fewest_rows = 1 if fused is None else 2
         self._steps: dict[tuple[object, ...], Replayed] = {}
+        self.steps = 0  # of decoding, so far
+        self.tokens = 0  # that they drew
 
     def submit(self, sequences: list[Sequence]) -> None:
         self.scheduler.submit(sequences)
@@ -112,9 +114,13 @@ class Batch:
             self._steps[key] = Replayed(step, self.capture, list(self._steps.values()))
         replayed = self._steps[key]
         replayed.step.load(slots, tables)
-        for _ in range(min(scheduler.limits.ticks, max(slot.sequence.tokens_left for slot in slots))):
+        ticks = min(scheduler.limits.ticks, max(slot.sequence.tokens_left for slot in slots))
+        for _ in range(ticks):
             replayed()
+        before = sum(len(slot.sequence.ids) for slot in slots)
         replayed.step.read(slots)
+        self.steps += ticks
+        self.tokens += sum(len(slot.sequence.ids) for slot in slots) - before
 
 
 class SharedDecoder(Decoder):

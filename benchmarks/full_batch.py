@@ -1,0 +1,101 @@
+"""A real model with and without a full batch (`max_staleness` 3 and 0), on the demo's sums.
+
+`speed` holds the weights still, so that both runs write and train on the same completions, of the model's own lengths.
+`curve` trains, and gives the held-out reward by step.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from statistics import fmean, median
+
+import lightning as L
+from measure import QUIET, apart, print_row
+
+from lightning_grpo import GRPOModule, PromptDataModule, Sampling
+
+sys.path.append(str(Path(__file__).parents[1]))
+from examples.arithmetic import ROWS, correct
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAGS = (0, 3)
+
+
+class Watch(L.Callback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+        self.lengths: list[int] = []
+        self.held_out: list[float] = []
+        self.cpu_seconds = 0.0
+
+    def on_train_batch_start(self, *_) -> None:
+        self.start = time.process_time()
+
+    def on_train_batch_end(self, trainer, module, *_) -> None:
+        self.cpu_seconds += time.process_time() - self.start
+        self.steps.append(module.logged)
+        self.lengths += [len(completion.ids) for group in module.groups for completion in group.completions]
+
+    def on_validation_end(self, trainer, module) -> None:
+        self.held_out.append(module.logged["reward"])
+
+    def total(self, name: str) -> float:
+        return sum(step.get(name, 0.0) for step in self.steps)
+
+
+def by_place(completions: list[str]) -> list[float]:
+    """Differs within every group, so that nothing can be skipped."""
+    return list(range(len(completions)))
+
+
+def timed(lag: int, options: argparse.Namespace) -> Watch:
+    settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=Sampling(8, options.cap), max_staleness=lag, seed=0)
+    trainer = L.Trainer(max_steps=options.steps, accelerator="cpu", callbacks=[watch := Watch()], **QUIET)
+    trainer.fit(GRPOModule(MODEL, rewards=[by_place], **settings), PromptDataModule(ROWS, batch_size=4, seed=0))
+    return watch
+
+
+def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
+    L.seed_everything(seed)
+    settings = dict(lora={"r": 16}, learning_rate=3e-4, sampling=Sampling(8, 24), val_sampling=Sampling(4, 15))
+    module = GRPOModule(MODEL, rewards=[correct], max_staleness=lag, **settings)
+    validation = dict(num_sanity_val_steps=-1, check_val_every_n_epoch=None, val_check_interval=options.every)
+    trainer = L.Trainer(
+        max_steps=options.steps, gradient_clip_val=1.0, callbacks=[watch := Watch()], **validation, **QUIET
+    )
+    trainer.fit(module, PromptDataModule(ROWS, val_size=24, batch_size=4, val_batch_size=24))
+    return watch.held_out
+
+
+def speed(options: argparse.Namespace) -> None:
+    runs = {lag: apart(timed, lag, options) for lag in LAGS}
+    columns = "median length", "longest", "tokens", "decoding steps", "fill", "rollout, s", "update, s", "CPU, s"
+    print_row("`max_staleness`", *columns, header=True)
+    for lag, run in runs.items():
+        fill = fmean(step["decoding/fill"] for step in run.steps if "decoding/fill" in step)
+        lengths = median(run.lengths), max(run.lengths), sum(run.lengths)
+        seconds = (
+            f"{x / options.steps:.1f}" for x in (*map(run.total, ("time/rollout", "time/update")), run.cpu_seconds)
+        )
+        print_row(lag, *lengths, f"{run.total('decoding/steps'):.0f}", f"{fill:.2f}", *seconds)
+    print(f"\nA step is {runs[0].cpu_seconds / runs[3].cpu_seconds:.2f} times as fast.")
+
+
+def curve(options: argparse.Namespace) -> None:
+    print_row("`max_staleness`", "seed", *range(0, options.steps + 1, options.every), header=True)
+    for seed in (0, 1):
+        for lag in LAGS:
+            print_row(lag, seed, *(f"{reward:.2f}" for reward in apart(trained, lag, seed, options)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "curve"])
+    parser.add_argument("--steps", type=int, help="by default 10 for the speed, and 24 for the curve")
+    parser.add_argument("--cap", type=int, default=256, help="max_new_tokens, for the speed")
+    parser.add_argument("--every", type=int, default=6, help="steps between two held-out scores")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+    options.steps = options.steps or (10 if options.what == "speed" else 24)
+    speed(options) if options.what == "speed" else curve(options)
