@@ -1,4 +1,4 @@
-"""Keeps the batch full: groups of later steps take the spare rows, and pause when the groups that are due have ended."""
+"""Keeps the batch full: later steps take the spare rows, and pause when the groups that are due have ended."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
