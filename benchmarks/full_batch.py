@@ -7,11 +7,12 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
 
 import lightning as L
-from measure import QUIET, apart, print_row
+from measure import QUIET, apart, clock, print_row
 
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
 
@@ -23,18 +24,19 @@ LAGS = (0, 3)
 
 
 class Watch(L.Callback):
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = device
         self.steps: list[dict[str, float]] = []
         self.lengths: list[int] = []
         self.held_out: list[float] = []
-        self.cpu_seconds = 0.0
 
     def on_train_batch_start(self, *_) -> None:
-        self.start = time.process_time()
+        self.start = clock(self.device)
+        self.cpu_start = time.process_time()
 
     def on_train_batch_end(self, trainer, module, *_) -> None:
-        self.cpu_seconds += time.process_time() - self.start
-        self.steps.append(module.logged)
+        times = {"seconds": clock(self.device) - self.start, "cpu_seconds": time.process_time() - self.cpu_start}
+        self.steps.append(module.logged | times)
         self.lengths += [len(completion.ids) for group in module.groups for completion in group.completions]
 
     def on_validation_end(self, trainer, module) -> None:
@@ -56,6 +58,27 @@ def timed(lag: int, options: argparse.Namespace) -> Watch:
     return watch
 
 
+def geometric(loader: Callable, lag: int, mean: int, steps: int, device: str) -> list[float]:
+    """For `gpu.py`, on random weights: a step's mean decoding steps, and its seconds in rollout, update and all.
+
+    The first steps compile and the last draw nothing ahead, so `max(LAGS)` more at each end are left out.
+    """
+    model, tokenizer = loader()
+    vocabulary = model.config.vocab_size
+    sampling = Sampling(8, 8 * mean, stop_token_ids=list(range(vocabulary - vocabulary // mean, vocabulary)))
+    settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=sampling, max_staleness=lag, seed=0)
+    module = GRPOModule(model, processor=tokenizer, rewards=[by_place], **settings)
+    rows = [{"prompt": " ".join(f"w{10 + (n + 1) * i % 131}" for i in range(n, n + 200))} for n in range(512)]
+    margin = max(LAGS)
+    watch = Watch(device)
+    trainer = L.Trainer(
+        max_steps=steps + 2 * margin, accelerator=device, devices=1, precision="bf16-mixed", callbacks=[watch], **QUIET
+    )
+    trainer.fit(module, PromptDataModule(rows, batch_size=16, chat=False))
+    watch.steps = watch.steps[margin:-margin]
+    return [watch.total(name) / steps for name in ("decoding/steps", "time/rollout", "time/update", "seconds")]
+
+
 def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
     L.seed_everything(seed)
     settings = dict(lora={"r": 16}, learning_rate=3e-4, sampling=Sampling(8, 24), val_sampling=Sampling(4, 15))
@@ -75,11 +98,9 @@ def speed(options: argparse.Namespace) -> None:
     for lag, run in runs.items():
         fill = fmean(step["decoding/fill"] for step in run.steps if "decoding/fill" in step)
         lengths = median(run.lengths), max(run.lengths), sum(run.lengths)
-        seconds = (
-            f"{x / options.steps:.1f}" for x in (*map(run.total, ("time/rollout", "time/update")), run.cpu_seconds)
-        )
+        seconds = (f"{run.total(name) / options.steps:.1f}" for name in ("time/rollout", "time/update", "cpu_seconds"))
         print_row(lag, *lengths, f"{run.total('decoding/steps'):.0f}", f"{fill:.2f}", *seconds)
-    print(f"\nA step is {runs[0].cpu_seconds / runs[3].cpu_seconds:.2f} times as fast.")
+    print(f"\nA step is {runs[0].total('cpu_seconds') / runs[3].total('cpu_seconds'):.2f} times as fast.")
 
 
 def curve(options: argparse.Namespace) -> None:

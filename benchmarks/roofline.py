@@ -1,15 +1,19 @@
 """Calculates rollouts of unequal lengths for an H100, the updates on them, and so whole steps.
 
 The real engine schedules each rollout, and the real step is priced in place of running it. A kernel costs 2 µs, plus
-its bytes at 3 TB/s or a matmul's arithmetic at 800 TFLOP/s. Reading the prompts, recording the graphs, the optimizer
-and the host's work are not in the figures.
+its bytes at 3 TB/s or a matmul's arithmetic at 800 TFLOP/s. Recording the graphs, the optimizer and the host's
+work are not in the figures.
 """
 
 import argparse
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from measure import MIB, apart, print_row
 from pricing import StepPrice, engine_of, step_prices
 from update_pricing import TOKENS, Cost, update_prices
@@ -26,34 +30,98 @@ from workloads import (
 )
 
 from lightning_grpo import Sampling
+from lightning_grpo.collect.filling import Unfinished, fill
+from lightning_grpo.collect.generation import CheckedStream
+from lightning_grpo.model.network import Network
+from lightning_grpo.rollout import TransformersRollout
+from lightning_grpo.rollout.local import prefill
+from lightning_grpo.rollout.local.cache import Cache
+from lightning_grpo.rollout.local.scheduler import Read
 from lightning_grpo.rollout.local.speedups import KERNEL
 from lightning_grpo.rollout.local.step import DecodingStep
 
 CARD_BYTES = 80e9 * 0.8
 ROWS = (16, 128)  # a step's bytes are linear in its rows
+LAG = 3
+RUN = 20  # steps
 NARROW = dict(vocab_size=160, hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=2)
 
 
-def schedule(work: Workload) -> tuple[np.ndarray, float]:
-    """For each step, its rows and the stored tokens that they read. Also the host's seconds between the steps."""
-    shape, steps = SHAPES[work.model], []
+def engine_for(work: Workload) -> TransformersRollout:
+    shape = SHAPES[work.model]
     module = engine_of(shape | NARROW)
     cache_tokens = int((CARD_BYTES - 2 * weight_bytes(shape)) / token_bytes(shape))
     module.policy.network.resize(module.sizes.pinned(generation_batch=len(work.lengths()), cache_tokens=cache_tokens))
+    module.rollout.generate(Workload("", 1, 1, prompts=1).requests(), Sampling(max_new_tokens=work.cap))  # its checks
+    module.rollout.rest()
     module.rollout.speedups.active.append(KERNEL)
     module.rollout.decoder.capture.failure = "nothing runs"
+    return module.rollout
 
-    def noted(step: DecodingStep) -> None:
-        _, tokens_left, lengths = step.state.numpy()[:3]
-        steps.append((step.rows, lengths.sum()))
-        lengths += tokens_left > 0
-        tokens_left -= tokens_left > 0
 
-    start = time.process_time()
-    with patch.object(DecodingStep, "__call__", noted):
-        results = module.rollout.generate(work.requests(), Sampling(max_new_tokens=work.cap))
+@dataclass
+class Schedule:
+    """What the engine would have run."""
+
+    steps: list[tuple[int, int]] = field(default_factory=list)  # the rows, and the stored tokens that they read
+    reads: list[tuple[int, int]] = field(default_factory=list)  # from which token, and up to which
+    host_seconds: float = 0.0
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        def decode(step: DecodingStep) -> None:
+            _, tokens_left, lengths = step.state.numpy()[:3]
+            self.steps.append((step.rows, lengths.sum()))
+            lengths += tokens_left > 0
+            tokens_left -= tokens_left > 0
+
+        def read(network: Network, cache: Cache, reads: list[Read]) -> torch.Tensor:
+            self.reads += [(one.start, len(one.ids)) for one in reads]
+            slots = [slot for one in reads for slot in one.slots]
+            for slot in slots:
+                slot.position_offsets = [0]
+            return torch.zeros(len(slots), NARROW["hidden_size"])
+
+        start = time.process_time()
+        with patch.object(DecodingStep, "__call__", decode), patch.object(prefill, "run", read):
+            yield
+        self.host_seconds += time.process_time() - start
+
+
+def schedule(work: Workload) -> Schedule:
+    engine = engine_for(work)
+    sampling = Sampling(max_new_tokens=work.cap)
+    with (noted := Schedule()).noting():
+        results = engine.generate(work.requests(), sampling)
     assert [len(completion.ids) for (completion,) in results] == work.lengths()
-    return np.array(steps, dtype=float), time.process_time() - start
+    return noted
+
+
+def schedule_with_lag(work: Workload) -> Schedule:
+    """A whole run under `max_staleness`, its first and last steps included."""
+    engine = engine_for(work)
+    sampling = Sampling(max_new_tokens=work.cap)
+    by_step = []
+    for step in range(RUN):
+        requests = replace(work, seed=step).requests()
+        by_step.append([Unfinished.of(one, Sampling(max_new_tokens=one.max_new_tokens), 0) for one in requests])
+    noted = Schedule()
+    for step in range(RUN):
+        groups = [one for some in by_step[: step + LAG + 1] for one in some if one.paused]
+        due = [one for some in by_step[: step + 2] for one in some if one.paused]
+        with noted.noting(), CheckedStream(engine, sampling, False) as stream:
+            advanced = fill(stream, groups, due, step)
+        by_step = [[advanced.get(one, one) for one in some] for some in by_step]
+    assert sum(one.tokens for some in by_step for one in some) == RUN * sum(work.lengths())
+    return noted
+
+
+def reading_seconds(shape: dict, noted: Schedule, layer: Cost) -> float:
+    """A forward pass is taken as half of an unfused layer's forward and backward."""
+    start, stop = np.array(noted.reads, dtype=float).T
+    pairs = ((stop**2 - start**2) / 2).sum()
+    attention = 2 * 2 * shape["num_attention_heads"] * shape["head_dim"] * pairs / ATTENTION_FLOPS_A_SECOND
+    return shape["num_hidden_layers"] * ((stop - start).sum() / TOKENS * layer.seconds / 2 + attention)
 
 
 def step_seconds(shape: dict, price: StepPrice) -> float:
@@ -96,26 +164,34 @@ def print_steps(prices: dict[str, dict[str, Cost]], rollouts: list[float]) -> No
         print_row(work, *(f"{x:.1f}" for x in (unfused, fused, attention, head, update, rollout, update + rollout)))
 
 
-def print_rollouts(copies: bool) -> list[float]:
+def decoding_seconds(shape: dict, noted: Schedule, prices: dict, fused: bool = True) -> float:
+    rows, tokens = np.array(noted.steps, dtype=float).T
+    by_rows = [step_seconds(shape, prices[count, fused]) for count in ROWS]
+    return tokens.sum() * token_bytes(shape) / BYTES_A_SECOND + np.interp(rows, ROWS, by_rows).sum()
+
+
+def print_rollouts(copies: bool, updates: dict[str, dict[str, Cost]]) -> list[float]:
     """Returns each one's seconds with fused layers."""
     prices = {name: apart(step_prices, shape, ROWS, copies) for name, shape in SHAPES.items()}
     print_row("model", "kernels a layer, unfused", "fused", "kernels outside the layers", header=True)
     for name, price in prices.items():
         unfused, fused = price[ROWS[-1], False], price[ROWS[-1], True]
         print_row(name, unfused.layer.kernels, fused.layer.kernels, fused.rest.kernels)
-    print("\nCalculated seconds. The host's are measured, on this machine.\n")
-    columns = "unfused", "fused", "the limit", "fused over the limit", "fused, if the batch were always full", "host"
+    print("\nCalculated seconds of a rollout. The host's are measured, on this machine.\n")
+    columns = "unfused", "fused", "the limit", "host", f"with max_staleness={LAG}", "of which reading", "speed-up"
     print_row("model; median and cap", *columns, header=True)
     rollouts = []
     for work in ON_A_GPU:
-        shape, (steps, host) = SHAPES[work.model], apart(schedule, work)
-        keys = steps[:, 1].sum() * token_bytes(shape) / BYTES_A_SECOND
-        by_rows = [[step_seconds(shape, prices[work.model][rows, fused]) for rows in ROWS] for fused in (False, True)]
-        unfused, fused = (keys + np.interp(steps[:, 0], ROWS, seconds).sum() for seconds in by_rows)
-        always_full = keys + sum(work.lengths()) / ROWS[-1] * by_rows[1][-1]
-        limit = limit_bytes(shape, work) / BYTES_A_SECOND
-        figures = unfused, fused, limit, fused / limit, always_full, host
-        print_row(work, *(f"{figure:.1f}" for figure in figures))
+        shape = SHAPES[work.model]
+        layer = updates[work.model]["layer, unfused"]
+        alone = apart(schedule, work)
+        lagged = apart(schedule_with_lag, work)
+        reading = reading_seconds(shape, alone, layer)
+        unfused, fused = (reading + decoding_seconds(shape, alone, prices[work.model], x) for x in (False, True))
+        rereading = reading_seconds(shape, lagged, layer) / RUN
+        full = rereading + decoding_seconds(shape, lagged, prices[work.model]) / RUN
+        figures = unfused, fused, limit_bytes(shape, work) / BYTES_A_SECOND, alone.host_seconds, full, rereading
+        print_row(work, *(f"{figure:.1f}" for figure in figures), f"{fused / full:.2f}")
         rollouts.append(fused)
     return rollouts
 
@@ -130,7 +206,7 @@ def main() -> None:
     print_layers(prices)
     if not options.layers:
         print()
-        print_steps(prices, print_rollouts(not options.no_copies))
+        print_steps(prices, print_rollouts(not options.no_copies, prices))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Workload:
     generations: int = 8
     prompt_tokens: int = 200
     given_prompts: list[list[int]] | None = None  # in place of random ones
+    seed: int = 0
 
     def __str__(self) -> str:
         return f"{self.model}; {self.median:,}, {self.cap:,}"
@@ -41,11 +42,12 @@ class Workload:
         count = self.prompts * self.generations
         spread = (NormalDist(0, 0.8).inv_cdf((index + 0.5) / count) for index in range(count))
         lengths = [min(self.cap, max(1, round(self.median * math.exp(x)))) for x in spread]
-        random.Random(0).shuffle(lengths)
+        random.Random(self.seed).shuffle(lengths)
         return lengths
 
     def prompt_ids(self) -> list[list[int]]:
-        drawn = [random.Random(n).choices(range(10, 150), k=self.prompt_tokens) for n in range(self.prompts)]
+        seeds = range(self.seed * self.prompts, (self.seed + 1) * self.prompts)
+        drawn = [random.Random(seed).choices(range(10, 150), k=self.prompt_tokens) for seed in seeds]
         return self.given_prompts or drawn
 
     def requests(self) -> list[Request]:

@@ -1,4 +1,4 @@
-"""What only a GPU can prove. `make gpu` runs it, and its small form runs it on a CPU, with a stand-in for the graph."""
+"""The paths that only a GPU takes, each beside the plain one."""
 
 import gc
 
@@ -6,30 +6,18 @@ import harness
 import lightning as L
 import pytest
 import torch
-import varlen
 from decoding import assert_plain, completions_of, request, validated
 from harness import Scripted, adapted, error_of, fit
-from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 
 from lightning_grpo import GRPOLoss, Memory, Paths, Sampling
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.model import fusion
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import experts, graphs
 
 BF16 = {"precision": "bf16-mixed"}
 on_cuda = pytest.mark.skipif(harness.DEVICE != "cuda", reason="reads CUDA's allocator")
 HAS_FLASH = harness.DEVICE != "cuda" or torch.cuda.get_device_capability() >= (8, 0)  # from Ampere on
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fusion, "FUSED_DEVICES", ())  # compiling takes a while, so one test asks for it
-    if harness.DEVICE == "cpu":
-        as_on_a_gpu(monkeypatch)
-        varlen.on_the_cpu(monkeypatch.setattr)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_moe", "lfm2", "qwen3_5_text"])
@@ -52,7 +40,7 @@ def test_captured_against_eager(family, monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 def test_the_kernel_and_the_fused_layers_on_a_pool_that_runs_full(family):
     model = adapted(tiny_model(family, max_position_embeddings=1024), target_modules=["q_proj", "v_proj"])
-    rollout = TransformersRollout(cache_tokens=512)
+    rollout = TransformersRollout(cache_tokens=512, compile=harness.DEVICE == "cuda")
     module = validated(model, harness.rows(300, 20), sampling=dict(max_new_tokens=70), rollout=rollout)
     if harness.DEVICE == "cuda":
         assert "with fused layers" in (described := module.to("cuda").rollout.describe())

@@ -1,0 +1,19 @@
+"""What only a GPU can prove. `make gpu` runs it, and its small form runs it on a CPU, with a stand-in for the graph."""
+
+import harness
+import pytest
+import varlen
+from recorded import as_on_a_gpu
+
+from lightning_grpo.model import fusion
+from lightning_grpo.rollout.local import fusion as decoding_fusion
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in (fusion, decoding_fusion):  # compiling takes a while, so the tests of it ask for it
+        monkeypatch.setattr(module, "FUSED_DEVICES", ())
+    if harness.DEVICE == "cpu":
+        as_on_a_gpu(monkeypatch)
+        varlen.on_the_cpu(monkeypatch.setattr)
