@@ -1,6 +1,6 @@
 """A real model with and without a full batch (`max_staleness` 3 and 0), on the demo's sums.
 
-`speed` holds the weights still, so that both runs write and train on the same completions, of the model's own lengths.
+`speed` holds the weights still, so that both runs write and train on the same completions, which end at a line's end.
 `curve` trains, and gives the held-out reward by step.
 """
 
@@ -52,7 +52,8 @@ def by_place(completions: list[str]) -> list[float]:
 
 
 def timed(lag: int, options: argparse.Namespace) -> Watch:
-    settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=Sampling(8, options.cap), max_staleness=lag, seed=0)
+    sampling = Sampling(8, options.cap, stop="\n")
+    settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=sampling, max_staleness=lag, seed=0)
     trainer = L.Trainer(max_steps=options.steps, accelerator="cpu", callbacks=[watch := Watch()], **QUIET)
     trainer.fit(GRPOModule(MODEL, rewards=[by_place], **settings), PromptDataModule(ROWS, batch_size=4, seed=0))
     return watch
@@ -92,10 +93,11 @@ def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
 
 
 def speed(options: argparse.Namespace) -> None:
-    runs = {lag: apart(timed, lag, options) for lag in LAGS}
+    runs = {}
     columns = "median length", "longest", "tokens", "decoding steps", "fill", "rollout, s", "update, s", "CPU, s"
     print_row("`max_staleness`", *columns, header=True)
-    for lag, run in runs.items():
+    for lag in LAGS:
+        run = runs[lag] = apart(timed, lag, options)
         fill = fmean(step["decoding/fill"] for step in run.steps if "decoding/fill" in step)
         lengths = median(run.lengths), max(run.lengths), sum(run.lengths)
         seconds = (f"{run.total(name) / options.steps:.1f}" for name in ("time/rollout", "time/update", "cpu_seconds"))
@@ -114,7 +116,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "curve"])
     parser.add_argument("--steps", type=int, help="by default 10 for the speed, and 24 for the curve")
-    parser.add_argument("--cap", type=int, default=256, help="max_new_tokens, for the speed")
+    parser.add_argument("--cap", type=int, default=160, help="max_new_tokens, for the speed")
     parser.add_argument("--every", type=int, default=6, help="steps between two held-out scores")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()

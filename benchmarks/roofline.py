@@ -42,8 +42,9 @@ from lightning_grpo.rollout.local.step import DecodingStep
 
 CARD_BYTES = 80e9 * 0.8
 ROWS = (16, 128)  # a step's bytes are linear in its rows
-LAG = 3
-RUN = 20  # steps
+LAGS = (2, 3, 4)
+WARM_UP = 4  # steps
+RUN = 16
 NARROW = dict(vocab_size=160, hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=2)
 
 
@@ -97,27 +98,31 @@ def schedule(work: Workload) -> Schedule:
     return noted
 
 
-def schedule_with_lag(work: Workload) -> Schedule:
-    """A whole run under `max_staleness`, its first and last steps included."""
+def schedule_with_lag(work: Workload, lag: int) -> tuple[Schedule, float]:
+    """The middle of a run under `max_staleness`, and how many rollouts' worth of tokens that draws."""
     engine = engine_for(work)
     sampling = Sampling(max_new_tokens=work.cap)
     by_step = []
-    for step in range(RUN):
+    for step in range(WARM_UP + RUN + lag):
         requests = replace(work, seed=step).requests()
         by_step.append([Unfinished.of(one, Sampling(max_new_tokens=one.max_new_tokens), 0) for one in requests])
     noted = Schedule()
-    for step in range(RUN):
-        groups = [one for some in by_step[: step + LAG + 1] for one in some if one.paused]
+    tokens = 0
+    for step in range(WARM_UP + RUN):
+        if step == WARM_UP:
+            noted = Schedule()
+            tokens = 0
+        groups = [one for some in by_step[: step + lag + 1] for one in some if one.paused]
         due = [one for some in by_step[: step + 2] for one in some if one.paused]
         with noted.noting(), CheckedStream(engine, sampling, False) as stream:
             advanced = fill(stream, groups, due, step)
         by_step = [[advanced.get(one, one) for one in some] for some in by_step]
-    assert sum(one.tokens for some in by_step for one in some) == RUN * sum(work.lengths())
-    return noted
+        tokens += sum(new.tokens - old.tokens for old, new in advanced.items())
+    return noted, tokens / sum(work.lengths())
 
 
 def reading_seconds(shape: dict, noted: Schedule, layer: Cost) -> float:
-    """A forward pass is taken as half of an unfused layer's forward and backward."""
+    """A forward pass is taken as half of a layer's forward and backward."""
     start, stop = np.array(noted.reads, dtype=float).T
     pairs = ((stop**2 - start**2) / 2).sum()
     attention = 2 * 2 * shape["num_attention_heads"] * shape["head_dim"] * pairs / ATTENTION_FLOPS_A_SECOND
@@ -178,20 +183,25 @@ def print_rollouts(copies: bool, updates: dict[str, dict[str, Cost]]) -> list[fl
         unfused, fused = price[ROWS[-1], False], price[ROWS[-1], True]
         print_row(name, unfused.layer.kernels, fused.layer.kernels, fused.rest.kernels)
     print("\nCalculated seconds of a rollout. The host's are measured, on this machine.\n")
-    columns = "unfused", "fused", "the limit", "host", f"with max_staleness={LAG}", "of which reading", "speed-up"
+    columns = "unfused", "fused", "the limit", "host", *(f"max_staleness={lag} (of which reading)" for lag in LAGS)
     print_row("model; median and cap", *columns, header=True)
     rollouts = []
     for work in ON_A_GPU:
         shape = SHAPES[work.model]
-        layer = updates[work.model]["layer, unfused"]
+        price = prices[work.model]
+        layer = updates[work.model]["layer, fused"]
         alone = apart(schedule, work)
-        lagged = apart(schedule_with_lag, work)
-        reading = reading_seconds(shape, alone, layer)
-        unfused, fused = (reading + decoding_seconds(shape, alone, prices[work.model], x) for x in (False, True))
-        rereading = reading_seconds(shape, lagged, layer) / RUN
-        full = rereading + decoding_seconds(shape, lagged, prices[work.model]) / RUN
-        figures = unfused, fused, limit_bytes(shape, work) / BYTES_A_SECOND, alone.host_seconds, full, rereading
-        print_row(work, *(f"{figure:.1f}" for figure in figures), f"{fused / full:.2f}")
+        unfused = reading_seconds(shape, alone, updates[work.model]["layer, unfused"])
+        unfused += decoding_seconds(shape, alone, price, fused=False)
+        fused = reading_seconds(shape, alone, layer) + decoding_seconds(shape, alone, price)
+        figures = unfused, fused, limit_bytes(shape, work) / BYTES_A_SECOND, alone.host_seconds
+        cells = [f"{figure:.1f}" for figure in figures]
+        for lag in LAGS:
+            lagged, drawn = apart(schedule_with_lag, work, lag)
+            reading = reading_seconds(shape, lagged, layer) / drawn
+            full = reading + decoding_seconds(shape, lagged, price) / drawn
+            cells.append(f"{full:.1f} ({reading:.1f}), {fused / full:.2f}×")
+        print_row(work, *cells)
         rollouts.append(fused)
     return rollouts
 
