@@ -1,88 +1,43 @@
-"""Runs the checks of `worker.py` in a process that exits at a limit on time or memory, and is then replaced."""
+"""Runs the checks of `checks.py` in a worker process, within limits on time and memory."""
 
-import os
-import pickle
-import subprocess
-import sys
-import threading
 import warnings
-import weakref
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Literal
+
+import cloudpickle
+
+from lightning_grpo.rewards import checks
+from lightning_grpo.rewards.pool import MemoryLimitError, Task, WorkerDied, shared_pool
+
+cloudpickle.register_pickle_by_value(checks)
 
 SECONDS = 5.0
 
-Task = Literal["equivalent", "matches", "fits_schema"]  # the functions of `worker.py`
+Check = Literal["equivalent", "matches", "fits_schema"]
 
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    with suppress(BrokenPipeError), process:  # closes the pipes, and waits
-        pass
-
-
-class _Worker:
-    """A worker process. It is killed when this object is dropped."""
-
-    def __init__(self) -> None:
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._requests = self._process.stdin
-        self._replies = self._process.stdout
-        weakref.finalize(self, _kill, self._process)
-
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def run(self, task: Task, arguments: tuple[object, ...]) -> bool | ValueError | None:
-        """The task's result, or None if the process exited at a limit."""
-        try:
-            self._requests.write(pickle.dumps((sys.path, SECONDS, task, arguments)))
-            self._requests.flush()
-            pickle.load(self._replies)  # its imports are done
-        except (EOFError, BrokenPipeError) as error:
-            raise RuntimeError(f"{sys.executable} cannot import math_verify or jsonschema. Install them.") from error
-        try:
-            return pickle.load(self._replies)
-        except EOFError:
-            return None
-
-
-@dataclass
-class _Pool:
-    """A pool of one worker, which threads use in turn."""
-
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    idle: _Worker | None = None
-
-    def run(self, task: Task, arguments: tuple[object, ...]) -> bool | ValueError | None:
-        with self.lock:
-            worker = self.idle
-            self.idle = None  # until it has replied: after an interruption, its reply would go to the next task
-            if worker is None or not worker.is_alive():
-                worker = _Worker()
-            result = worker.run(task, arguments)
-            if result is not None:
-                self.idle = worker
-            return result
+# Each check with the library that it needs, whose import does not count against the time limit.
+_CHECKS = {
+    "equivalent": (checks.equivalent, "math_verify"),
+    "matches": (checks.matches, "re"),
+    "fits_schema": (checks.fits_schema, "jsonschema"),
+}
 
 
 @cache
-def _pool_of(pid: int) -> _Pool:
-    """The pool of this process. A forked rank must not share its parent's pipes."""
-    return _Pool()
+def _task(name: Check) -> Task:
+    function, library = _CHECKS[name]
+    return Task(f"check {name}", cloudpickle.dumps(partial(checks.quietly, function)), (library,))
 
 
-def check(task: Task, *arguments: object) -> bool:
-    """The task's verdict on these arguments. Past a limit it is False, with a warning."""
-    result = _pool_of(os.getpid()).run(task, arguments)
-    if result is None:
+def check(name: Check, *arguments: object) -> bool:
+    """The check's verdict on these arguments. Past a limit it is False, with a warning."""
+    verdict = None
+    with suppress(TimeoutError, MemoryLimitError, WorkerDied):
+        verdict = shared_pool().run(_task(name), {"arguments": arguments}, SECONDS).result
+    if verdict is None:
         warnings.warn(f"A built-in reward could not judge a completion within {SECONDS:g} s: it gets 0.", stacklevel=1)
         return False
-    if isinstance(result, ValueError):
-        raise result
-    return result
+    if isinstance(verdict, ValueError):
+        raise verdict
+    return verdict

@@ -1,4 +1,4 @@
-"""Making the calls of a batch: in turn, in threads or on the event loop, with time-outs, retries and a rate limit."""
+"""Making a batch's calls: in turn, in threads, in processes or async, with time-outs, retries and a rate limit."""
 
 import asyncio
 import inspect
@@ -19,9 +19,11 @@ import torch
 from lightning_grpo.errors import Blame, RewardError, require, require_choice, require_count, require_number, visible
 from lightning_grpo.log import log
 from lightning_grpo.records import Group, own_copy
+from lightning_grpo.rewards import remote
 from lightning_grpo.rewards.deadlines import Deadlines, letting_threads_run
 from lightning_grpo.rewards.function import RewardFunction
 from lightning_grpo.rewards.loop import EventLoop, call_user, gather_or_cancel
+from lightning_grpo.rewards.pool import MemoryLimitError, Task, close_pool, shared_pool
 from lightning_grpo.rewards.threads import end_thread, start_thread, use_device
 
 Entry = tuple[Group, int]  # a completion, by its group and its place there
@@ -55,21 +57,33 @@ class Call:
         rows = list(dict.fromkeys(self.rows))
         return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
 
+    @property
+    def can_leave_trainer(self) -> bool:
+        """An episode's environment is a live object, so a call that gets one stays beside it."""
+        given = self.reward.select(self.arguments)
+        return self.reward.can_leave_trainer and not {"environment", "environments"}.intersection(given)
+
     def attempt(self) -> Any:
+        return self.reward.function(**own_copy(self.reward.select(self.arguments | self._new_loggers())))
+
+    async def attempt_in_process(self, task: Task, seconds: float | None) -> Any:
+        arguments = self.reward.select(self.arguments | self._new_loggers())
+        return await remote.call(self.title, task, arguments, seconds)
+
+    def _new_loggers(self) -> dict[str, Callable[[str, Any], None]]:
         # An earlier attempt that timed out may still be running, and must not write into these.
         metrics = self.metrics = []
         extras = self.extras = {}
 
         def log_extra(column: str, values: Any) -> None:
-            extras[column] = [values] if self.reward.per_sample else list(values)
+            extras[column] = [values] if self.reward.scope == "completion" else list(values)
             count = len(self.entries)
             require(
                 len(extras[column]) == count,
                 f"log_extra({column!r}) got {len(extras[column])} values for {count} rows.",
             )
 
-        loggers = {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": log_extra}
-        return self.reward.function(**own_copy(self.reward.select(self.arguments | loggers)))
+        return {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": log_extra}
 
     async def awaited_attempt(self) -> Any:
         return await self.attempt()
@@ -115,6 +129,7 @@ class UnderWay:
 
     task_slots: asyncio.Semaphore
     thread_slots: asyncio.Semaphore
+    process_slots: asyncio.Semaphore
     calls: set[Call] = field(default_factory=set)
     futures: list[Future[None]] = field(default_factory=list)
 
@@ -134,6 +149,7 @@ class Caller:
     timeout: float | Literal["auto"] | None = "auto"
     retries: int = 0
     threads: int = 1
+    processes: int = 0
     calls_per_second: float | Mapping[str, float] | None = None
     on_failure: str = "raise"
     loop: EventLoop = field(default_factory=EventLoop)
@@ -147,6 +163,7 @@ class Caller:
             require_number("reward_timeout", self.timeout, above=0, at_most=10**8, optional=True)
         require_count("reward_concurrency", self.concurrency)
         require_count("reward_threads", self.threads)
+        require_count("reward_processes", self.processes, 0)
         require_count("reward_retries", self.retries, 0)
         require_choice("reward_on_failure", self.on_failure, ("raise", "drop"))
         if isinstance(self.calls_per_second, Mapping):
@@ -159,6 +176,12 @@ class Caller:
     def _side_by_side_timeout(self) -> float | None:
         return AUTO_TIMEOUT if self.timeout == "auto" else self.timeout
 
+    def check_sendable(self, rewards: Sequence[RewardFunction]) -> None:
+        """Refuses a reward that should run in a worker process, and cannot be sent there."""
+        for reward in rewards:
+            if self.processes and reward.can_leave_trainer:
+                remote.task_of(reward)
+
     def start(self, calls: list[Call], under_way: UnderWay) -> None:
         """Begins these calls on the event loop or in threads, and returns at once."""
         work = {call: call.awaited_attempt if call.reward.is_async else call.threaded_attempt for call in calls}
@@ -170,9 +193,30 @@ class Caller:
         self.ranks = ranks
 
     def pause(self) -> None:
-        """Ends its threads, until the next run."""
+        """Ends its threads and the worker processes, until the next run."""
         self.deadlines.close()
         self.loop.pause()
+        close_pool()
+
+    def _start_in_processes(self, calls: list[Call], under_way: UnderWay) -> None:
+        # Pickled for each batch, so that a worker sees what a callback has changed in a reward.
+        tasks = {reward: remote.task_of(reward) for reward in {call.reward for call in calls}}
+        seconds = self._side_by_side_timeout
+        self._submit({call: partial(call.attempt_in_process, tasks[call.reward], seconds) for call in calls}, under_way)
+
+    def _is_in_process(self, call: Call) -> bool:
+        return self.processes > 0 and call.can_leave_trainer
+
+    def _is_in_thread(self, reward: RewardFunction) -> bool:
+        if reward.is_async or reward.scope == "batch":
+            return False
+        # Such a reward only waits for a process of its own.
+        return self.threads > 1 or (self.processes > 1 and reward.is_self_limiting)
+
+    def _slots_for(self, call: Call, work: Callable[[], Any], under_way: UnderWay) -> asyncio.Semaphore:
+        if self._is_in_process(call) or (call.reward.is_self_limiting and self.processes > self.threads):
+            return under_way.process_slots
+        return under_way.task_slots if inspect.iscoroutinefunction(work) else under_way.thread_slots
 
     def _submit(self, work: Mapping[Call, Callable[[], Any]], under_way: UnderWay) -> None:
         if work:
@@ -180,17 +224,19 @@ class Caller:
             under_way.futures.append(self.loop.submit(self._side_by_side(work, under_way)))
 
     def under_way(self) -> UnderWay:
-        return UnderWay(asyncio.Semaphore(self.concurrency), asyncio.Semaphore(self.threads))
+        return UnderWay(*map(asyncio.Semaphore, (self.concurrency, self.threads, self.processes)))
 
     def run(self, calls: list[Call], under_way: UnderWay, check: Callable[[], None]) -> None:
         """Gives each call its values or its failure. `check` is called now and then, and may raise to end the work."""
         use_device(self.loop.device)
         new = [call for call in calls if call not in under_way.calls]
-        beside = [call for call in new if call.reward.is_async or (self.threads > 1 and call.reward.per_sample)]
-        self.start(beside, under_way)
+        here = [call for call in new if not self._is_in_process(call)]
         try:
+            shared_pool().grow(self.processes)
+            self._start_in_processes([call for call in new if self._is_in_process(call)], under_way)
+            self.start([call for call in here if call.reward.is_async or self._is_in_thread(call.reward)], under_way)
             with self._naming_silences(calls):
-                awaitables = {call: self._in_turn(call, check) for call in new if call not in under_way.calls}
+                awaitables = {call: self._in_turn(call, check) for call in here if call not in under_way.calls}
                 late = {call: partial(asyncio.wait_for, some, None) for call, some in awaitables.items() if some}
                 self._submit(late, under_way)
                 if under_way.futures:
@@ -250,17 +296,19 @@ class Caller:
     async def _side_by_side(self, calls: Mapping[Call, Callable[[], Any]], under_way: UnderWay) -> None:
         async def settle(call: Call, work: Callable[[], Any]) -> None:
             seconds = None if call.reward.is_self_limiting else self._side_by_side_timeout
-            async with under_way.task_slots if inspect.iscoroutinefunction(work) else under_way.thread_slots:
+            is_in_process = self._is_in_process(call)
+            async with self._slots_for(call, work, under_way):
                 while call.failure is None:
                     await asyncio.sleep(self._wait_for_start(call.reward))
                     call.started = time.monotonic()
                     try:
-                        result = await call_user(call.title, work, seconds)
-                    except (RewardError, TimeoutError) as error:
+                        result = await (work() if is_in_process else call_user(call.title, work, seconds))
+                    except (RewardError, TimeoutError, MemoryLimitError) as error:
                         if isinstance(error, TimeoutError) and call.thread is not None:
                             end_thread(call.thread)
                         await asyncio.sleep(self._after_failure(call, error))
-                        work = call.awaited_attempt if call.reward.is_async else call.threaded_attempt
+                        if not is_in_process:
+                            work = call.awaited_attempt if call.reward.is_async else call.threaded_attempt
                         continue
                     call.accept(result)
                     break
@@ -283,7 +331,9 @@ class Caller:
             pause = FIRST_PAUSE * 2 ** min(call.retries, 10)
             call.retries = call.retries + 1
             return min(LONGEST_PAUSE, max(pause * _JITTER.uniform(0.5, 1), _retry_after(error.__cause__)))
-        if isinstance(error, TimeoutError):
+        if isinstance(error, MemoryLimitError):
+            call.failure = f"{call.title} {error}."
+        elif isinstance(error, TimeoutError):
             call.failure = f"{call.title} took over reward_timeout={self._side_by_side_timeout:g} s."
         else:
             call.failure = str(error)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import chain, count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +19,14 @@ from lightning_grpo.rewards.model import RewardModel
 
 PER_RUN = ("trainer_state", "log_metric", "log_extra")
 PLURALS = {"prompt": "prompts", "completion": "completions", "environment": "environments"}
+_OWN_ARGUMENTS: dict[str, Collection[str]] = {
+    "completion": PLURALS.keys(),
+    "group": ("prompt", "group", "environments"),
+    "batch": PLURALS.values(),
+}
 LARGEST_SCORE = float(np.finfo(np.float32).max)  # advantages and logs are float32
+
+Scope = Literal["completion", "group", "batch"]  # what one call scores
 
 
 def resolve(given: Any) -> Callable[..., Any]:
@@ -52,6 +59,14 @@ def unique_name(function: object, taken_names: Collection[str]) -> str:
     return next(name for name in names if name not in taken_names)
 
 
+def _scope_of(parameters: Collection[str]) -> Scope:
+    if "completions" in parameters:
+        return "batch"
+    if "completion" in parameters:
+        return "completion"
+    return "group" if "group" in parameters else "batch"
+
+
 class RewardFunction:
     def __init__(self, given: Any, taken_names: Collection[str] = ()) -> None:
         self.function = function = resolve(given)
@@ -60,11 +75,18 @@ class RewardFunction:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.named = [p.name for p in named]
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.per_sample = "completion" in self.named and "completions" not in self.named
+        self.scope = _scope_of(self.named)
         self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("lightning_grpo.")
         self.is_self_limiting = str(getattr(function, "__module__", "")).startswith("lightning_grpo.rewards.")
+
+    @property
+    def can_leave_trainer(self) -> bool:
+        """Whether `reward_processes` may send it to a worker. The built-in rewards send their slow parts themselves."""
+        if self.is_async or self.is_built_in or self.reward_model is not None:
+            return False
+        return not {"environment", "environments"}.intersection(self.named)
 
     @property
     def reward_model(self) -> RewardModel | None:
@@ -72,14 +94,13 @@ class RewardFunction:
         return function if isinstance(function, RewardModel) else None
 
     def check_columns(self, columns: Mapping[str, Any], where: str) -> None:
-        own = PLURALS.keys() if self.per_sample else PLURALS.values()
-        known = {*columns, *own, *PER_RUN, "completion_ids", "prefill", "agent_reward"}
+        known = {*columns, *_OWN_ARGUMENTS[self.scope], *PER_RUN, "completion_ids", "prefill", "agent_reward"}
         missing = [name for name in self.required if name not in known and name.lower() not in known]
         if missing:
             raise RewardError(
                 f"The reward {self.name} needs {missing[0]!r}, but {where} has no such column (it has: "
                 f"{', '.join(columns) or 'none'}). Rename the column or the parameter. A reward takes either "
-                "`completion` (one sample) or `completions` (a batch)."
+                "`completion` (one sample), `group` (those of one prompt) or `completions` (a batch)."
             )
         if hasattr(self.function, "check_row"):
             with Blame(f"On {where}, the reward {self.name}"):
@@ -102,7 +123,7 @@ class RewardFunction:
         """One number for each row of a call, with NaN where there is none. It may be infinite."""
         if isinstance(result, Tensor | np.ndarray):
             result = result.tolist()
-        if self.per_sample:
+        if self.scope == "completion":
             result = [result]
         if not isinstance(result, list | tuple) or len(result) != len(rows):
             got = f"{len(result)} values" if isinstance(result, list | tuple) else f"a {type(result).__name__}"

@@ -73,6 +73,7 @@ class Scorer:
         if isinstance(rates, Mapping):
             for name in rates:
                 require_choice("a name in reward_calls_per_second", name, names)
+        self.caller.check_sendable(self.functions)
         self._warned: set[str] = set()
 
     @property
@@ -127,9 +128,11 @@ class Scorer:
         if call.reward.name not in self._warned:
             self._warned.add(call.reward.name)
             if drops:
-                result = "Its completion is left out"
-            elif self.weights.get(call.reward.name):
+                result = f"Its {call.reward.scope} is left out"
+            elif self.weights.get(call.reward.name) and call.reward.scope == "completion":
                 result = "Its completion ranks last in its group"
+            elif self.weights.get(call.reward.name):
+                result = f"No completion of its {call.reward.scope} has an advantage"
             else:
                 result = "It has no score"
             warnings.warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.", stacklevel=1)
@@ -146,9 +149,9 @@ class Scoring:
         self._started: dict[tuple[str, int], list[Call]] = {}  # by a reward's name and a group's id
 
     def start(self, group: Group) -> None:
-        """Begins the async rewards of one completion. The others would take the engine's time, or need the batch."""
+        """Begins the async rewards that do not need the batch. Plain ones would take the engine's time."""
         for reward in self._scorer.active(self._with_metrics):
-            if reward.is_async and reward.per_sample:
+            if reward.is_async and reward.scope != "batch":
                 calls = _calls(reward, [group], self._state)
                 self._started[reward.name, id(group)] = calls
                 self._scorer.caller.start(calls, self._under_way)
@@ -164,7 +167,7 @@ class Scoring:
         """Makes the other calls, and scores the groups. `check` is called often, and may raise to end the work."""
         calls: list[Call] = []
         for reward in self._scorer.active(self._with_metrics):
-            if not reward.per_sample:
+            if reward.scope == "batch":
                 calls += _calls(reward, groups, self._state)
                 continue
             for group in groups:
@@ -175,9 +178,11 @@ class Scoring:
 
 
 def _calls(reward: RewardFunction, groups: list[Group], state: TrainerState) -> list[Call]:
-    """One for each completion, or for a batch reward one for all."""
+    """One call for each completion, for each group or for them all, by the reward's scope."""
+    if reward.scope == "group":
+        return [call for group in groups if (call := _group_call(reward, group, state))]
     samples = [sample for group in groups for sample in _samples(reward, group)]
-    if reward.per_sample:
+    if reward.scope == "completion":
         return [Call(reward, [entry], arguments | {"trainer_state": state}) for entry, arguments in samples]
     if not samples:
         return []
@@ -187,11 +192,37 @@ def _calls(reward: RewardFunction, groups: list[Group], state: TrainerState) -> 
     return [Call(reward, [entry for entry, _ in samples], table | {"trainer_state": state})]
 
 
+def _group_call(reward: RewardFunction, group: Group, state: TrainerState) -> Call | None:
+    """The call for a group, with the row's values once and the completions' as lists. None if all of them failed."""
+    places = [index for index, completion in enumerate(group.completions) if completion.error is None]
+    if not places:
+        return None
+    completions = [group.completions[index] for index in places]
+    own: dict[str, Any] = {
+        "prompt": group.prompt.row.prompt,
+        "group": [completion.text for completion in completions],
+        "completion_ids": [completion.ids for completion in completions],
+        "trainer_state": state,
+    }
+    if any(completion.environment is not None for completion in completions):
+        own["environments"] = [completion.environment for completion in completions]
+    if "agent_reward" in reward.named:
+        own["agent_reward"] = [completion.agent_reward for completion in completions]
+    return Call(reward, [(group, index) for index in places], _columns(reward, group) | own)
+
+
+def _columns(reward: RewardFunction, group: Group) -> dict[str, Any]:
+    """The row's columns, with the prefill and the images that the reward asks for."""
+    row = group.prompt.row
+    columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
+    images = {name: load() for name, load in row.image_columns.items() if name in columns and reward.wants(name)}
+    return columns | images
+
+
 def _samples(reward: RewardFunction, group: Group) -> Iterator[tuple[Entry, dict[str, Any]]]:
     """Each completion that is to be scored, with all that the reward may ask of it."""
     row = group.prompt.row
-    columns = ({"prefill": group.prompt.prefill} if "prefill" in reward.named else {}) | dict(row.columns)
-    columns |= {name: load() for name, load in row.image_columns.items() if name in columns and reward.wants(name)}
+    columns = _columns(reward, group)
     for index, completion in enumerate(group.completions):
         if completion.error is not None:
             continue
@@ -199,7 +230,7 @@ def _samples(reward: RewardFunction, group: Group) -> Iterator[tuple[Entry, dict
         has_own_start = completion.environment is not None and completion.branches
         begun = completion.branches[0].prompt.row if has_own_start else row
         own: dict[str, Any] = {"prompt": begun.prompt, "completion_ids": completion.ids}
-        own["completion"] = completion.text if reward.per_sample else _as_trl(row, completion)
+        own["completion"] = completion.text if reward.scope == "completion" else _as_trl(row, completion)
         if completion.environment is not None:
             own["environment"] = completion.environment
         if "agent_reward" in reward.named:

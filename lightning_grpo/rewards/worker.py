@@ -1,134 +1,124 @@
-"""The worker process for checks that a model's text can make endless.
+"""What runs inside a worker process of `pool.py`.
 
-`bounded.py` runs this file as a script. It imports nothing of ours, since that would import torch.
+These functions are sent there by value. This file imports nothing of ours, since that would import torch there.
 """
 
-import faulthandler
+import asyncio
 import importlib
-import json
-import logging
+import inspect
+import multiprocessing
 import os
 import pickle
-import re
 import signal
 import sys
-from collections.abc import Callable
-from decimal import Decimal
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from types import SimpleNamespace
 from typing import Any
 
-MAX_BYTES = 2 << 30
+import cloudpickle
+import psutil
+
+MAX_BYTES = 2 << 30  # beyond what the worker holds once its functions are loaded
 
 
-def _decimal_places(parsed: object) -> int:
-    """The decimal places that it takes to tell the numbers in a sympy expression from their neighbours."""
-    import sympy
-
-    if isinstance(parsed, sympy.MatrixBase):
-        return max(map(_decimal_places, parsed), default=0)
-    if not isinstance(parsed, sympy.Basic):
-        return 0
-    places = 0
-    for node in sympy.preorder_traversal(parsed):
-        if not (isinstance(node, sympy.Expr) and node.is_number):
-            continue
-        value = node.evalf()
-        if not isinstance(value, sympy.Float) or not value:
-            continue
-        magnitude = Decimal(str(value)).adjusted()
-        places = max(places, 4 - magnitude)  # five significant digits
-        if node.is_Float:
-            exponent = Decimal(str(node)).normalize().as_tuple().exponent
-            places = max(places, -int(exponent))  # every digit that was written
-    return places
-
-
-def _parse(readings: list[str]) -> list[object]:
-    from math_verify import parse
-
-    return [parsed for text in readings for parsed in parse(text, parsing_timeout=None)]
-
-
-def equivalent(golds: list[str], guesses: list[str]) -> bool:
-    """Whether any reading of the guess equals any reading of the right answer."""
-    from math_verify import verify
-
-    gold = _parse(golds)
-    guess = _parse(guesses)
-    # Math-verify's tolerances are absolute, so they are scaled to the numbers.
-    places = max([6, *map(_decimal_places, gold + guess)])
-    return verify(gold, guess, float_rounding=places, numeric_precision=places + 9, timeout_seconds=None)
-
-
-def matches(pattern: re.Pattern[str], text: str, full: bool) -> bool:
-    return bool(pattern.fullmatch(text) if full else pattern.search(text))
-
-
-def fits_schema(schema: dict[str, Any] | bool, text: str) -> bool | ValueError:
-    """Whether the text is JSON that fits the schema. A fault in the schema is returned, for the parent to raise."""
-    from jsonschema import validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
-    try:
-        value = json.loads(text, parse_constant=int)  # int refuses NaN, as JSON does
-        # An empty registry: a `$ref` to a URL is never fetched.
-        return validators.validator_for(schema)(schema, registry=Registry()).is_valid(value)
-    except (ValueError, RecursionError, ArithmeticError):
-        return False
-    except Unresolvable as error:
-        return ValueError(f"the schema's $ref {error.ref} leads nowhere. Put what it names into the schema.")
-
-
-# Each task with the library that it needs, whose import does not count against the time limit.
-_TASKS: dict[str, tuple[Callable[..., bool | ValueError], str]] = {
-    "equivalent": (equivalent, "math_verify"),
-    "matches": (matches, "re"),
-    "fits_schema": (fits_schema, "jsonschema"),
-}
+def start(lifeline: Connection) -> None:
+    """Sets a new worker up. The trainer holds the other end of `lifeline`, and never writes to it."""
+    _ignore_job_signals()
+    _end_with_trainer(lifeline)
 
 
 def _ignore_job_signals() -> None:
-    """Ctrl-C and a scheduler signal every process of a job. That must not turn a right answer into a 0."""
+    """Ctrl-C and a scheduler signal every process of a job. That must not turn a right answer into a failure."""
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
         if hasattr(signal, name):  # Windows has no SIGUSR1
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+            signal.signal(getattr(signal, name), lambda number, frame: None)  # programs would inherit SIG_IGN
+    if sys.platform != "win32":  # a reward may fork, and then terminate its child
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 
 
-def _limit_memory() -> None:
-    if sys.platform == "linux":
-        import resource
+def _end_with_trainer(lifeline: Connection) -> None:
+    def exit_once_closed() -> None:
+        wait([lifeline])
+        os._exit(1)
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        if not 0 <= soft < MAX_BYTES:  # no limit is -1
-            resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, hard))
+    if sys.platform != "linux":
+        threading.Thread(target=exit_once_closed, daemon=True).start()
+        return
 
+    import fcntl
 
-def _silence_output() -> None:
-    devnull = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(devnull, sys.stdout.fileno())
-    os.dup2(devnull, sys.stderr.fileno())
-    logging.disable()
-
-
-def serve() -> None:
-    """Serves requests until stdin closes. Each gets two replies: None once its imports are done, then its result."""
-    requests = sys.stdin.buffer
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
-    _ignore_job_signals()
-    _limit_memory()
-    _silence_output()
-    while requests.peek(1):  # type: ignore[union-attr]
-        parent_path, seconds, name, arguments = pickle.load(requests)
-        sys.path = parent_path
-        task, library = _TASKS[name]
-        importlib.import_module(library)
-        replies.write(pickle.dumps(None))
-        # Unlike an alarm's handler, this ends the process even while C code holds the interpreter.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        result = task(*arguments)
-        faulthandler.cancel_dump_traceback_later()
-        replies.write(pickle.dumps(result))
+    # As the pipe closes, the kernel kills this process group, even while C code holds the interpreter.
+    os.setsid()
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os._exit(1)
 
 
-if __name__ == "__main__":
-    serve()
+def _state() -> dict[str, Any]:
+    """What lasts from one task to the next. A function that is sent by value gets new globals each time."""
+    return vars(multiprocessing.current_process()).setdefault("lightning_grpo", {"functions": {}})
+
+
+def _limit_memory(spare_bytes: int | None) -> None:
+    """Allows so many bytes more, within the limit that the worker inherited. None lifts our own limit."""
+    if sys.platform != "linux":
+        return
+
+    import resource
+
+    soft, hard = _state().setdefault("inherited_limit", resource.getrlimit(resource.RLIMIT_DATA))
+    if spare_bytes is not None:
+        wanted = psutil.Process().memory_info().data + spare_bytes
+        soft = wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)
+    resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def load(name: str, pickled: bytes, imports: Sequence[str]) -> int:
+    """Keeps a function for later calls, and returns the worker's process id. Its imports count against no limit."""
+    _limit_memory(None)
+    try:
+        for module in imports:
+            importlib.import_module(module)
+        _state()["functions"][name] = pickle.loads(pickled)
+    finally:
+        _limit_memory(MAX_BYTES)
+    return os.getpid()
+
+
+def call(name: str, pickled_arguments: bytes, loggers: Sequence[str]) -> bytes:
+    """Calls a loaded function, and returns the fields of an `Outcome`, pickled. `loggers` are arguments that record."""
+    logged: list[tuple[str, str, object]] = []
+
+    def recorder(logger: str) -> Callable[[str, object], None]:
+        if logger == "log_extra":
+            return lambda column, values: logged.append((logger, column, values))
+        return lambda name, value: logged.append((logger, name, value))
+
+    try:
+        arguments = pickle.loads(pickled_arguments) | {logger: recorder(logger) for logger in loggers}
+        result = _state()["functions"][name](**arguments)
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
+        return cloudpickle.dumps({"result": result, "logged": logged})
+    except BaseException as error:  # noqa: BLE001 - the trainer raises it, as it does for a reward of its own process
+        return pickle.dumps({"failure": _described(error)})
+    finally:
+        sys.stdout.flush()  # a worker ends by being killed
+
+
+def _described(error: BaseException) -> SimpleNamespace:
+    """An exception as plain data. Many cannot be unpickled, such as those that hold a server's reply."""
+    headers = getattr(getattr(error, "response", error), "headers", None)
+    retry_after = headers.get("retry-after", "") if hasattr(headers, "get") else ""  # type: ignore[union-attr]
+    return SimpleNamespace(
+        summary=f"{type(error).__name__}: {error}",
+        traceback="".join(traceback.format_exception(error)),
+        retry_after=str(retry_after),
+        is_out_of_memory=isinstance(error, MemoryError) or "can't allocate memory" in str(error),  # torch's words
+    )

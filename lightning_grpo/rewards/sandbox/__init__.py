@@ -1,0 +1,1 @@
+"""Running untrusted Python, confined by Landlock, seccomp and resource limits."""
