@@ -1,6 +1,7 @@
 """Runs the checks of `checks.py` in a worker process, within limits on time and memory."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Literal
@@ -17,7 +18,7 @@ SECONDS = 5.0
 Check = Literal["equivalent", "matches", "fits_schema"]
 
 # Each check with the library that it needs, whose import does not count against the time limit.
-_CHECKS = {
+_CHECKS: dict[Check, tuple[Callable[..., bool | ValueError], str]] = {
     "equivalent": (checks.equivalent, "math_verify"),
     "matches": (checks.matches, "re"),
     "fits_schema": (checks.fits_schema, "jsonschema"),

@@ -224,7 +224,11 @@ class Caller:
             under_way.futures.append(self.loop.submit(self._side_by_side(work, under_way)))
 
     def under_way(self) -> UnderWay:
-        return UnderWay(*map(asyncio.Semaphore, (self.concurrency, self.threads, self.processes)))
+        return UnderWay(
+            task_slots=asyncio.Semaphore(self.concurrency),
+            thread_slots=asyncio.Semaphore(self.threads),
+            process_slots=asyncio.Semaphore(self.processes),
+        )
 
     def run(self, calls: list[Call], under_way: UnderWay, check: Callable[[], None]) -> None:
         """Gives each call its values or its failure. `check` is called now and then, and may raise to end the work."""

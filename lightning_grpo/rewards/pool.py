@@ -23,6 +23,20 @@ from lightning_grpo.rewards import worker
 cloudpickle.register_pickle_by_value(worker)
 
 
+class _PickledOnce:
+    """Stands for a function that is sent often. Pickling one by value takes longer than the rest of a call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._pickled = cloudpickle.dumps(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+
+_LOAD = _PickledOnce(worker.load)
+_CALL = _PickledOnce(worker.call)
+
+
 class MemoryLimitError(Exception):
     """A task needed more memory than a worker may have."""
 
@@ -118,12 +132,12 @@ class _Worker:
 
     def _load_and_call(self, task: Task, arguments: bytes, loggers: Sequence[str]) -> Future[bytes]:
         if self._loaded.get(task.name) != task:
-            pid = self._submit(worker.load, task.name, task.pickled, task.imports).result()
+            pid = self._submit(_LOAD, task.name, task.pickled, task.imports).result()
             self._process = psutil.Process(pid)
             self._loaded[task.name] = task
-        return self._submit(worker.call, task.name, arguments, loggers)
+        return self._submit(_CALL, task.name, arguments, loggers)
 
-    def _submit(self, function: Callable[..., Any], *arguments: object) -> Future[Any]:
+    def _submit(self, function: _PickledOnce, *arguments: object) -> Future[Any]:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("The run has ended, and its reward processes with it.")

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from lightning_grpo.data.reasoning import after_reasoning
-from lightning_grpo.errors import DataError, require_number, require_text
+from lightning_grpo.errors import DataError, require_number, require_text, visible
 from lightning_grpo.rewards.sandbox.check import require_sandbox
 from lightning_grpo.rewards.sandbox.process import run_program
 from lightning_grpo.rewards.suites import script_of
@@ -61,7 +61,10 @@ class PythonTests:
             return None
         require_sandbox()  # it may have been built on another machine
         code = code_of(after_reasoning(f"{prefill}{completion}"))
-        return float(run_program(code, tests, self.timeout).passed)
+        result = run_program(code, tests, self.timeout)
+        if "log_extra" in columns:
+            columns["log_extra"](f"{self.needs_columns[0]}_failure", result.failure and visible(result.failure, 200))
+        return float(result.passed)
 
     def check_row(self, columns: Mapping[str, Any]) -> None:
         self._tests(columns)

@@ -1,6 +1,7 @@
 """A user's reward in a worker process: what is sent there, and how its outcome comes back."""
 
 import pickle
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -26,6 +27,8 @@ class RemoteTraceback(Exception):
 
 
 def task_of(reward: RewardFunction) -> Task:
+    # No worker imports the user's script. In a rank that was spawned, the script is not named __main__.
+    cloudpickle.register_pickle_by_value(sys.modules["__main__"])
     try:
         return Task(f"reward {reward.name}", cloudpickle.dumps(reward.function))
     except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:

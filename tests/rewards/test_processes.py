@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import harness
 import psutil
@@ -49,7 +49,8 @@ def scores_of(scorer, *texts):
 
 
 def workers():
-    return {child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())}
+    children = (process for process in psutil.process_iter(["ppid", "cmdline"]) if process.info["ppid"] == os.getpid())
+    return {child for child in children if "popen_loky" in " ".join(child.info["cmdline"] or ())}
 
 
 def test_every_kind_of_plain_reward_trains_as_in_the_trainer_and_no_worker_outlives_the_run():
@@ -148,6 +149,14 @@ def test_a_retry_waits_as_the_server_asks_and_logs_only_the_attempt_that_succeed
 
     (call,) = score(scorer_of(flaky, retries=1), group_of("a"))
     assert call.values[0] >= 0.3 and call.retries == 1 and call.metrics == [("attempt", [2])]
+
+
+def test_a_scripts_function_is_sent_from_a_spawned_rank(scorer_of, monkeypatch):
+    script = ModuleType("__mp_main__")
+    exec("def length(completion): return len(completion)", vars(script))
+    for name in ("__main__", "__mp_main__"):  # as multiprocessing leaves them
+        monkeypatch.setitem(sys.modules, name, script)
+    assert scores_of(scorer_of(script.length), "abc") == [3]
 
 
 def test_a_change_to_a_reward_reaches_the_worker(scorer_of):

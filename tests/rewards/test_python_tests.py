@@ -393,6 +393,7 @@ def test_each_completion_is_judged_by_its_own_rows_tests(settings):
     scoring.score(scorer, *groups)
     scorer.caller.pause()
     assert [group.scores["python_tests"] for group in groups] == [[1, 0], [0, 1]]
+    assert groups[0].extras == {"Checks_failure": [None, "ended early: AssertionError"]}
 
 
 def test_a_run_refuses_bad_tests_before_it_generates():

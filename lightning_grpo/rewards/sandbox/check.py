@@ -33,7 +33,7 @@ for name, attempt in attempts.items():
     succeeded.append(name)
 open("inside", "w").close()
 if succeeded:
-    raise SystemExit("a trial program could " + ", ".join(succeeded))
+    raise SystemExit("could " + ", ".join(succeeded))
 """
 
 
@@ -57,7 +57,6 @@ def _fault() -> str | None:
             result = run_program(f"outside = {outside.name!r}\nmemory = {MAX_MEMORY}", _TRIAL, _SECONDS)
         except (OSError, RuntimeError, ImportError) as error:  # pyseccomp raises RuntimeError without libseccomp
             return " ".join(str(error).split()).rstrip(".")
-    if result.passed:
+    if result.failure is None:
         return None
-    last_line = result.output.strip().rpartition("\n")[2]
-    return last_line.removeprefix("SystemExit: ") or "a trial program did not finish"
+    return f"a trial program {result.failure.removeprefix('ended early: SystemExit: ')}"

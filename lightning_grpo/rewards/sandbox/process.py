@@ -44,8 +44,12 @@ class SandboxError(RuntimeError):
 
 @dataclass(frozen=True)
 class Result:
-    passed: bool  # the tests ran to their end, within every limit
+    failure: str | None  # in one line; None if the tests ran to their end, within every limit
     output: str  # the end of what the program wrote to stdout and stderr
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
 
 
 def run_program(code: str, tests: str, seconds: float) -> Result:
@@ -59,12 +63,20 @@ def run_program(code: str, tests: str, seconds: float) -> Result:
             raise SandboxError(f"its process did not start: {_end_of(output).strip()}")
 
         deadline = time.monotonic() + seconds
-        verdict = None
-        is_within_limits = True
-        while verdict is None and is_within_limits and time.monotonic() < deadline:
+        while True:
             verdict = _read(report, len(secret), _POLL)
-            is_within_limits = psutil.Process(process.pid).num_threads() <= MAX_THREADS and _fits(scratch)
-        return Result(verdict == secret and is_within_limits, _end_of(output))
+            if psutil.Process(process.pid).num_threads() > MAX_THREADS:
+                return Result("too many threads", _end_of(output))
+            if not _fits(scratch):
+                return Result("too much in its scratch folder", _end_of(output))
+            if verdict == secret:
+                return Result(None, _end_of(output))
+            if verdict is not None:
+                text = _end_of(output)
+                last_line = text.strip().rpartition("\n")[2]
+                return Result(f"ended early: {last_line or 'no output'}", text)
+            if time.monotonic() > deadline:
+                return Result(f"took over {seconds:g} s", _end_of(output))
 
 
 @contextmanager
