@@ -89,7 +89,7 @@ class GRPOModule(PolicyModule):
         memory: Ways to save memory.
         paths: Forces a layout or a head, or compiles.
         reward_concurrency: Async reward calls at once.
-        reward_timeout: Seconds for one call of a reward. "auto" is 300 if it is async or in threads, and else no limit.
+        reward_timeout: Seconds for one call of a reward. "auto" is 300 if it runs beside others, and else no limit.
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
         pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
         max_staleness: Draw each rollout this many steps ahead, so that rewards and generation overlap with the update.
@@ -97,7 +97,8 @@ class GRPOModule(PolicyModule):
         warmup_steps: Steps, or below 1 a share of the run, in which the learning rate rises from 0.
         lr_scheduler_kwargs: For that schedule, such as min_lr_rate.
         reward_retries: How often a reward's call that raised or timed out is made again, after a growing pause.
-        reward_threads: Plain rewards of one completion that run at once.
+        reward_threads: Plain rewards of one completion or one group that run at once.
+        reward_processes: Worker processes for plain rewards, each killed at `reward_timeout` or its memory limit.
         reward_calls_per_second: A limit for each of your rewards, or for those that it names, over all ranks.
         reward_on_failure: After the retries, "raise" stops the run on an exception and ranks a time-out last.
             "drop" leaves the completion out of its group.
@@ -140,6 +141,7 @@ class GRPOModule(PolicyModule):
         lr_scheduler_kwargs: dict[str, Any] | None = None,
         reward_retries: int = 0,
         reward_threads: int = 1,
+        reward_processes: int = 0,
         reward_calls_per_second: float | dict[str, float] | None = None,
         reward_on_failure: Literal["raise", "drop"] = "raise",
         teacher: Any = None,
@@ -167,6 +169,7 @@ class GRPOModule(PolicyModule):
             timeout=reward_timeout,
             retries=reward_retries,
             threads=reward_threads,
+            processes=reward_processes,
             calls_per_second=reward_calls_per_second,
             on_failure=reward_on_failure,
         )

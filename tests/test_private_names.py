@@ -34,6 +34,7 @@ ATTRIBUTES = {
     "_supports_sdpa _supports_flash_attn _supports_flex_attn _supports_attention_backend": lambda: PreTrainedModel,
     "_keep_in_fp32_modules _keep_in_fp32_modules_strict": lambda: PreTrainedModel,
     "_prepare_position_ids_for_generation": GenerationMixin,
+    "_fd": lambda: pytest.importorskip("landlock").Ruleset(),
     "_trainer": L.LightningModule,
     "_results": lambda: L.Trainer,
     "_add_subcommands _parse_ckpt_path _parser": lambda: LightningCLI,
