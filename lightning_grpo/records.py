@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal
 
+import torch
 from numpy import ndarray
 from PIL.Image import Image
 from torch import Tensor
 
 Messages = list[dict[str, Any]]
 RowId = tuple[int, int]  # the pass over the data and the place in it, counted over all ranks
+UNKNOWN_EXPERT = -1  # at a token that the sampler did not route, such as a completion's last
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +104,7 @@ class Branch:
 @dataclass(slots=True)
 class Completion:
     ids: list[int]  # ends with the stop token where one was sampled
-    logprobs: list[float]  # the sampler's, at its temperature; 0 at tokens that it did not sample
+    logprobs: list[float]  # the sampler's, after its temperature and its filter; 0 at tokens that it did not sample
     truncated: bool
     loss_mask: list[bool] = field(default_factory=list)  # left empty, every token carries loss
     text: str = ""
@@ -112,9 +114,17 @@ class Completion:
     agent_reward: float | None = None
     error: str | None = None  # why it is left out of its group: it then gets no reward and no loss
     overran: bool = False  # its agent met a limit and gave no score
+    kept: list[int] = field(default_factory=list)  # under a filter, how many ids each token was drawn from; 0: unknown
+    # With `replay_routing`, for each branch: [its prompt's tokens and its own, routers, experts per token], int16.
+    experts: list[Tensor] = field(default_factory=list, compare=False)
 
     def __post_init__(self) -> None:
         self.loss_mask = self.loss_mask or [True] * len(self.ids)
+
+    @property
+    def kept_by_token(self) -> list[int]:
+        """`kept` with exactly one entry a token, whatever the engine gave."""
+        return (self.kept + [0] * len(self.ids))[: len(self.ids)]
 
     @property
     def turn_spans(self) -> list[range]:
@@ -156,6 +166,46 @@ class Trajectory:
     advantages: list[float]
     policy_version: int  # the steps that the weights had taken when they drew it
     branches: list[tuple[int, int]]  # for each, its place among the group's prompts, and its length
+    kept: list[int]  # as a completion's
+    experts: list[Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """The rule by which a sampler leaves ids out. `Sampling` documents the first three fields."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    min_p_first: bool = False  # as in vLLM, where top-p counts only what min-p has left
+    banned_ids: frozenset[int] = frozenset()  # are left out before all else
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.top_k or self.min_p or self.top_p < 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """What the sampler drew some tokens from."""
+
+    counts: Tensor  # [tokens], on the host: the ids that it kept; 0 where the engine does not say
+    rule: Filter
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """The experts that the sampler chose for a sample's prompt and for its own tokens."""
+
+    experts: Tensor  # [tokens, routers, experts per token], int16, on the host
+    prompt_keys: list[int]  # for each token of the prompt, a hash of its id and its experts
+
+    @staticmethod
+    def of(prompt: Prompt, experts: Tensor) -> "Routes":
+        of_prompt = experts[: len(prompt.ids)].sort(2).values.flatten(1).long()
+        factors = torch.randint(1 << 40, of_prompt.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+        hashes = (of_prompt * factors).sum(1).tolist()
+        return Routes(experts, [token + (own << 32) for token, own in zip(prompt.ids, hashes, strict=True)])
 
 
 @dataclass(slots=True, eq=False)
@@ -172,6 +222,14 @@ class Sample:
     selected: Tensor | None = None  # bool: among the highest-entropy tokens
     teacher_logprobs: Tensor | None = None
     episode_targets: int = 0  # of all its trajectory's branches
+    kept: Kept | None = None  # with it, the policy's log-probs are those of the filtered distribution
+    old_unfiltered_logprobs: Tensor | None = None
+    routes: Routes | None = None
+
+    @property
+    def prompt_keys(self) -> list[int]:
+        """Two prompts have the same hidden states for as long as these are equal."""
+        return self.prompt.ids if self.routes is None else self.routes.prompt_keys
 
 
 # One forward pass: runs of samples, each run with one prompt.

@@ -110,12 +110,6 @@ def context_length(config: Any) -> int | None:
     return length
 
 
-def rope_switch(config: Any) -> int | None:
-    """The length past which longrope changes its frequencies, for every row of a batch at once."""
-    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-
-
 def media_token_ids(config: Any) -> set[int]:
     """Tokens that stand for or frame an image, a video or a sound."""
     kinds = ("image", "video", "audio", "boi", "eoi", "vision_start", "vision_end")

@@ -13,11 +13,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_grpo.model import anatomy, attention, compat, fusion, lean, savings
-from lightning_grpo.model.dtypes import default_float32
+from lightning_grpo.model.dtypes import HALF, default_float32
 from lightning_grpo.model.head import Head
+from lightning_grpo.model.rope import Rope
+from lightning_grpo.model.routing import Routing
 from lightning_grpo.model.traced_attention import TRACED
 from lightning_grpo.model.vision import Vision
 from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.transfer import send
 from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Sizes
 
@@ -35,6 +38,8 @@ class Network:
         self.vision = Vision(self.base)
         self._tower = list(anatomy.tower_of(self.base).values())
         self.head = Head()
+        self.rope = Rope(self.base.config, anatomy.text_modules(self.base))
+        self.routing: Routing | None = None  # with `replay_routing`
         self.fused_layers: fusion.FusedUpdate | None = None
         self.fused_parts: fusion.FusedUpdate | None = None
         self.gathered_dtype: torch.dtype | None = None  # of the layers under FSDP2, if not as they are stored
@@ -57,6 +62,10 @@ class Network:
     def compute_dtype(self) -> torch.dtype:
         return self.autocast or self.base.get_input_embeddings().weight.dtype
 
+    @property
+    def has_half_precision(self) -> bool:
+        return self.autocast is not None or any(weight.dtype in HALF for weight in self.base.parameters())
+
     def variant(self, **changes: Any) -> Self:
         """The same weights with another head or other sizes, for a check or a measurement."""
         twin = copy.copy(self)
@@ -73,6 +82,9 @@ class Network:
     def use_head(self, head: Head) -> None:
         self.head = head
 
+    def use_routing(self, routing: Routing | None) -> None:
+        self.routing = routing
+
     def use_precision(self, autocast: torch.dtype | None, gathered: torch.dtype | None) -> None:
         self.autocast = autocast
         self.gathered_dtype = gathered
@@ -83,7 +95,7 @@ class Network:
 
     @property
     def slices_mlps(self) -> bool:
-        return bool(self.sizes.mlp_slice_tokens and self.mlps) and not self.router_loss
+        return bool(self.sizes.mlp_slice_tokens and self.mlps) and not self.router_loss and self.routing is None
 
     @property
     def fused(self) -> fusion.FusedUpdate | None:
@@ -131,6 +143,9 @@ class Network:
                 self._patch_layers(stack, training)
             else:
                 self._fuse_layers(stack, fused)
+            stack.enter_context(self.rope.by_row())
+            if self.routing is not None:  # a layout's passes replay what the engine's have recorded
+                stack.enter_context(self.routing.replaying() if fuse else self.routing.recording())
             self._save_memory(stack, training)
             if self.head.hook is not None:
                 stack.enter_context(self.head.hook.install())
@@ -201,9 +216,13 @@ class Network:
         images_of: Prompt | None = None,
         handler: attention.Handler | None = None,
         cache: Any = None,
+        experts: Tensor | None = None,
         **inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """[batch, tokens, size] for `self.head`, and a mixture of experts' router loss if it is wanted."""
+        """[batch, tokens, size] for `self.head`, and a mixture of experts' router loss if it is wanted.
+
+        `experts` are those that the tokens are to be routed to, row after row, where `self.routing` replays them.
+        """
         if cache is None:
             inputs.setdefault("attention_mask", torch.ones_like(ids))
         else:
@@ -216,6 +235,8 @@ class Network:
                 stack.enter_context(attention.handled_by(handler, self.eager_attention))
                 if images_of is None or images_of.images is None:
                     stack.enter_context(attention.without_image_blocks(self.base.config))
+            if experts is not None and self.routing is not None:
+                stack.enter_context(self.routing.given(send(experts, ids.device)))
             hook = self.head.hook
             recorded = None if hook is None else stack.enter_context(hook.recording())
             output = self.base(input_ids=ids, use_cache=cache is not None, return_dict=True, **inputs)

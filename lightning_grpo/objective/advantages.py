@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Completion, Group, Prompt, Sample, Trajectory
+from lightning_grpo.records import Completion, Filter, Group, Kept, Prompt, Routes, Sample, Trajectory
 
 Values = NDArray[np.float64]
 
@@ -135,7 +135,8 @@ def trajectories_of(group: Group, loss: GRPOLoss) -> list[Trajectory]:
             mask = [False] * len(c.ids) if c.truncated and loss.mask_truncated_completions else c.loss_mask
             branches = [(places[branch.prompt], branch.length) for branch in c.branches] or [(0, len(c.ids))]
             by_token = mask, c.logprobs, advantages.tolist()
-            trajectories.append(Trajectory(row.row_id, c.ids, *by_token, group.policy_version, branches))
+            drawn = c.kept_by_token, c.experts
+            trajectories.append(Trajectory(row.row_id, c.ids, *by_token, group.policy_version, branches, *drawn))
     return trajectories
 
 
@@ -151,3 +152,13 @@ def samples_of(trajectory: Trajectory, prompts: list[Prompt]) -> list[Sample]:
         samples.append(Sample(prompts[place], trajectory.ids[own], targets, *by_token[:, own][:, targets]))
         samples[-1].episode_targets = sum(trajectory.loss_mask)
     return samples
+
+
+def attach_sampling(samples: list[Sample], trajectory: Trajectory, rule: Filter | None) -> None:
+    """From here on, the trajectory's samples are scored as they were drawn: under this filter, and by its experts."""
+    counts = torch.tensor(trajectory.kept, dtype=torch.long).split([len(sample.ids) for sample in samples])
+    for index, sample in enumerate(samples):
+        if rule is not None:
+            sample.kept = Kept(counts[index][sample.targets], rule)
+        if trajectory.experts:
+            sample.routes = Routes.of(sample.prompt, trajectory.experts[index])

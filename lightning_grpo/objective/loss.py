@@ -237,6 +237,7 @@ class GRPOLoss:
 
     def kl(self, tokens: Tokens) -> Tensor:
         """[tokens]: the k3 estimate of the KL from the reference."""
+        tokens = tokens.unfiltered
         assert tokens.ref_logprobs is not None
         log_ratio = tokens.ref_logprobs - tokens.logprobs
         k3 = bounded_exp(log_ratio) - log_ratio - 1
@@ -248,7 +249,7 @@ class GRPOLoss:
         if tokens.ref_logprobs is not None:
             yield "kl", self.kl(tokens)
         if tokens.teacher_logprobs is not None:
-            yield "teacher_kl", tokens.old_logprobs - tokens.teacher_logprobs
+            yield "teacher_kl", tokens.unfiltered.old_logprobs - tokens.teacher_logprobs
         ratio = self.ratio(tokens)
         gaining = tokens.advantages > 0
         if self.loss_type == "cispo":

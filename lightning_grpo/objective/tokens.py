@@ -1,6 +1,6 @@
 """What a loss sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -14,7 +14,10 @@ def bounded_exp(log_ratio: Tensor) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """The tokens with loss of some whole completions, end to end. Padding and masked tokens are never among them."""
+    """The tokens with loss of some whole completions, end to end. Padding and masked tokens are never among them.
+
+    Under top-k, top-p or min-p, the policy's and the sampler's log-probs are those of the filtered distribution.
+    """
 
     logprobs: Tensor  # [tokens], the policy's, with gradient
     old_logprobs: Tensor  # [tokens], the policy's as this step began
@@ -23,9 +26,18 @@ class Tokens:
     sequence: Tensor  # [tokens], which completion each belongs to
     lengths: Tensor  # [completions], how many tokens with loss each has
     ref_logprobs: Tensor | None = None  # [tokens], when beta > 0
-    sampler_logprobs: Tensor | None = None  # [tokens], when older weights or an engine's own sampled
+    sampler_logprobs: Tensor | None = None  # [tokens], when they may differ from `old_logprobs`
     selected: Tensor | None = None  # [tokens], bool, when only the highest-entropy tokens are trained
     teacher_logprobs: Tensor | None = None  # [tokens], with a teacher, whose term is in `advantages` already
+    unfiltered_logprobs: Tensor | None = None  # [tokens], under a filter: `logprobs` without it
+    old_unfiltered_logprobs: Tensor | None = None  # [tokens], likewise
+
+    @property
+    def unfiltered(self) -> "Tokens":
+        """With the log-probs of the whole distribution, which the reference and the teacher are compared with."""
+        if self.unfiltered_logprobs is None or self.old_unfiltered_logprobs is None:
+            return self
+        return replace(self, logprobs=self.unfiltered_logprobs, old_logprobs=self.old_unfiltered_logprobs)
 
     @property
     def log_ratio(self) -> Tensor:

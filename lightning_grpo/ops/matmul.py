@@ -18,7 +18,7 @@ MIN_WEIGHTS = 1 << 16
 _PACKED_FOR_ROWS = 16
 # Once it has found no memory for a kernel's code, it builds no other, and a further try may crash the process.
 _onednn_failed = threading.Event()
-# Where `bmm` can return float32 from half-precision factors.
+# Where `mm` and `bmm` can return float32 from half-precision factors.
 WIDE_BMM_DEVICES = ("cuda",)
 
 
@@ -123,6 +123,20 @@ def _has_wide_bmm(device: torch.device, dtype: torch.dtype) -> bool:
         return torch.bmm(x[None], weight.T[None], out_dtype=torch.float32)[0]
 
     return _holds("a float32 result from bmm", matmul, torch.empty(0, device=device, dtype=dtype))
+
+
+@cache
+def _has_wide_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    def both_forms(x: Tensor, weight: Tensor) -> Tensor:
+        product = torch.mm(x, weight.T, out_dtype=torch.float32)
+        return (product + torch.mm(x, weight.T, out_dtype=torch.float32, out=torch.empty_like(product))) / 2
+
+    return _holds("a float32 result from mm", both_forms, torch.empty(0, device=device, dtype=dtype))
+
+
+def has_wide_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `mm` takes `out_dtype=torch.float32` for half-precision factors here. Autocast must be off."""
+    return device.type in WIDE_BMM_DEVICES and _has_wide_mm(device, dtype)
 
 
 def float32_bmm(a: Tensor, b: Tensor) -> Tensor:

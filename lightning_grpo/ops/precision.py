@@ -31,6 +31,18 @@ def kept_matmul_precision() -> Iterator[None]:
 
 
 @contextmanager
+def bfloat16_cpu_matmuls() -> Iterator[None]:
+    """Lets a CPU with AMX round a float32 matmul's factors to bf16, and keep its sums. It holds for all threads."""
+    _, switch = _switches()
+    before = switch.fp32_precision
+    switch.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        switch.fp32_precision = before
+
+
+@contextmanager
 def _exact_convolutions() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
     convolutions = cudnn.conv.fp32_precision

@@ -1,6 +1,6 @@
 """Log-probs of chosen tokens from hidden states, one tile of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.autograd.function import once_differentiable
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
 from lightning_grpo.ops.compiling import repeatable_compile
+from lightning_grpo.ops.filters import KeptSet
+from lightning_grpo.ops.float32_logits import tile_product
 from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
@@ -20,7 +22,14 @@ LOG_FLOOR = -60.0
 @dataclass(frozen=True, slots=True)
 class TokenScores:
     logprobs: Tensor  # [tokens], float32
-    entropy: Tensor | None  # [tokens], float32
+    entropy: Tensor | None  # [tokens], float32; always of the whole distribution
+    unfiltered_logprobs: Tensor | None = None  # [tokens], float32, where `logprobs` are those of a filtered one
+
+    def split(self, counts: list[int]) -> list["TokenScores"]:
+        def parts(values: Tensor | None) -> Sequence[Tensor | None]:
+            return [None] * len(counts) if values is None else values.split(counts)
+
+        return list(map(TokenScores, self.logprobs.split(counts), parts(self.entropy), parts(self.unfiltered_logprobs)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +55,29 @@ class Transform:
         return None if self.softcap is None else 1 - (z * (self.temperature / self.softcap)).square()
 
 
+def _scratch(x: Tensor) -> Tensor:
+    """A tile that may be overwritten. Compiled code would write a changed input back, and it keeps no copy."""
+    return x.clone() if torch.compiler.is_compiling() else x
+
+
 def _fold(
-    x: Tensor, targets: Tensor, running: tuple[Tensor, ...], transform: Transform, entropy: bool, dtype: torch.dtype
+    x: Tensor,
+    targets: Tensor,
+    running: tuple[Tensor, ...],
+    transform: Transform,
+    entropy: bool,
+    dtype: torch.dtype,
+    kept: KeptSet | None = None,
 ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
     """Fold one tile into each row's running sums. Overwrites `x`; `targets` count from the tile's first column.
 
     Also returns the tile's weights in E_p[W], and the factor that brings earlier sums to the new peak. The target is
     left out of both those weights and `others`: W[target] − E_p[W] would cancel to noise where p is near 1.
+    So is whatever lies outside `kept`.
     """
     peak, total, others, moment, chosen = running
-    z = transform(x.float())
+    z = transform(_scratch(x))
+    is_kept = None if kept is None else kept.above_floor(z)
     column = targets.clamp(0, z.shape[1] - 1)[:, None]
     inside = column[:, 0] == targets
     chosen = torch.where(inside, z.gather(1, column)[:, 0], chosen)
@@ -69,28 +91,41 @@ def _fold(
     at_column = weights.gather(1, column)[:, 0]
     weights.scatter_(1, column, torch.where(inside, 0.0, at_column)[:, None])
     mass = weights.sum(1)
-    others = rescale * others + mass
     total = rescale * total + mass + torch.where(inside, at_column, 0.0)
+    if is_kept is not None:
+        mass = weights.mul_(is_kept).sum(1)
+    others = rescale * others + mass
     if damping is not None:
         weights.mul_(damping)
     return (new_peak, total, others, moment, chosen), weights.to(dtype), rescale
 
 
 def _logit_gradient(
-    x: Tensor, targets: Tensor, rows: tuple[Tensor, ...], by_entropy: Tensor | None, transform: Transform
+    x: Tensor,
+    targets: Tensor,
+    rows: tuple[Tensor, ...],
+    by_entropy: Tensor | None,
+    transform: Transform,
+    dtype: torch.dtype,
+    kept: KeptSet | None,
 ) -> Tensor:
     """The gradient with respect to one tile of the head's output. Overwrites `x`."""
-    log_total, miss, entropy, by_logprob = (value[:, None] for value in rows)
-    z = transform(x.float())
+    log_total, entropy, by_logprob, at_target, log_kept, by_filtered = (value[:, None] for value in rows)
+    z = transform(_scratch(x))
     damping = transform.damping(z)
+    from_filtered = None
+    if kept is not None:
+        from_filtered = (z - log_kept).clamp_(LOG_FLOOR, 0).exp_().mul_(kept.above_floor(z)).mul_(by_filtered)
     logprobs = z.sub_(log_total).clamp_(min=LOG_FLOOR)
     from_entropy = None if by_entropy is None else logprobs.exp().mul_(logprobs + entropy).mul_(by_entropy[:, None])
     gradient = logprobs.exp_().mul_(-by_logprob)
+    if from_filtered is not None:
+        gradient.sub_(from_filtered)
     column = targets.clamp(0, z.shape[1] - 1)[:, None]
-    gradient.scatter_(1, column, torch.where(column == targets[:, None], by_logprob * miss, gradient.gather(1, column)))
+    gradient.scatter_(1, column, torch.where(column == targets[:, None], at_target, gradient.gather(1, column)))
     if from_entropy is not None:
         gradient.sub_(from_entropy)
-    return (gradient if damping is None else gradient.mul_(damping)).to(x.dtype)
+    return (gradient if damping is None else gradient.mul_(damping)).to(dtype)
 
 
 class _Compiled:
@@ -129,16 +164,28 @@ class _Job:
     entropy: bool
     compile: bool
     gather_slope: bool  # the head is frozen and a gradient is wanted
+    may_switch_precision: bool
+    kept: KeptSet | None
+
+    def kept_in(self, rows: slice, columns: slice) -> KeptSet | None:
+        if self.kept is None:
+            return None
+        part = self.kept.part(rows, columns)
+        return KeptSet(part.floors.clone(), part.allowed.clone())  # the compiler specialises on a view's offset
 
 
 def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor) -> Tensor:
+def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor, job: _Job) -> Tensor:
+    """One tile of the head's output, in float32."""
     if takes_onednn(hidden, weight):
         return onednn_linear(hidden, weight, None if bias is None else bias[span].to(hidden.dtype))
     out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+    if hidden.dtype != torch.float32:
+        tile_product(hidden, weight, out, job.may_switch_precision)
+        return (out if bias is None else out.add_(bias[span])).detach()
     if bias is None:
         return torch.mm(hidden, weight.T, out=out).detach()
     return torch.addmm(bias[span].to(hidden.dtype), hidden, weight.T, out=out).detach()
@@ -154,14 +201,16 @@ def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _workspace(hidden: Tensor, weight: Tensor, job: _Job) -> Tensor:
-    return hidden.new_empty(min(len(hidden), job.tile[0]) * min(len(weight), job.tile[1]), dtype=job.dtype)
+    return hidden.new_empty(min(len(hidden), job.tile[0]) * min(len(weight), job.tile[1]), dtype=torch.float32)
 
 
 class _TiledHead(torch.autograd.Function):
+    """Gives the log-probs, the entropy, and the log-probs within `job.kept`, which without it are not to be used."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, job: _Job
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         fold = _COMPILED_FOLD if job.compile else _fold
         sums = hidden.new_zeros((5, len(hidden)), dtype=torch.float32)
         sums[0] = -1e30  # not -inf, whose difference from the first peak would make 0 × inf
@@ -173,34 +222,45 @@ class _TiledHead(torch.autograd.Function):
                 running = tuple(row[rows].clone() for row in sums)
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _matmul(states, part, bias, span, space)
+                    x = _matmul(states, part, bias, span, space, job)
                     local = targets[rows] - span.start
-                    running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype)
+                    kept = job.kept_in(rows, span)
+                    running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype, kept)
                     if expected is not None:
                         _add_matmul(expected[rows].mul_(rescale[:, None]), weights, part)
                     del weights
                 sums[:, rows] = torch.stack(running)
             peak, total, others, moment, chosen = sums
             entropy = total.log() - moment / total
-            miss = others / total
+            logprobs = chosen - peak - total.log()
+            # A target that is kept alone has a log-prob of exactly 0, however far it has fallen below the peak.
+            filtered = -torch.logaddexp(others.log() + (peak - chosen), torch.zeros_like(peak))
+            mass = total if job.kept is None else others + (chosen - peak).clamp(min=LOG_FLOOR).exp()
+            miss = others / mass
             if expected is not None:  # turn it into the gradient of each log-prob with respect to its hidden state
                 damping = job.transform.damping(chosen)
                 pull = miss if damping is None else miss * damping
-                expected.div_(-total[:, None]).addcmul_(weight[targets], pull[:, None]).mul_(job.transform.gain)
+                expected.div_(-mass[:, None]).addcmul_(weight[targets], pull[:, None]).mul_(job.transform.gain)
         ctx.job = job
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, bias, targets, expected, peak + total.log(), miss, entropy)
-        return chosen - peak - total.log(), entropy
+        facts = torch.stack([peak + total.log(), entropy, -logprobs.expm1(), chosen - filtered, miss])
+        ctx.save_for_backward(hidden, weight, bias, targets, expected, facts)
+        return logprobs, entropy, filtered
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, slope, log_total, miss, entropy = ctx.saved_tensors
+    def backward(
+        ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None, by_filtered: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, slope, facts = ctx.saved_tensors
+        log_total, entropy, unfiltered_miss, log_kept, miss = facts
         job: _Job = ctx.job
-        if by_logprob is None:
-            by_logprob = torch.zeros_like(miss)
-        if slope is not None and by_entropy is None:
-            return (slope * by_logprob[:, None]).to(hidden.dtype), None, None, None, None
+        slope_suffices = by_entropy is None and (job.kept is None or by_logprob is None)
+        by_logprob = torch.zeros_like(miss) if by_logprob is None else by_logprob
+        by_filtered = torch.zeros_like(miss) if by_filtered is None else by_filtered
+        by_slope = by_logprob if job.kept is None else by_filtered
+        if slope is not None and slope_suffices:
+            return (slope * by_slope[:, None]).to(hidden.dtype), None, None, None, None
 
         logit_gradient = _COMPILED_GRADIENT if job.compile else _logit_gradient
         to_hidden, to_weight, to_bias = (
@@ -209,15 +269,19 @@ class _TiledHead(torch.autograd.Function):
         )
         space = _workspace(hidden, weight, job)
         gain = job.transform.gain
+        at_target = by_slope * miss if job.kept is None else by_slope * miss + by_logprob * unfiltered_miss
+        by_token = log_total, entropy, by_logprob * gain, at_target * gain, log_kept, by_filtered * gain
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _spans(len(hidden), job.tile[0]):
                 states = hidden[rows].to(job.dtype)
-                facts = (*(value[rows].clone() for value in (log_total, miss, entropy)), by_logprob[rows] * gain)
+                own = tuple(value[rows].clone() for value in by_token)
                 entropy_weight = None if by_entropy is None else by_entropy[rows] * gain
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _matmul(states, part, bias, span, space)
-                    gradient = logit_gradient(x, targets[rows] - span.start, facts, entropy_weight, job.transform)
+                    x = _matmul(states, part, bias, span, space, job)
+                    local = targets[rows] - span.start
+                    kept = job.kept_in(rows, span)
+                    gradient = logit_gradient(x, local, own, entropy_weight, job.transform, job.dtype, kept)
                     if to_hidden is not None:
                         _add_matmul(to_hidden[rows], gradient, part)
                     if to_weight is not None:
@@ -240,6 +304,8 @@ def token_logprobs(
     tile: tuple[int, int] = (1024, 2048),
     dtype: torch.dtype | None = None,
     compile: bool | None = None,
+    kept: KeptSet | None = None,
+    may_switch_precision: bool = True,
 ) -> TokenScores:
     """`log_softmax(hidden @ weight.T)` at `targets`, differentiable, without the tokens × vocabulary tensor.
 
@@ -255,8 +321,11 @@ def token_logprobs(
         softcap: `c` in `c·tanh(x/c)`, applied after the scale.
         temperature: Divides the logits last.
         tile: Tokens and vocabulary entries in one tile.
-        dtype: Of the matmuls; by default autocast's, else the wider of the inputs'. Sums are always float32.
+        dtype: Of the matmuls' factors; by default autocast's, else the wider of the inputs'. The logits are float32.
         compile: Fuse the work on a tile with torch.compile; by default on CUDA only.
+        kept: Renormalise the log-probs over these entries, as a sampler with a filter does.
+        may_switch_precision: On a CPU, bf16 factors keep their speed only through one of torch's global switches,
+            which is set around each matmul. Pass False if another thread may multiply float32 matrices meanwhile.
     """
     shapes = tuple(hidden.shape), tuple(weight.shape), tuple(targets.shape)
     fits = hidden.ndim == weight.ndim == 2 and hidden.shape[1] == weight.shape[1] and targets.shape == hidden.shape[:1]
@@ -274,6 +343,9 @@ def token_logprobs(
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     compile = device == "cuda" if compile is None else compile
     gather_slope = frozen and hidden.requires_grad and torch.is_grad_enabled()
-    job = _Job(Transform(scale, softcap, temperature), tile, dtype, entropy, compile, gather_slope)
-    logprobs, entropies = _TiledHead.apply(hidden, weight, bias, targets.long(), job)
-    return TokenScores(logprobs, entropies if entropy else None)
+    transform = Transform(scale, softcap, temperature)
+    job = _Job(transform, tile, dtype, entropy, compile, gather_slope, may_switch_precision, kept)
+    logprobs, entropies, filtered = _TiledHead.apply(hidden, weight, bias, targets.long(), job)
+    if kept is None:
+        return TokenScores(logprobs, entropies if entropy else None)
+    return TokenScores(filtered, entropies if entropy else None, logprobs)

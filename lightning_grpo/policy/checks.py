@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightning_grpo.errors import NonFiniteError, UnsupportedModelError, require
 from lightning_grpo.log import log
-from lightning_grpo.model import anatomy
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.model.head import FusedHead, Head, ModuleHead
@@ -174,8 +173,8 @@ def check_prefixes(network: Network) -> bool:
 
 def cached_layout(network: Network, in_step: bool) -> Layout:
     """Compares log-probs and the prompt's gradient with the padded layout's, then follows each recurrent state."""
-    if network.router_loss or anatomy.rope_switch(network.base.config):
-        raise UnsupportedModelError("the router loss and longrope need whole sequences")
+    if network.router_loss or network.rope.scalings:
+        raise UnsupportedModelError("the router loss, longrope and dynamic RoPE need whole sequences")
     layout = CachedLayout(in_step, pass_tokens=5)  # so that the probe has two blocks, and padding in one
     run = probe_run(network, 19, 12, 10, 4)
     results = []
@@ -190,7 +189,7 @@ def cached_layout(network: Network, in_step: bool) -> Layout:
 
     # A state that fades fast could be dropped within the tolerance, so each must be seen to reach the loss.
     with torch.enable_grad(), running_in_float32(network), leaves_after(network) as leaves:
-        last, cache = layout.prefill(network, run[0].prompt)
+        last, cache = layout.prefill(network, run[0])
         states = list(cache.recurrent_tensors())
         reached = []
         for state in states:

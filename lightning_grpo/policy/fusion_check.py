@@ -117,6 +117,7 @@ def _require_same(network: Network, layout: Layout, fused: FusedUpdate) -> None:
 def checked_layers(network: Network, layout: Layout) -> FusedUpdate:
     require_everywhere(isinstance(layout, SharedLayout), "whole layers need the shared layout")
     require_everywhere(not network.router_loss, "the router loss reads scores from inside them")
+    require_everywhere(network.routing is None, "replay_routing overrules the routers inside them")
     layers = FusedUpdate(network.layers)
     _require_same(network.sized(mlp_slice_tokens=None).variant(fused_layers=layers), layout, layers)
     return layers

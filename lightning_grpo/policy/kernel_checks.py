@@ -15,6 +15,7 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops.filters import KeptSet
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, PackedAttention, Segment, attend
 from lightning_grpo.ops.prefix_tree import PrefixTree
 from lightning_grpo.ops.tiles import token_logprobs
@@ -112,7 +113,7 @@ def check_varlen(network: Network) -> bool:
     return True
 
 
-def check_compiled_head(network: Network, head: FusedHead) -> bool:
+def check_compiled_head(network: Network, head: FusedHead, filtered: bool = False) -> bool:
     """Over more than one tile, with the head frozen and trainable, which take different backward passes."""
     dtype = torch.float32 if head.float32 else network.compute_dtype
     like = head.module.weight
@@ -120,12 +121,15 @@ def check_compiled_head(network: Network, head: FusedHead) -> bool:
     weight = made_up(like, 160, 40, seed=2) / 4
     targets = torch.arange(0, 156, 13, device=like.device)
 
+    allowed = torch.arange(160, device=like.device) % 7 > 0
+    kept = KeptSet(torch.zeros(12, device=like.device), allowed) if filtered else None
+
     def scores(compile: bool, hidden: Tensor, trainable: Tensor | None = None) -> Tensor:
         scale = head.transform.scale
         softcap = head.transform.softcap
         used = weight if trainable is None else trainable
         tiled = partial(token_logprobs, entropy=True, scale=scale, softcap=softcap, tile=(6, 80), dtype=dtype)
-        found = tiled(hidden, used, targets, compile=compile)
+        found = tiled(hidden, used, targets, compile=compile, kept=kept)
         return found.logprobs if trainable is None or found.entropy is None else found.logprobs + found.entropy
 
     tolerance = TOLERANCE if dtype == like.dtype == torch.float32 else HALF_TOLERANCE

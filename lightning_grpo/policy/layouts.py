@@ -1,6 +1,7 @@
 """Three ways to lay a micro-batch out. All give the same log-probs; two compute a prompt once."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning_grpo.ops.prefix_tree import PrefixTree
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.ops.transfer import send
 from lightning_grpo.ops.varlen_attention import VarlenAttention
-from lightning_grpo.records import MicroBatch, Prompt, Sample
+from lightning_grpo.records import UNKNOWN_EXPERT, Kept, MicroBatch, Prompt, Sample
 
 MAX_COPIES = 8  # of keys, for each token of the budget, in a micro-batch that joins groups
 # What one more forward pass is taken to cost, in tokens. A GPU waits for the host to launch each kernel.
@@ -34,10 +35,30 @@ class States:
     router_loss: Tensor | None
 
     def logprobs(self, network: Network, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
-        """Of the targets, in the order of the samples."""
-        targets = [sample.ids[index] for run in batch for sample in run for index in sample.targets]
+        """Of the targets, in the order of the samples. They are filtered if the samples say what was kept."""
+        samples = [sample for run in batch for sample in run]
+        targets = [sample.ids[index] for sample in samples for index in sample.targets]
         indices, ids = _sent([self.indices, targets], network.device)
-        return network.head.logprobs(self.values, indices, ids, temperature, entropy, network.sizes.head_tile)
+        tile = network.sizes.head_tile
+        kept_set = None
+        if by_sample := [sample.kept for sample in samples if sample.kept is not None]:
+            kept = Kept(torch.cat([own.counts for own in by_sample]), by_sample[0].rule)
+            kept_set = network.head.kept_set(self.values, indices, ids, temperature, kept, tile)
+        return network.head.logprobs(self.values, indices, ids, temperature, entropy, tile, kept_set)
+
+
+def _experts(spans: list[tuple[Sample, int, int]]) -> Tensor | None:
+    """The sampler's, for spans that stand end to end in a pass. A span counts from its prompt's start, with padding."""
+    known = next((sample.routes.experts for sample, *_ in spans if sample.routes is not None), None)
+    if known is None:
+        return None
+    lengths = [stop - start for _, start, stop in spans]
+    experts = known.new_full((sum(lengths), *known.shape[1:]), UNKNOWN_EXPERT)
+    for (sample, start, stop), place in zip(spans, experts.split(lengths), strict=True):
+        if sample.routes is not None:
+            own = sample.routes.experts[start:stop]
+            place[: len(own)] = own
+    return experts
 
 
 def _predictors(sample: Sample, last_of_prompt: int, start: int) -> list[int]:
@@ -107,7 +128,8 @@ class SharedLayout(Layout):
     attention = ROUTED
 
     def _tree(self, batch: MicroBatch) -> PrefixTree:
-        return PrefixTree.of([(run[0].prompt.ids, [len(sample.ids) for sample in run]) for run in batch], self.prefixes)
+        groups = [(run[0].prompt_keys, [len(sample.ids) for sample in run]) for run in batch]
+        return PrefixTree.of(groups, self.prefixes)
 
     def tokens(self, batch: MicroBatch) -> int:
         return self._tree(batch).tokens
@@ -128,6 +150,7 @@ class SharedLayout(Layout):
         ids: list[int] = []
         indices: list[int] = []
         positions = []
+        spans = []
         for run, path, completions in zip(batch, tree.prompts, tree.completions, strict=True):
             prompt = run[0].prompt
             end = len(run[0].prompt.ids)
@@ -135,14 +158,17 @@ class SharedLayout(Layout):
             begin = end - (completions[0].start - len(ids))  # an earlier prompt has brought the rest
             positions.append(whole[..., begin:end])
             ids += prompt.ids[begin:]
+            spans.append((run[0], begin, end))
             for sample in run:
                 indices += _predictors(sample, path[-1].start + path[-1].length - 1, len(ids))
                 positions.append(whole[..., end : end + len(sample.ids)])
                 ids += sample.ids
+                spans.append((sample, end, end + len(sample.ids)))
         handler = self._attention(tree, network.eager_attention)
         inputs = _sent([ids], network.device)
         places = _sent(torch.cat(positions, -1), network.device)
-        states, router_loss = network.states(inputs, batch[0][0].prompt, handler, position_ids=places)
+        experts = _experts(spans)
+        states, router_loss = network.states(inputs, batch[0][0].prompt, handler, experts=experts, position_ids=places)
         return States(states[0], indices, router_loss)
 
 
@@ -192,13 +218,16 @@ class CachedLayout(Layout):
         (run,) = batch
         if self._is_plain(run):
             return PaddedLayout().run(network, batch)
-        return self.continue_from(*self.prefill(network, run[0].prompt), network, run)
+        return self.continue_from(*self.prefill(network, run[0]), network, run)
 
-    def prefill(self, network: Network, prompt: Prompt) -> tuple[Tensor, DifferentiableCache]:
+    def prefill(self, network: Network, sample: Sample) -> tuple[Tensor, DifferentiableCache]:
+        """Reads the sample's prompt."""
+        prompt = sample.prompt
         cache = DifferentiableCache(network.base.config)
         ids = _sent([prompt.ids], network.device)
         positions = _sent(network.positions(prompt, 0), network.device)
-        states, _ = network.states(ids, images_of=prompt, cache=cache, position_ids=positions)
+        experts = _experts([(sample, 0, len(prompt.ids))])
+        states, _ = network.states(ids, images_of=prompt, cache=cache, experts=experts, position_ids=positions)
         return states[0, -1:], cache
 
     def continue_from(self, last: Tensor, cache: DifferentiableCache, network: Network, run: list[Sample]) -> States:
@@ -220,8 +249,9 @@ class CachedLayout(Layout):
         cache.reorder_cache(ids.new_zeros(len(block)))
         positions = _sent(network.positions(prompt, width)[..., len(prompt.ids) :], network.device)
         positions = positions.repeat_interleave(len(block), dim=-2)
+        experts = _experts([(sample, len(prompt.ids), len(prompt.ids) + width) for sample in block])
         # No real token sees the padding. Given a mask, transformers would read the device to find that out.
-        states, _ = network.states(ids, cache=cache, position_ids=positions)
+        states, _ = network.states(ids, cache=cache, experts=experts, position_ids=positions)
         return states
 
 
@@ -249,23 +279,28 @@ class PaddedLayout(Layout):
         positions = network.positions(first, width - len(first.ids))
         if positions.ndim == 3:  # with one axis, the model's own positions are right
             inputs["position_ids"] = _sent(positions.repeat_interleave(len(samples), dim=1), network.device)
-        states, router_loss = network.states(ids, images_of=first, attention_mask=mask, **inputs)
+        experts = _experts([(sample, 0, width) for sample in samples])
+        states, router_loss = network.states(ids, images_of=first, experts=experts, attention_mask=mask, **inputs)
         starts = [i * width + len(sample.prompt.ids) for i, sample in enumerate(samples)]
         indices = [i for s, start in zip(samples, starts, strict=True) for i in _predictors(s, start - 1, start)]
         return States(states.flatten(0, 1), indices, router_loss)
 
 
 def split_into_micro_batches(
-    samples: list[Sample], layout: Layout, budget: int, rope_switch: int | None = None
+    samples: list[Sample], layout: Layout, budget: int, rope_band: Callable[[int], Hashable] | None = None
 ) -> list[MicroBatch]:
-    """Cuts samples into micro-batches of at most `budget` tokens. One that is longer by itself runs alone."""
+    """Cuts samples into micro-batches of at most `budget` tokens. One that is longer by itself runs alone.
 
-    def is_long(sample: Sample) -> bool:
-        return rope_switch is not None and len(sample.prompt.ids) + len(sample.ids) > rope_switch
+    Samples stay apart if `rope_band` differs for their lengths. They share a prompt only if it was routed alike.
+    """
 
-    groups: dict[tuple[Prompt, bool], list[Sample]] = {}
+    def band(sample: Sample) -> Hashable:
+        return None if rope_band is None else rope_band(len(sample.prompt.ids) + len(sample.ids))
+
+    groups: dict[tuple[Prompt, Hashable, tuple[int, ...]], list[Sample]] = {}
     for sample in samples:
-        groups.setdefault((sample.prompt, is_long(sample)), []).append(sample)
+        routed = () if sample.routes is None else tuple(sample.routes.prompt_keys)
+        groups.setdefault((sample.prompt, band(sample), routed), []).append(sample)
     runs: list[list[Sample]] = []
     for group in sorted(groups.values(), key=lambda group: group[0].prompt.ids):  # neighbours share their prefixes
         runs.append([])
@@ -278,7 +313,7 @@ def split_into_micro_batches(
     def can_join(batch: MicroBatch, run: list[Sample]) -> bool:
         # A mask rule for image blocks is indexed by the place in the pack, so a prompt with images starts its own.
         text_only = batch[0][0].prompt.images is None and run[0].prompt.images is None
-        alike = layout.mixes_prompts and text_only and is_long(batch[0][0]) == is_long(run[0])
+        alike = layout.mixes_prompts and text_only and band(batch[0][0]) == band(run[0])
         if not alike or (joined := layout.tokens([*batch, run])) > budget:
             return False
         added_padding = joined - layout.tokens(batch) - layout.tokens([run])

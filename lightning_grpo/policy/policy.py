@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,15 +14,16 @@ from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy, fusion
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
-from lightning_grpo.model.head import Head
+from lightning_grpo.model.head import FusedHead, Head
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops import varlen_attention
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
 from lightning_grpo.policy.fusion_check import checked_layers, checked_parts
-from lightning_grpo.policy.kernel_checks import check_half_attention, check_varlen
+from lightning_grpo.policy.kernel_checks import check_compiled_head, check_half_attention, check_varlen
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
+from lightning_grpo.policy.routing_check import checked_routing
 from lightning_grpo.records import MicroBatch, Prompt, Sample
 from lightning_grpo.settings import Paths, Sizes
 
@@ -47,6 +49,7 @@ class Policy(Uncast):
         self._checked_images = False
         self._checked_slices = False
         self._checked_parts = False
+        self._checked_filter = False
 
     def forward(self, work: Callable[[], T]) -> T:
         """All work on the weights goes through here, where FSDP2 gathers those that no layer owns."""
@@ -70,10 +73,31 @@ class Policy(Uncast):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def choose_paths(self, ranks: Ranks, float32_head: bool) -> None:
+        self.network.use_routing(None)
+        self._checked_filter = False
         with voting(ranks):
             self.probe(partial(self._choose, self.network, float32_head))
         self.network.use_fusion(None)
         self.chosen.pop("layers", None)
+
+    def choose_routing(self, ranks: Ranks) -> None:
+        """After `choose_paths` and before `choose_fusion`, for a run with `replay_routing`."""
+        fallbacks: Fallbacks = [("replayable", partial(checked_routing, self.network)), ("refused", lambda: None)]
+
+        def choose() -> str:
+            routing, how = first_that_passes("replay_routing", "auto", fallbacks)
+            self.network.use_routing(routing)
+            return how
+
+        with voting(ranks):
+            how = self.probe(choose)
+        if self.network.routing is None:
+            raise UnsupportedModelError(f"With replay_routing, this model is {how}. Set replay_routing=False.")
+
+    def run_beside_threads(self) -> None:
+        """After `choose_paths`, for a run whose rewards compute during the update, and so share torch's switches."""
+        if isinstance(self.network.head, FusedHead):
+            self.network.use_head(replace(self.network.head, may_switch_precision=False))
 
     def choose_fusion(self, ranks: Ranks) -> None:
         """After `choose_paths`, for a run that trains."""
@@ -167,6 +191,15 @@ class Policy(Uncast):
                     self.network.keep_mlps_whole()
             self._checked_slices = True
 
+    def check_filtered_head(self) -> None:
+        """Once, before the first filtered log-probs, which take other compiled code. It needs no other rank."""
+        head = self.network.head
+        if isinstance(head, FusedHead) and head.compile and not self._checked_filter:
+            check = partial(check_compiled_head, head=head, filtered=True)
+            if not self._holds(check, "compiled", "plain", "Under a filter, the head's tile is"):
+                self.network.use_head(replace(head, compile=False))
+        self._checked_filter = True
+
     def must_check_images(self, prompts: list[Prompt]) -> bool:
         return not self._checked_images and any(prompt.images is not None for prompt in prompts)
 
@@ -179,9 +212,7 @@ class Policy(Uncast):
 
     def micro_batches(self, samples: list[Sample]) -> list[MicroBatch]:
         network = self.network
-        return split_into_micro_batches(
-            samples, self.layout, network.sizes.micro_batch_tokens, anatomy.rope_switch(network.base.config)
-        )
+        return split_into_micro_batches(samples, self.layout, network.sizes.micro_batch_tokens, network.rope.band)
 
     def inference(self, work: Callable[[], T]) -> T:
         """Runs any number of forward passes without gradients. All ranks must call it."""
@@ -204,8 +235,7 @@ class Policy(Uncast):
                 scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
                 members = [sample for run in batch for sample in run]
                 counts = [len(sample.targets) for sample in members]
-                entropies = [None] * len(counts) if scores.entropy is None else scores.entropy.split(counts)
-                results.update(zip(members, map(TokenScores, scores.logprobs.split(counts), entropies), strict=True))
+                results.update(zip(members, scores.split(counts), strict=True))
         return results
 
     def accumulate(self, batches: list[MicroBatch], loss_of: Callable[[MicroBatch], Tensor]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from lightning_grpo.errors import require, require_count, require_counts, require_number
+from lightning_grpo.records import Filter
 
 
 @dataclass(frozen=True)
@@ -55,5 +56,6 @@ class Sampling:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     @property
-    def is_filtered(self) -> bool:
-        return bool(self.top_k or self.min_p or (self.top_p or 1) < 1)
+    def filter(self) -> Filter:
+        """Greedy decoding has none."""
+        return Filter(self.top_k or 0, self.top_p or 1.0, self.min_p or 0.0) if self.temperature else Filter()

@@ -15,7 +15,7 @@ from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.ops.transfer import send
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import MicroBatch, Sample
-from lightning_grpo.update.context import MiniBatch, UpdateSettings, samples_in
+from lightning_grpo.update.context import MiniBatch, UpdateSettings, note_old_logprobs, samples_in
 
 Scale = Callable[[Tensor], Tensor]  # of the loss, under fp16
 
@@ -27,7 +27,8 @@ def joined(parts: Iterable[Tensor | None], device: torch.device) -> Tensor | Non
 
 def _stacked(scores: TokenScores) -> Tensor:
     assert scores.entropy is not None
-    return torch.stack([scores.logprobs, scores.entropy])
+    unfiltered = [] if scores.unfiltered_logprobs is None else [scores.unfiltered_logprobs]
+    return torch.stack([scores.logprobs, scores.entropy, *unfiltered])
 
 
 def _targets_of(samples: list[Sample]) -> list[int]:
@@ -57,7 +58,7 @@ class ChunkedLoss:
         self._policy.accumulate(batches, self._micro_batch_loss)
 
     def _slopes_of(self, episodes: MiniBatch, scores: dict[Sample, TokenScores]) -> dict[Sample, Tensor]:
-        """The loss's derivative by each branch's log-probs and entropies, [2, targets].
+        """The loss's derivative by each of a branch's scores, [2 or 3, targets].
 
         An episode's branches may not fit into one pass. With these, the chain rule lets each have its own.
         """
@@ -102,15 +103,16 @@ class ChunkedLoss:
     def _tokens(self, episodes: MiniBatch, scores: TokenScores) -> Tokens:
         samples = samples_in(episodes)
         device = scores.logprobs.device
-        for sample, logprobs in zip(samples, scores.logprobs.detach().split(_targets_of(samples)), strict=True):
-            if sample.old_logprobs is None:  # the weights have not moved in this step
-                sample.old_logprobs = logprobs
+        for sample, own in zip(samples, scores.split(_targets_of(samples)), strict=True):
+            note_old_logprobs(sample, own)
+        old_unfiltered = joined((sample.old_unfiltered_logprobs for sample in samples), device)
         old_logprobs = joined((sample.old_logprobs for sample in samples), device)
         advantages = joined((sample.advantages for sample in samples), device)
         assert old_logprobs is not None and advantages is not None and scores.entropy is not None
         teacher_logprobs = joined((sample.teacher_logprobs for sample in samples), device)
         if teacher_logprobs is not None:
-            advantages += self._settings.loss.teacher_coef * (teacher_logprobs - old_logprobs)
+            students = old_logprobs if old_unfiltered is None else old_unfiltered
+            advantages += self._settings.loss.teacher_coef * (teacher_logprobs - students)
         sampler_logprobs = None
         if self._settings.corrects_sampler:
             sampler_logprobs = joined((sample.sampler_logprobs for sample in samples), device)
@@ -126,4 +128,6 @@ class ChunkedLoss:
             sampler_logprobs=sampler_logprobs,
             selected=joined((sample.selected for sample in samples), device),
             teacher_logprobs=teacher_logprobs,
+            unfiltered_logprobs=scores.unfiltered_logprobs,
+            old_unfiltered_logprobs=old_unfiltered,
         )

@@ -1,9 +1,10 @@
 """What one step's update works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Sample
+from lightning_grpo.ops.tiles import TokenScores
+from lightning_grpo.records import Filter, Sample
 
 Episode = list[Sample]  # a trajectory's branches; a completion of one turn has one
 MiniBatch = list[Episode]  # for one optimizer step
@@ -16,6 +17,15 @@ class UpdateSettings:
     max_new_tokens: int
     steps_per_generation: int
     corrects_sampler: bool  # the sampler's log-probs may differ from the trainer's, so the loss gets both
+    filter: Filter = field(default_factory=Filter)
+
+
+def note_old_logprobs(sample: Sample, scores: TokenScores) -> None:
+    """Keeps the first scores that a sample gets in a step, which are from before the weights moved."""
+    if sample.old_logprobs is None:
+        sample.old_logprobs = scores.logprobs.detach()
+        if scores.unfiltered_logprobs is not None:
+            sample.old_unfiltered_logprobs = scores.unfiltered_logprobs.detach()
 
 
 def samples_in(episodes: MiniBatch) -> list[Sample]:

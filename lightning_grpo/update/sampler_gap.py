@@ -10,7 +10,7 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.records import Sample
 from lightning_grpo.update.chunked_loss import joined
-from lightning_grpo.update.context import MiniBatch, samples_in
+from lightning_grpo.update.context import MiniBatch, note_old_logprobs, samples_in
 from lightning_grpo.update.passes import Passes
 
 DRIFT_SAMPLES = 8  # on each rank
@@ -35,8 +35,7 @@ class SamplerGap:
         samples = [sample for sample in samples_in(mini_batch) if sample.targets]
         if not was_trained:  # which is just what a broken sampler may cause
             for sample, scores in self._passes.of_policy(samples[:1], temperature).items():
-                if sample.old_logprobs is None:
-                    sample.old_logprobs = scores.logprobs
+                note_old_logprobs(sample, scores)
         samples = [sample for sample in samples if sample.old_logprobs is not None]
         device = self._passes.policy.network.device
         trainers = joined((sample.old_logprobs for sample in samples), device)

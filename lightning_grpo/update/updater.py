@@ -13,7 +13,7 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.distributed.sharding import whole
 from lightning_grpo.errors import NonFiniteError, require
 from lightning_grpo.metrics import Metrics
-from lightning_grpo.objective.advantages import samples_of, trajectories_of
+from lightning_grpo.objective.advantages import attach_sampling, samples_of, trajectories_of
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.objective.tokens import Totals
 from lightning_grpo.policy.policy import Policy
@@ -22,7 +22,7 @@ from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Group, Prompt, RowId, Sample, Trajectory
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.update.chunked_loss import ChunkedLoss, Scale, joined
-from lightning_grpo.update.context import MiniBatch, UpdateSettings, samples_in
+from lightning_grpo.update.context import MiniBatch, UpdateSettings, note_old_logprobs, samples_in
 from lightning_grpo.update.passes import Passes
 
 MAX_NON_FINITE_RUN = 5
@@ -68,10 +68,16 @@ class Updater:
             with self.metrics.timing("teacher"):
                 for sample, logprobs in self.passes.of_teacher(self.teacher, active, settings.temperature).items():
                     sample.teacher_logprobs = logprobs
+        # Only here: the reference and the teacher have no filter, and choose their own experts.
+        was_filtered = settings.filter.is_active or any(any(trajectory.kept) for trajectory in trajectories)
+        if was_filtered:
+            self.policy.check_filtered_head()
+        for episode, trajectory in zip(episodes, trajectories, strict=True):
+            attach_sampling(episode, trajectory, settings.filter if was_filtered else None)
         if count > 1:  # the first mini-batch's come free with its update
             later = samples_in(self._active(episodes[cuts[1] :], settings.loss))
             for sample, scores in self.passes.of_policy(later, settings.temperature).items():
-                sample.old_logprobs = scores.logprobs
+                note_old_logprobs(sample, scores)
         return [episodes[start:end] for start, end in pairwise(cuts)]
 
     def _active(self, episodes: MiniBatch, loss: GRPOLoss) -> MiniBatch:
@@ -133,12 +139,13 @@ class Updater:
         return int((every >= np.float32(threshold)).sum())
 
     def _measure_skipped(self, samples: list[Sample], active: list[Sample]) -> None:
-        """A skipped token is never clipped, and its sampled log-prob is an unbiased estimate of minus its entropy."""
+        """A skipped token is never clipped. Without a filter, its log-prob is an unbiased estimate of -entropy."""
         computed = set(active)
         skipped = [sample for sample in samples if sample.targets and sample not in computed]
         logprobs = joined((sample.sampler_logprobs for sample in skipped), torch.device("cpu"))
         if logprobs is not None:
-            self.metrics.add("entropy", -logprobs)
+            if skipped[0].kept is None:
+                self.metrics.add("entropy", -logprobs)
             self.metrics.add("clip_ratio", torch.zeros_like(logprobs))
 
     def check_gradients(self, scaler_can_shrink: bool) -> bool:

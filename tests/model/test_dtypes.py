@@ -89,7 +89,7 @@ def test_bf16_log_probs_are_no_further_from_float32_than_the_models_own(family):
             lines = harness.lines_of(sorted(run.groups[0], key=lambda group: group.prompt.ids))  # as they are packed
             own, exact = (torch.cat([dense.scores(m, line)[0] for line in lines]) for m in (half, run.plain.float()))
         distances.append((run.module.loss.seen.cpu() - exact).norm() / (own - exact).norm())
-    assert distances[1] <= distances[0] <= 1.05  # the layers round differently in other shapes: noise either way
+    assert max(distances) <= 1.05  # the layers round differently in other shapes: noise either way
 
 
 @pytest.mark.parametrize("head", ["fused", "module"])

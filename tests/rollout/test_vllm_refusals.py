@@ -12,7 +12,7 @@ from tiny_models import tiny_model
 
 from lightning_grpo import EngineError, Sampling
 from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout
-from lightning_grpo.rollout.vllm.common import check_version
+from lightning_grpo.rollout.vllm.common import Output, check_version, kept_counts
 
 FULL, ADAPTER = "VLLM_SERVER_DEV_MODE=1 vllm serve", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve"
 
@@ -66,6 +66,10 @@ def test_the_command_fits_a_saved_adapter_a_vision_model_and_a_loaded_model(tmp_
     assert command_for(tiny_model("llama")).startswith(f"{FULL} MODEL ")
 
 
-def test_filtered_sampling_is_refused_where_it_would_bias_the_correction():
-    with pytest.raises(ValueError, match="would bias the importance weights"):
-        fit("never/loaded", rollout=VLLMServerRollout(), sampling=Sampling(top_p=0.8))
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [({"top_k": 50}, [50, 50]), ({"top_p": 0.9}, [2, 0]), ({"top_p": 0.9, "top_k": 20}, [2, 20]), ({}, [])],
+)
+def test_a_count_is_known_only_where_the_listed_ids_show_the_end_of_the_kept_ones(rule, expected):
+    output = Output([5, 6], [-0.5, -3.0], [[-0.5, -0.9, *[-9999.0] * 18], [-3.0] * 20], "stop")
+    assert kept_counts(output, Sampling(**rule).filter) == expected

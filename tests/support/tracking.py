@@ -3,6 +3,7 @@
 from functools import partial
 
 import dense
+import filtered
 import harness
 import torch
 import transformers
@@ -64,6 +65,20 @@ def gaps(run, folder, lora=None, rows=None, lag=0):
     samplers = [run.steps[max(0, n - lag)].weights for n in range(len(run.steps))]
     worst = max(distance(dense.with_weights(plain, samplers[n]), step.groups) for n, step in enumerate(run.steps))
     return worst, distance(untrained, run.steps[-1].groups)
+
+
+def filtered_errors(folder, rollout, rule, **arguments):
+    """The first gradient's error, the gap, and the share of tokens whose count the engine gave."""
+    run = train(folder, rollout, steps=1, sampling=Sampling(4, 8, TEMPERATURE, **rule), **arguments)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    if arguments.get("lora"):
+        plain = dense.with_weights(get_peft_model(plain, LoraConfig(**arguments["lora"])), run.steps[0].weights)
+    lines, rule = harness.lines_of(run.groups[0]), rule | {"min_p_first": True}
+    counts = torch.tensor([count for group in run.groups[0] for c in group.completions for count in c.kept])
+    sizes = torch.cat([filtered.mask_of(filtered.logits_of(plain, x, TEMPERATURE)[0], **rule).sum(1) for x in lines])
+    assert torch.equal(counts[counts > 0], sizes[counts > 0])
+    error = dense.relative_error(run.steps[0].gradient, filtered.gradient(plain, lines, rule, TEMPERATURE))
+    return error, run.logged[0]["train/sampler/gap"], float((counts > 0).float().mean())
 
 
 def assert_tracks(found):

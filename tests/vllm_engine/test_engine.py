@@ -1,5 +1,6 @@
 """The real engine. Each test has processes of its own, since vLLM keeps global state."""
 
+import filtered
 import harness
 import launch
 import openai
@@ -38,6 +39,38 @@ def test_the_sampler_tracks_large_updates(folder, tmp_path, strategy, lora):
 @pytest.mark.parametrize("lora", [None, {"r": 8, "target_modules": r".*text_model.*_proj"}], ids=["full", "lora"])
 def test_the_sampler_tracks_a_vision_language_model(vlm, tmp_path, lora):
     assert_tracks(*launch.results(track, tmp_path, vlm[0], "single", lora, vlm[1], ranks=1))
+
+
+def every_filter(folder):
+    class Shared(VLLMRollout):
+        """Starts one engine for several modules."""
+
+        def setup(self, context):
+            self.context = context
+            super().setup(context)
+
+    rollout = Shared(engine_kwargs=ENGINE)
+    return {name: tracking.filtered_errors(folder, rollout, rule) for name, rule in filtered.FILTERS.items()}
+
+
+def test_the_gradient_is_that_of_the_filtered_distribution(folder, tmp_path):
+    (found,) = launch.results(every_filter, tmp_path, folder, ranks=1)
+    print(found)
+    assert all(error < 1e-3 and gap < 1e-4 for error, gap, _ in found.values())
+    assert 0 < found["top_p"][2] < found["top_k"][2] == 1  # some sets are longer than vLLM's list
+
+
+def in_bf16(folder):
+    rollout = VLLMRollout(engine_kwargs=ENGINE | {"dtype": "bfloat16", "hf_overrides": {"rms_norm_eps": 1e-6}})
+    options = dict(sampling=Sampling(4, 8, top_p=0.5), trainer={"precision": "bf16-mixed"}, num_iterations=2)
+    run = tracking.train(folder, rollout, steps=2, lora=LORA, **options)
+    return rollout.llm.model_config.head_dtype, run.module.non_finite_steps, run.logged[-1]["train/sampler/gap"]
+
+
+def test_in_bf16_the_engines_logits_are_float32_and_a_filter_stays_finite(folder, tmp_path):
+    ((dtype, skipped, gap),) = launch.results(in_bf16, tmp_path, folder, ranks=1)
+    assert (dtype, skipped) == (torch.float32, 0)
+    assert gap < 0.05
 
 
 def resume(folder):

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
+import filtered
 import harness
 import launch
 import lightning as L
@@ -95,6 +96,13 @@ class TestAdapters:
         assert_tracks(tracking.gaps(run, folder, LORA))
         assert len(requests.get(f"{server.url}/v1/models", timeout=30).json()["data"]) == 1
         assert not list(tmp_path.iterdir())
+
+    @pytest.mark.parametrize("name", filtered.FILTERS)
+    def test_the_gradient_is_that_of_the_filtered_distribution(self, folder, server, tmp_path, name):
+        rollout = VLLMServerRollout(server.url, tmp_path)
+        error, gap, counted = tracking.filtered_errors(folder, rollout, filtered.FILTERS[name], lora=LORA)
+        print(error, gap, counted)
+        assert error < 1e-3 and gap < 1e-4 and counted > 0
 
     @pytest.mark.parametrize("lag", [0, 2])
     def test_two_ddp_ranks(self, folder, server, tmp_path, lag):

@@ -29,6 +29,7 @@ def _in_batches(sequences: list[Sequence], network: Network) -> Iterator[list[Se
 
 class Decoder(ABC):
     attention: str | None = None  # the implementation that it needs, if not the model's
+    records_experts = False  # where the network has a `routing`
 
     @abstractmethod
     def run(self, network: Network, groups: list[list[Sequence]], sampler: Sampler) -> None:
@@ -47,6 +48,8 @@ class Decoder(ABC):
 class CachedDecoder(Decoder):
     """One prefill for each prompt, whose cache is then repeated. With `mix`, several prompts decode together."""
 
+    records_experts = True
+
     def __init__(self, mix: bool) -> None:
         self.mix = mix
 
@@ -58,7 +61,13 @@ class CachedDecoder(Decoder):
             ids = torch.tensor([request.ids], device=network.device)
             positions = network.positions(request.prompt, len(request.prefix) + 1).to(ids.device)
             for span in prefill_spans(network, 0, ids.shape[1], whole=request.prompt.images is not None):
-                states, _ = network.states(ids[:, span], request.prompt, cache=cache, position_ids=positions[..., span])
+                with network.rope.reading(len(request.prompt.ids)):
+                    places = positions[..., span]
+                    states, _ = network.states(ids[:, span], request.prompt, cache=cache, position_ids=places)
+                if network.routing is not None:
+                    experts = network.routing.latest().cpu()
+                    for sequence in sequences:
+                        sequence.experts.append(experts)
             self.draw_first(network, sequences, states[0, -1:], sampler)
             for some in _in_batches([sequence for sequence in sequences if not sequence.done], network):
                 rows = len(some) + sum(len(others) for others, *_ in wave)
@@ -91,6 +100,9 @@ class CachedDecoder(Decoder):
             mask = torch.cat([mask, torch.ones_like(tokens)], 1)
             states, _ = network.states(tokens, cache=cache, attention_mask=mask, position_ids=positions)
             sampler(sequences, network.head.logits(states[:, -1], 1.0))
+            if network.routing is not None:
+                for sequence, experts in zip(sequences, network.routing.latest().cpu().split(1), strict=True):
+                    sequence.experts.append(experts)
             positions = positions + 1
             live = [i for i, sequence in enumerate(sequences) if not sequence.done]
             if live and len(live) < len(sequences):

@@ -12,6 +12,7 @@ from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, atten
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.decoders import prefill_spans
 from lightning_grpo.rollout.local.recurrent import RecurrentState
+from lightning_grpo.rollout.local.routes import PageRoutes
 from lightning_grpo.rollout.local.scheduler import Read
 
 AMPLE_ON_CPU = 512  # tokens of several reads in one pass; more would only take more memory
@@ -119,10 +120,11 @@ def _positions(network: Network, read: Read) -> Tensor:
     return positions
 
 
-def run(network: Network, cache: Cache, reads: list[Read]) -> Tensor:
+def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes) -> Tensor:
     """Returns, for each slot of each read, the state from which the head predicts its next token."""
     positions = {read: _positions(network, read) for read in reads}
     last_states: list[Tensor] = []
+    experts: list[Tensor] = []
     recurrent = None
     for spans in _passes(network, cache, reads):
         first = spans[0]
@@ -130,12 +132,18 @@ def run(network: Network, cache: Cache, reads: list[Read]) -> Tensor:
             saved = first.read.state
             recurrent = saved.clone() if isinstance(saved, RecurrentState) else RecurrentState(network.base.config)
         states = _forward(network, cache, spans, positions, recurrent)
+        if network.routing is not None:
+            experts.append(network.routing.latest())
         for span, own in zip(spans, states.split(list(map(len, spans))), strict=True):
             if span.stop == len(span.read.ids):
                 last_states += [own[-1].clone()] * len(span.read.slots)
         if recurrent is not None:
             _keep_state(cache, first, recurrent)
     cache.copy_last_pages(reads)
+    if experts:
+        by_read = torch.cat(experts).cpu().split([len(read.ids) - read.start for read in reads])
+        for read, fresh in zip(reads, by_read, strict=True):
+            routes.after_read(read, fresh)
     return torch.stack(last_states)
 
 
@@ -146,11 +154,13 @@ def _forward(
     # Beside a prompt with images, a text prompt needs its position on every axis.
     axes = max(len(positions[span.read]) for span in spans)
     places = torch.cat([positions[span.read][:, span.start : span.stop].expand(axes, -1) for span in spans], 1)
-    images_of = spans[0].read.slots[0].sequence.request.prompt if spans[0].has_images else None
+    prompt = spans[0].read.slots[0].sequence.request.prompt
+    images_of = prompt if spans[0].has_images else None
     device = network.device
     handler = PrefillAttention(cache, spans, device)
     places = position_ids(places[:, None].to(device))
-    return network.states(ids.to(device), images_of, handler, recurrent, position_ids=places)[0][0]
+    with network.rope.reading(len(prompt.ids)):  # where that matters, a pass has one span
+        return network.states(ids.to(device), images_of, handler, recurrent, position_ids=places)[0][0]
 
 
 def _keep_state(cache: Cache, span: Span, recurrent: RecurrentState) -> None:

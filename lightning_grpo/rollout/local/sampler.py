@@ -6,24 +6,12 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.errors import NonFiniteError
-from lightning_grpo.ops.nucleus import least_kept
+from lightning_grpo.ops.filters import apply_filter
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.sampling import Sampling
 
-
-def _filter(probs: Tensor, sampling: Sampling) -> None:
-    """Zeroes what top-k, top-p and min-p leave out, in that order."""
-    top_p = sampling.top_p or 1
-    if sampling.top_k:
-        ranked = probs.topk(min(sampling.top_k, probs.shape[1])).values
-        before = ranked.cumsum(1) - ranked
-        kept = (before < top_p * ranked.sum(1, keepdim=True)).sum(1, keepdim=True)
-        probs.masked_fill_(probs < ranked.gather(1, (kept - 1).clamp(min=0)), 0)
-    elif top_p < 1:
-        probs.masked_fill_(probs < least_kept(probs, top_p), 0)
-    if sampling.min_p:
-        probs.masked_fill_(probs < sampling.min_p * probs.amax(1, keepdim=True), 0)
+DRAWN_FIELDS = 3  # a token, its log-prob, and the ids that the filter kept; float32 holds any id below 2**24
 
 
 def _invert(probs: Tensor, uniforms: Tensor) -> Tensor:
@@ -44,6 +32,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, context: RolloutContext) -> None:
         self.sampling = sampling
         self.context = context
+        self._filter = sampling.filter
         self.stop_ids = context.stop_ids | set(sampling.stop_token_ids or ())
         self.stop_strings = sampling.stop_strings
         self._characters: dict[int, frozenset[str]] = {}  # of the tokens drawn so far
@@ -51,8 +40,8 @@ class Sampler:
         self._stop_ids = torch.tensor(sorted(self.stop_ids), dtype=torch.long, device=self._device)
         self._banned: Tensor | None = None
 
-    def draw(self, logits: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """A token and its log-prob for each row of logits, from one uniform number a row."""
+    def draw(self, logits: Tensor, numbers: Tensor) -> Tensor:
+        """[DRAWN_FIELDS, rows], from one uniform number for each row of logits. Without a filter, the count is 0."""
         temperature = self.sampling.temperature
         logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(1)
         if self._banned is None:  # at the first token, which comes from the prefill
@@ -60,28 +49,38 @@ class Sampler:
             self._banned = torch.tensor(banned, dtype=torch.long, device=self._device)
         probs = (logprobs.index_fill(1, self._banned, -math.inf) if len(self._banned) else logprobs).softmax(1)
         tokens = self._choose(probs, numbers)
-        return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+        if self._filter.is_active:
+            drawn = (probs.gather(1, tokens)[:, 0] / probs.sum(1)).log()
+            kept = torch.linalg.vector_norm(probs, 0, dim=1)  # counts in one pass, with no mask
+        else:
+            drawn = logprobs.gather(1, tokens)[:, 0]
+            kept = torch.zeros_like(drawn)
+        return torch.stack([tokens[:, 0].float(), drawn, kept])
 
     def _choose(self, probs: Tensor, numbers: Tensor) -> Tensor:
         if self.sampling.temperature == 0:
             return probs.argmax(1, keepdim=True)
-        _filter(probs, self.sampling)
+        apply_filter(probs, self._filter)
         return _invert(probs, numbers)
 
     def stops(self, tokens: Tensor) -> Tensor:
         return (tokens[:, None] == self._stop_ids).any(1)
 
-    def extend(self, sequences: list[Sequence], tokens: list[list[float]], logprobs: list[list[float]]) -> None:
-        """Gives each sequence its drawn tokens, as far as its end. The device may have gone on past a stop string."""
+    def extend(self, sequences: list[Sequence], drawn: list[list[list[float]]]) -> None:
+        """Gives each sequence what was drawn for it, [DRAWN_FIELDS, tokens], as far as its end.
+
+        The device may have gone on past a stop string.
+        """
         count = 0
-        for sequence, *drawn in zip(sequences, tokens, logprobs, strict=True):
-            for token, logprob in zip(*drawn, strict=True):
+        for sequence, own in zip(sequences, drawn, strict=True):
+            for token, logprob, kept in zip(*own, strict=True):
                 if sequence.done:
                     break
                 if not math.isfinite(logprob):
                     raise NonFiniteError(f"The model's logits are not finite for {sequence.request.prompt.row.where}.")
                 sequence.ids.append(int(token))
                 sequence.logprobs.append(logprob)
+                sequence.kept.append(int(kept))
                 sequence.stopped = sequence.ids[-1] in self.stop_ids or self._ends_in_stop_string(sequence)
                 count += 1
         self.context.progress(count)
@@ -89,8 +88,7 @@ class Sampler:
     def __call__(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Extends each sequence by one token, which waits for the device."""
         numbers = torch.tensor([sequence.next_number() for sequence in sequences], device=self._device)
-        tokens, logprobs = self.draw(logits, numbers)
-        self.extend(sequences, *torch.stack([tokens.float(), logprobs])[..., None].tolist())
+        self.extend(sequences, self.draw(logits, numbers).T[..., None].tolist())
 
     def _ends_in_stop_string(self, sequence: Sequence) -> bool:
         stops = [*self.stop_strings, *sequence.request.stop]

@@ -4,7 +4,10 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lightning_grpo.records import Completion, Request
+import torch
+from torch import Tensor
+
+from lightning_grpo.records import UNKNOWN_EXPERT, Completion, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +19,9 @@ class Sequence:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
+    kept: list[int] = field(default_factory=list)  # how many ids each token was drawn from; 0 without a filter
+    # With `replay_routing`: stretches of [tokens, routers, experts per token], for all its tokens but the last.
+    experts: list[Tensor] = field(default_factory=list)
 
     @staticmethod
     def group(request: Request) -> list["Sequence"]:
@@ -35,4 +41,10 @@ class Sequence:
         return self.tokens_left <= 0
 
     def completion(self) -> Completion:
-        return Completion(self.ids, self.logprobs, truncated=not self.stopped)
+        completion = Completion(self.ids, self.logprobs, truncated=not self.stopped)
+        if any(self.kept):
+            completion.kept = self.kept
+        if self.experts:
+            last = self.experts[0].new_full((1, *self.experts[0].shape[1:]), UNKNOWN_EXPERT)
+            completion.experts = [torch.cat([*self.experts, last])]
+        return completion

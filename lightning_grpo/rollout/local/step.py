@@ -14,7 +14,7 @@ from lightning_grpo.rollout.local.attention import DECODING, StepAttention
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.prefill import position_ids
-from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.sampler import DRAWN_FIELDS, Sampler
 from lightning_grpo.rollout.local.scheduler import Slot
 
 _FIELDS = 3  # of `DecodingStep.state` before the positions
@@ -44,13 +44,15 @@ class DecodingStep:
             self.state = torch.zeros(_FIELDS + axes, rows, dtype=torch.long)
             self.numbers = torch.zeros(ticks, rows)
             self.tick = torch.zeros(1, dtype=torch.long)
-            self.drawn = torch.zeros(ticks, 2, rows)  # tokens and log-probs; float32 holds any id below 2**24
+            self.drawn = torch.zeros(ticks, DRAWN_FIELDS, rows)
+            routing = self.network.routing
+            self.experts = None if routing is None else torch.zeros(ticks, rows, *routing.shape, dtype=torch.int16)
         self.tables: list[list[Tensor]] = []
         self._recurrent_states = [state[:rows] for state in parts.cache.states]
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [self.state, self.tick, self.drawn]
+        return [self.state, self.tick, self.drawn] + ([] if self.experts is None else [self.experts])
 
     @property
     def changes(self) -> list[Tensor]:
@@ -61,8 +63,11 @@ class DecodingStep:
         token, tokens_left, length = self.state[:_FIELDS]
         positions = self.state[_FIELDS:]
         logits = self.network.head.logits(self._forward(token, length, positions, fused), 1.0)
-        drawn, logprobs = self.parts.sampler.draw(logits, self.numbers.index_select(0, self.tick)[0])
-        self.drawn.index_copy_(0, self.tick, torch.stack([drawn.float(), logprobs])[None])
+        fields = self.parts.sampler.draw(logits, self.numbers.index_select(0, self.tick)[0])
+        self.drawn.index_copy_(0, self.tick, fields[None])
+        if self.experts is not None and self.network.routing is not None:
+            self.experts.index_copy_(0, self.tick, self.network.routing.latest()[None])
+        drawn = fields[0].long()
         # A row that has ended stays in place, and overwrites only the position after its last.
         live = tokens_left.clamp(max=1)
         length += live
@@ -109,9 +114,13 @@ class DecodingStep:
 
     def read(self, slots: list[Slot]) -> None:
         """Waits for the device."""
-        tokens, logprobs = self.drawn.permute(1, 2, 0).tolist()
-        sequences = [slot.sequence for slot in slots]
-        self.parts.sampler.extend(sequences, [tokens[s.index] for s in slots], [logprobs[s.index] for s in slots])
+        drawn = self.drawn.permute(2, 1, 0).tolist()
+        lengths = [slot.sequence.length for slot in slots]
+        self.parts.sampler.extend([slot.sequence for slot in slots], [drawn[slot.index] for slot in slots])
+        if self.experts is not None:
+            experts = self.experts.cpu()
+            for slot, length in zip(slots, lengths, strict=True):
+                slot.sequence.experts.append(experts[: slot.sequence.length - length, slot.index].clone())
 
 
 def _never_called(*_: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """What an engine in this process and a server share: versions, sampling settings and the checks on what comes back."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from packaging.version import Version
@@ -7,7 +8,7 @@ from peft import PeftModel
 
 from lightning_grpo.errors import DataError, EngineError, require
 from lightning_grpo.log import log
-from lightning_grpo.records import Completion, Request
+from lightning_grpo.records import Completion, Filter, Request
 from lightning_grpo.rollout.base import Rollout, RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
@@ -17,6 +18,10 @@ FIRST_UNSUPPORTED = (0, 36)
 INSTALL = "pip install 'vllm>=0.32,<0.36'"
 _SET_BY_US = ("n", "seed", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "stop_token_ids", "logprobs")
 _MAX_STOP_STRINGS = 4  # that a server takes by default
+# The likeliest ids that are asked for under top-p or min-p, to count the kept ones. A server gives no more by default.
+MAX_LISTED = 20
+_LEFT_OUT = -9999.0  # a server's log-prob for an id that its filter has left out
+FLOAT32_HEAD = {"head_dtype": "float32"}  # among the overrides of the model's config
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -32,8 +37,36 @@ def lora_room(model: Any) -> int:
     return next((room for room in _LORA_RANKS if room >= rank), rank)
 
 
+@dataclass(frozen=True)
+class Output:
+    """One completion as vLLM gives it."""
+
+    ids: list[int]
+    logprobs: list[float]
+    likeliest: list[list[float]]  # for each token, the log-probs of the ids that were listed with it
+    finish_reason: str
+
+
+def listed(rule: Filter) -> int:
+    """How many of the likeliest ids vLLM is to list with each token. Top-k alone has a count that is known."""
+    if rule.top_p == 1 and not rule.min_p:
+        return 0
+    return min(rule.top_k or MAX_LISTED, MAX_LISTED)
+
+
+def kept_counts(output: Output, rule: Filter) -> list[int]:
+    """How many ids each token was drawn from. It is 0 where the list ends before the kept ids do."""
+    if not rule.is_active:
+        return []
+    if not (length := listed(rule)):
+        return [rule.top_k] * len(output.ids)
+    counts = [sum(logprob > _LEFT_OUT for logprob in step) for step in output.likeliest]
+    return [count if count < length or length == rule.top_k else 0 for count in counts]
+
+
 class VLLMBase(Rollout):
     separate_weights = True
+    min_p_first = True
 
     def __init__(self, sampling_kwargs: dict[str, Any] | None, max_gap: float | None) -> None:
         require(max_gap is None or max_gap > 0, f"max_gap={max_gap} must be above 0.")
@@ -44,11 +77,6 @@ class VLLMBase(Rollout):
 
     def check(self, sampling: Sampling, corrected: bool) -> None:
         require(sampling.temperature <= 2, f"vLLM takes no temperature over 2, and this is {sampling.temperature}.")
-        require(
-            not (corrected and sampling.is_filtered),
-            "With top_p, top_k or min_p, vLLM reports log-probs of the filtered distribution, which would bias the "
-            "importance weights. Drop the filter, or set loss.vllm_importance_sampling_correction=False.",
-        )
 
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
@@ -81,7 +109,7 @@ class VLLMBase(Rollout):
             "stop": [*sampling.stop_strings, *request.stop[:room]],
             "stop_token_ids": sorted(self.context.stop_ids | set(sampling.stop_token_ids or ())),
             "skip_special_tokens": False,  # or a stop string among them is never seen
-            "logprobs": 0,
+            "logprobs": listed(sampling.filter),
             **self.sampling_kwargs,
             "logit_bias": bias or None,
         }
@@ -93,13 +121,17 @@ class VLLMBase(Rollout):
         return request.ids if images is None else images.unexpanded_ids + request.prefix
 
     def completions(
-        self, request: Request, seen: list[int] | None, outputs: list[tuple[list[int], list[float], str]]
+        self, request: Request, sampling: Sampling, seen: list[int] | None, outputs: list[Output]
     ) -> list[Completion]:
-        """From the prompt as the engine saw it, and each output's ids, log-probs and reason to finish."""
+        """`seen` is the prompt as the engine saw it."""
         if seen is not None and list(seen) != request.ids:
             raise EngineError(
                 f"vLLM turned {request.prompt.row.where} into other tokens ({len(seen)}) than the processor did "
                 f"({len(request.ids)}). Give it the same image settings, as mm_processor_kwargs."
             )
-        outputs = outputs * (len(request.seeds) // len(outputs))
-        return [Completion(list(ids), list(logprobs), reason == "length") for ids, logprobs, reason in outputs]
+        completions = []
+        for output in outputs * (len(request.seeds) // len(outputs)):
+            truncated = output.finish_reason == "length"
+            kept = kept_counts(output, sampling.filter)
+            completions.append(Completion(list(output.ids), list(output.logprobs), truncated, kept=kept))
+        return completions

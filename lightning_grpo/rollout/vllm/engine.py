@@ -24,7 +24,7 @@ from lightning_grpo.records import Completion, Request
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm import weights
-from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
+from lightning_grpo.rollout.vllm.common import FLOAT32_HEAD, INSTALL, Output, VLLMBase, check_version, lora_room
 
 _FIXED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "logprobs_mode")
 
@@ -45,8 +45,10 @@ def _launcher_variables(context: RolloutContext) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _own_logprobs(output: Any) -> list[float]:
-    return [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
+def _output(output: Any) -> Output:
+    own = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
+    likeliest = [[entry.logprob for entry in step.values()] for step in output.logprobs]
+    return Output(output.token_ids, own, likeliest, output.finish_reason)
 
 
 class VLLMRollout(VLLMBase):
@@ -104,7 +106,10 @@ class VLLMRollout(VLLMBase):
             self._folder = tempfile.TemporaryDirectory(prefix=".lightning-grpo-", dir=context.folder.absolute())
             # It reseeds everything, and sets the precision of float32 matmuls for the whole process.
             with _launcher_variables(context), isolate_rng(), kept_matmul_precision(), torch.inference_mode(False):
-                self.llm = vllm.LLM(**self._engine_arguments(context) | self.engine_kwargs)
+                arguments = self._engine_arguments(context) | self.engine_kwargs
+                if not callable(overrides := arguments.get("hf_overrides") or {}):
+                    arguments["hf_overrides"] = FLOAT32_HEAD | overrides
+                self.llm = vllm.LLM(**arguments)
             self.rest()
 
     def _engine_arguments(self, context: RolloutContext) -> dict[str, Any]:
@@ -188,8 +193,8 @@ class VLLMRollout(VLLMBase):
             results: Any = prompts and self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
         groups = []
         for request, result in zip(requests, results, strict=True):
-            outputs = [(o.token_ids, _own_logprobs(o), o.finish_reason) for o in result.outputs]
-            groups.append(self.completions(request, result.prompt_token_ids, outputs))
+            outputs = list(map(_output, result.outputs))
+            groups.append(self.completions(request, sampling, result.prompt_token_ids, outputs))
         self.context.progress(sum(len(completion.ids) for group in groups for completion in group))
         return groups
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.client import Server, Unavailable
-from lightning_grpo.rollout.vllm.common import INSTALL, VLLMBase, check_version, lora_room
+from lightning_grpo.rollout.vllm.common import FLOAT32_HEAD, INSTALL, Output, VLLMBase, check_version, listed, lora_room
 from lightning_grpo.rollout.vllm.weight_sync import AdapterSync, FolderSync, NCCLSync, WeightSync
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
@@ -31,10 +32,20 @@ def _as_url(image: Any) -> dict[str, str]:
     return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
-def _logprobs(choice: dict[str, Any]) -> list[float]:
+def _output(choice: dict[str, Any]) -> Output:
     """The two routes that generate have a form each."""
     found = choice["logprobs"]
-    return [float(value) for value in found.get("token_logprobs") or (step["logprob"] for step in found["content"])]
+    if found.get("token_logprobs"):
+        own = found["token_logprobs"]
+        likeliest = [list(map(float, step.values())) for step in found.get("top_logprobs") or ()]
+    else:
+        own = [step["logprob"] for step in found["content"]]
+        likeliest = [[float(top["logprob"]) for top in step.get("top_logprobs") or ()] for step in found["content"]]
+    return Output(choice["token_ids"], list(map(float, own)), likeliest, choice["finish_reason"])
+
+
+def _is_whole(output: Output) -> bool:
+    return 0 < len(output.ids) == len(output.logprobs) and output.finish_reason in ("stop", "length")
 
 
 def _command(url: str, model: Any, kind: type[WeightSync]) -> str:
@@ -42,7 +53,7 @@ def _command(url: str, model: Any, kind: type[WeightSync]) -> str:
     base = anatomy.transformer_of(model)
     address = urlsplit(url)
     switch = "VLLM_SERVER_DEV_MODE=1"
-    flags = ["--logprobs-mode", "processed_logprobs"]
+    flags = ["--hf-overrides", json.dumps(FLOAT32_HEAD), "--logprobs-mode", "processed_logprobs"]
     if kind is AdapterSync:
         switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         flags += ["--enable-lora", "--max-lora-rank", str(lora_room(model))]
@@ -105,7 +116,7 @@ class VLLMServerRollout(VLLMBase):
         super().check(sampling, corrected)
         if self.weight_transfer == "nccl" and find_spec("vllm") is None:
             raise EngineError(f"weight_transfer='nccl' needs vLLM beside the trainer too. Run: {INSTALL}")
-        self._scaled = sampling.temperature not in (0, 1)
+        self._reshaped = sampling.temperature not in (0, 1) or sampling.filter.is_active
         self._stop_strings = max(self._stop_strings, sampling.stop_strings, key=len)
 
     def check_model(self, outline: Callable[[], Any]) -> None:
@@ -165,11 +176,11 @@ class VLLMServerRollout(VLLMBase):
             server.call("/resume")
         # With one token left to choose, only log-probs from after the sampling settings are zero.
         probe = {"model": server.model, "prompt": [4, 5], "max_tokens": 1, "top_k": 1, "temperature": 2, "logprobs": 0}
-        if not (self._scaled or self._stop_strings):
+        if not (self._reshaped or self._stop_strings):
             return
         reply = server.call("/v1/completions", probe | {"stop": self._stop_strings})
-        if self._scaled and reply["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6:
-            raise refuse("leaves the temperature out of its log-probs")
+        if self._reshaped and reply["choices"][0]["logprobs"]["token_logprobs"][0] < -1e-6:
+            raise refuse("leaves the temperature out of its log-probs, and top_p, top_k and min_p too")
 
     def sync(self) -> None:
         sync = self._sync
@@ -218,6 +229,8 @@ class VLLMServerRollout(VLLMBase):
         if request.prompt.images is None:
             route = "/v1/completions"
             body = body | settings | {"prompt": ids}
+            if listed(sampling.filter):  # the listed ids are a dictionary's keys, and two may have the same text
+                body["return_tokens_as_token_ids"] = True
         else:
             images = [_as_url(load()) for load in request.prompt.row.images]
             route = "/inference/v1/generate"
@@ -226,12 +239,12 @@ class VLLMServerRollout(VLLMBase):
         with server.reading(route):
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             seen = choices[0].get("prompt_token_ids") or reply.get("prompt_token_ids")
-            outputs = [(choice["token_ids"], _logprobs(choice), choice["finish_reason"]) for choice in choices]
-            whole = all(0 < len(ids) == len(logprobs) and end in ("stop", "length") for ids, logprobs, end in outputs)
+            outputs = list(map(_output, choices))
+            whole = all(map(_is_whole, outputs))
         if len(choices) != settings["n"] or not whole:
             raise Unavailable(f"The server at {server.url} gave up on {request.prompt.row.where}.")
-        self.context.progress(sum(len(ids) for ids, _, _ in outputs))
-        return self.completions(request, seen, outputs)
+        self.context.progress(sum(len(output.ids) for output in outputs))
+        return self.completions(request, sampling, seen, outputs)
 
     def longest_sequence(self) -> int:
         return min(server.max_length for server in self.servers)
