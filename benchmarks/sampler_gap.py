@@ -2,17 +2,13 @@
 
 import argparse
 import json
-import sys
 import zlib
 from pathlib import Path
 
 import lightning as L
-from measure import QUIET, SUPPORT, print_row
+from measure import QUIET, apart, print_row
 
 from lightning_grpo import GRPOModule, Paths, PromptDataModule, Sampling
-
-sys.path.append(str(SUPPORT))
-from routed import Watch
 
 CASES = {
     "bf16 logits": {"paths": Paths(head="logits")},
@@ -25,6 +21,29 @@ CASES = {
 def arbitrary(completion: str) -> float:
     """Differs within a group, so that every completion is trained on."""
     return zlib.crc32(completion.encode()) / 2**32
+
+
+def measured(case: str, rows: list[dict], options: argparse.Namespace) -> list[str]:
+    from routed import Watch
+
+    module = GRPOModule(
+        options.model,
+        rewards=[arbitrary],
+        model_kwargs={"dtype": "bfloat16"},
+        lora={"r": 8, "target_modules": ["q_proj", "v_proj"]},
+        sampling=Sampling(4, options.new_tokens, top_p=0.9 if case == "top_p" else 1.0),
+        seed=0,
+        **CASES[case],
+    )
+    watch = Watch()
+    settings = dict(accelerator=options.device, devices=1, precision="bf16-mixed", max_steps=1, **QUIET)
+    trainer = L.Trainer(callbacks=[watch] if module.replay_routing else [], **settings)
+    trainer.fit(module, PromptDataModule(rows, batch_size=len(rows), shuffle=False))
+    logged = {name.removeprefix("train/"): value for name, value in module.logged.items()}
+    gap = f"{logged['sampler/gap']:.4f}", f"{logged['sampler/weight_max']:.2f}"
+    seconds = (f"{logged[f'time/{phase}']:.0f}" for phase in ("rollout", "update"))
+    routed = f"{watch.differently} of {watch.tokens}; without replay {watch.without_replay}" if watch.tokens else ""
+    return [*gap, *seconds, routed]
 
 
 def main() -> None:
@@ -42,24 +61,7 @@ def main() -> None:
     columns = "sampler/gap", "largest weight", "generation, s", "update, s", "tokens routed differently"
     print_row(options.model, *columns, header=True)
     for case in options.cases:
-        module = GRPOModule(
-            options.model,
-            rewards=[arbitrary],
-            model_kwargs={"dtype": "bfloat16"},
-            lora={"r": 8, "target_modules": ["q_proj", "v_proj"]},
-            sampling=Sampling(4, options.new_tokens, top_p=0.9 if case == "top_p" else 1.0),
-            seed=0,
-            **CASES[case],
-        )
-        watch = Watch()
-        settings = dict(accelerator=options.device, devices=1, precision="bf16-mixed", max_steps=1, **QUIET)
-        trainer = L.Trainer(callbacks=[watch] if module.replay_routing else [], **settings)
-        trainer.fit(module, PromptDataModule(rows, batch_size=len(rows), shuffle=False))
-        logged = {name.removeprefix("train/"): value for name, value in module.logged.items()}
-        gap = f"{logged['sampler/gap']:.4f}", f"{logged['sampler/weight_max']:.2f}"
-        seconds = (f"{logged[f'time/{phase}']:.0f}" for phase in ("rollout", "update"))
-        routed = f"{watch.differently} of {watch.tokens}; without replay {watch.without_replay}" if watch.tokens else ""
-        print_row(case, *gap, *seconds, routed)
+        print_row(case, *apart(measured, case, rows, options))
 
 
 if __name__ == "__main__":

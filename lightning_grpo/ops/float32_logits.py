@@ -15,13 +15,28 @@ from lightning_grpo.ops.precision import bfloat16_cpu_matmuls
 _WIDENED_ENTRIES = 1 << 19  # of a weight at one time, which then stay in a CPU's cache
 
 
-def tile_product(hidden: Tensor, weight: Tensor, out: Tensor, may_switch_precision: bool) -> Tensor:
-    """`hidden @ weight.T` into the float32 tensor `out`. Autocast must be off."""
-    if matmul.has_wide_mm(hidden.device, hidden.dtype):
-        return torch.mm(hidden, weight.T, out_dtype=torch.float32, out=out)
-    is_lossless = hidden.is_cpu and hidden.dtype == torch.bfloat16
-    with bfloat16_cpu_matmuls() if is_lossless and may_switch_precision else nullcontext():
-        return torch.mm(hidden.float(), weight.float().T, out=out)
+class TileProducts:
+    """Float32 products of some hidden states with one part of a weight after another. Autocast must be off."""
+
+    def __init__(self, hidden: Tensor, columns: int, may_switch_precision: bool) -> None:
+        self._widens = hidden.dtype != torch.float32 and not matmul.has_wide_mm(hidden.device, hidden.dtype)
+        self._switches = may_switch_precision and hidden.is_cpu and hidden.dtype == torch.bfloat16
+        self._hidden = hidden.float() if self._widens else hidden
+        self._widened = self._hidden.new_empty(columns * self._widens, hidden.shape[1])
+
+    def __call__(self, weight: Tensor, bias: Tensor | None, space: Tensor) -> Tensor:
+        """`linear(hidden, weight, bias)`, which may be written into the flat float32 tensor `space`."""
+        hidden = self._hidden
+        if not self._widens and matmul.takes_onednn(hidden, weight):
+            return matmul.onednn_linear(hidden, weight, bias)
+        out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+        if hidden.dtype != torch.float32:
+            torch.mm(hidden, weight.T, out_dtype=torch.float32, out=out)
+        else:
+            wide = self._widened[: len(weight)].copy_(weight) if self._widens else weight
+            with bfloat16_cpu_matmuls() if self._switches else nullcontext():  # which rounds such factors no further
+                torch.mm(hidden, wide.T, out=out)
+        return (out if bias is None else out.add_(bias)).detach()
 
 
 class _WideLinear(torch.autograd.Function):
@@ -68,4 +83,4 @@ class Float32Logits(TorchFunctionMode):
         with torch.autocast(device, enabled=False):
             logits = _WideLinear.apply(input.flatten(0, -2).to(dtype), weight.to(dtype))
         logits = logits.unflatten(0, input.shape[:-1])
-        return logits if bias is None else logits + bias.float()
+        return logits if bias is None else logits + bias.to(dtype)

@@ -12,7 +12,7 @@ from lightning_grpo.errors import require
 from lightning_grpo.log import log
 from lightning_grpo.ops.compiling import repeatable_compile
 from lightning_grpo.ops.filters import KeptSet
-from lightning_grpo.ops.float32_logits import tile_product
+from lightning_grpo.ops.float32_logits import TileProducts
 from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
@@ -178,19 +178,6 @@ def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, space: Tensor, job: _Job) -> Tensor:
-    """One tile of the head's output, in float32."""
-    if takes_onednn(hidden, weight):
-        return onednn_linear(hidden, weight, None if bias is None else bias[span].to(hidden.dtype))
-    out = space[: len(hidden) * len(weight)].view(len(hidden), len(weight))
-    if hidden.dtype != torch.float32:
-        tile_product(hidden, weight, out, job.may_switch_precision)
-        return (out if bias is None else out.add_(bias[span])).detach()
-    if bias is None:
-        return torch.mm(hidden, weight.T, out=out).detach()
-    return torch.addmm(bias[span].to(hidden.dtype), hidden, weight.T, out=out).detach()
-
-
 def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     if takes_onednn(a, b.T):
         total.add_(onednn_linear(a, b.T, None))
@@ -219,10 +206,11 @@ class _TiledHead(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _spans(len(hidden), job.tile[0]):
                 states = hidden[rows].to(job.dtype)
+                product = TileProducts(states, min(len(weight), job.tile[1]), job.may_switch_precision)
                 running = tuple(row[rows].clone() for row in sums)
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _matmul(states, part, bias, span, space, job)
+                    x = product(part, None if bias is None else bias[span].to(job.dtype), space)
                     local = targets[rows] - span.start
                     kept = job.kept_in(rows, span)
                     running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype, kept)
@@ -274,11 +262,12 @@ class _TiledHead(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _spans(len(hidden), job.tile[0]):
                 states = hidden[rows].to(job.dtype)
+                product = TileProducts(states, min(len(weight), job.tile[1]), job.may_switch_precision)
                 own = tuple(value[rows].clone() for value in by_token)
                 entropy_weight = None if by_entropy is None else by_entropy[rows] * gain
                 for span in _spans(len(weight), job.tile[1]):
                     part = weight[span].to(job.dtype)
-                    x = _matmul(states, part, bias, span, space, job)
+                    x = product(part, None if bias is None else bias[span].to(job.dtype), space)
                     local = targets[rows] - span.start
                     kept = job.kept_in(rows, span)
                     gradient = logit_gradient(x, local, own, entropy_weight, job.transform, job.dtype, kept)

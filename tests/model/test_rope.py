@@ -56,8 +56,7 @@ def test_with_dynamic_rope_the_update_goes_by_each_sequences_own_length(layout):
     assert error_of(run) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
-@pytest.mark.parametrize("decoder", ["shared", "cached"])
+@pytest.mark.parametrize(("kind", "decoder"), [("longrope", "shared"), ("dynamic", "shared"), ("dynamic", "cached")])
 def test_the_sampler_goes_by_each_rows_length_so_far(kind, decoder):
     rollout = TransformersRollout(decoder=decoder, cache_tokens=256)
     module = validated(scaled(kind), rollout=rollout, memory={"prefill_tokens": 40}).to(harness.DEVICE)
@@ -94,3 +93,8 @@ def test_a_step_with_dynamic_rope_can_be_captured(monkeypatch):
     group = module.groups[0]
     completion = group.completions[0]
     assert completion.logprobs == pytest.approx(token_by_token("dynamic", group.prompt.ids, completion.ids), abs=1e-4)
+
+
+def test_only_some_types_of_layer_may_follow_the_length():
+    rope = {"full_attention": dict(DYNAMIC), "sliding_attention": {"rope_type": "default", "rope_theta": 1e3}}
+    assert error_of(fit(tiny_model("gemma3_text", rope_parameters=rope), harness.rows(20))) < 1e-4

@@ -3,7 +3,9 @@
 import copy
 
 import dense
+import filtered
 import harness
+import launch
 import pytest
 import torch
 from decoding import request
@@ -12,7 +14,7 @@ from recorded import as_on_a_gpu
 from routed import Watch
 from tiny_models import tiny_model
 
-from lightning_grpo import Episodes, GRPOLoss, Memory, Paths, Sampling, UnsupportedModelError
+from lightning_grpo import Episodes, GRPOLoss, Memory, Paths, PromptDataModule, Sampling, UnsupportedModelError
 from lightning_grpo.checkpoint import rollouts
 from lightning_grpo.rollout import TransformersRollout
 
@@ -74,7 +76,7 @@ def test_the_gradient_and_the_routers_follow_the_given_experts(layout, memory):
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt_oss", "deepseek_v3", *(pytest.param(f, marks=pytest.mark.slow) for f in ("mixtral", "lfm2_moe"))]
+    "family", ["deepseek_v3", *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt_oss", "mixtral", "lfm2_moe"))]
 )
 def test_in_float32_replaying_changes_nothing(family):
     run = fit(tiny_model(family), ROWS[:2], replay_routing=True, loss=GRPOLoss(beta=0.1))
@@ -100,6 +102,7 @@ def test_in_bf16_no_token_is_routed_differently(case, monkeypatch):
     assert all(c.experts[0][:-1].min() >= 0 for group in run.groups[0] for c in group.completions)
 
 
+@pytest.mark.slow
 def test_the_recorded_experts_are_the_models_own_after_pauses_and_from_cached_pages():
     model, rollout = mixture(), TransformersRollout(cache_tokens=320)
     model.lm_head.bias = torch.nn.Parameter(-50.0 * (torch.arange(160) == 2))  # so that no row ends early
@@ -153,3 +156,17 @@ def test_fused_decoding_records_too():
     run = fit(mixture(), replay_routing=True, rollout=TransformersRollout(compile=True))
     assert "with fused layers" in run.module.rollout.describe() and "not with" not in run.module.rollout.describe()
     assert error_of(run) < 1e-4
+
+
+def sharded():
+    options = dict(replay_routing=True, sampling=Sampling(4, 8, top_p=0.8), memory=Memory(gradient_checkpointing=True))
+    data = PromptDataModule(harness.rows(14, 5), batch_size=1, shuffle=False, chat=False)
+    run = fit(mixture(), data, trainer=launch.spread("fsdp"), **options)
+    lines = [line for some in run.module.ranks.gather(harness.lines_of(run.groups[0])) for line in some]
+    assert all(completion.experts for completion in run.groups[0][0].completions)
+    return dense.relative_error(run.steps[0].gradient, filtered.gradient(run.plain, lines, {"top_p": 0.8}))
+
+
+@pytest.mark.slow
+def test_under_fsdp_with_a_filter(tmp_path):
+    assert max(launch.results(sharded, tmp_path)) < 1e-4

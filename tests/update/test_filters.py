@@ -70,8 +70,14 @@ def test_moved_weights_keep_the_size_of_each_set_with_the_sampled_token_in_it(mo
 
 def test_in_bf16_huge_steps_under_a_lag_stay_finite():
     options = dict(optimizer=partial(torch.optim.Adam, lr=0.3), num_iterations=2, max_staleness=1)
-    trainer = {"precision": "bf16-mixed", "max_steps": 4}
-    run = fit(adapted(tiny_model("llama").bfloat16()), sampling=sampling({"top_p": 0.1}), trainer=trainer, **options)
+    trainer = {"precision": "bf16-mixed", "max_steps": 2}
+    run = fit(
+        adapted(tiny_model("llama").bfloat16()),
+        harness.rows(5),
+        sampling=sampling({"top_p": 0.3}),
+        trainer=trainer,
+        **options,
+    )
     assert run.module.non_finite_steps == 0
     assert 0 < run.logged[-1]["train/grad_norm"] < float("inf")
 

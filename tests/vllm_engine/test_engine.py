@@ -55,9 +55,8 @@ def every_filter(folder):
 
 def test_the_gradient_is_that_of_the_filtered_distribution(folder, tmp_path):
     (found,) = launch.results(every_filter, tmp_path, folder, ranks=1)
-    print(found)
     assert all(error < 1e-3 and gap < 1e-4 for error, gap, _ in found.values())
-    assert 0 < found["top_p"][2] < found["top_k"][2] == 1  # some sets are longer than vLLM's list
+    assert 0 < found["min_p"][2] < found["top_k"][2] == 1  # some sets are longer than vLLM's list
 
 
 def in_bf16(folder):
