@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_grpo import GRPOModule, PromptDataModule, Sampling
 from lightning_grpo.ops import compiling, paged_kernel
+from lightning_grpo.ops.float32_logits import Float32Logits
 from lightning_grpo.rollout import Request
 from lightning_grpo.rollout.local import fusion, shared, weights
 from lightning_grpo.rollout.local.speedups import FUSED, KERNEL
@@ -121,6 +122,8 @@ def engine_of(shape: dict, **settings) -> GRPOModule:
 def step_prices(shape: dict, row_counts: tuple[int, ...], copies: bool) -> dict[tuple[int, bool], StepPrice]:
     """By rows, and by whether the layers are fused. `copies` says that there is room to copy the weights."""
     weights.STACKING_DEVICES = ("cpu",)
+    # A CPU widens the head's weight in slices. A product and a cast are a little more than CUDA's one kernel.
+    Float32Logits._linear = staticmethod(torch.nn.functional.linear)
     module = engine_of(shape | {"num_hidden_layers": 1, "vocab_size": VOCABULARY})
     engine, network, prices = module.rollout, module.policy.network, {}
     network.resize(network.sizes.pinned(copy_weights=copies))

@@ -28,7 +28,7 @@ from lightning_grpo.model.dtypes import Precision, settle_dtypes
 from lightning_grpo.model.fusion import FusedUpdate
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import probe_run
-from lightning_grpo.ops import compiling, tiles, varlen_attention
+from lightning_grpo.ops import compiling, matmul, tiles, varlen_attention
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fusion_check import PROBE
 from lightning_grpo.policy.layouts import SharedLayout
@@ -83,7 +83,8 @@ class Dispatched(TorchDispatchMode):
         if self.paused or not is_kernel(func) or func.namespace == "prim":
             return result
         if name in ("mm", "addmm_"):
-            self.cost.add_matmul(args[-2].shape, args[-1].shape, accumulates=name == "addmm_")
+            left, right = [x.shape for x in args if isinstance(x, torch.Tensor)][-2:]
+            self.cost.add_matmul(left, right, accumulates=name == "addmm_")
         else:
             touched = (result, result) if name == "index" else (args, result)
             self.cost.add(sum(x.nbytes for x in tree_leaves(touched) if isinstance(x, torch.Tensor)))
@@ -221,7 +222,7 @@ def head(shape: dict) -> Cost:
     """Frozen, with the entropy, forward and backward. The work on a tile is compiled, as it is on a GPU."""
     planner = Planner()
     running = tuple(torch.zeros(TILE[0]) for _ in range(5))
-    inputs = torch.empty(TILE, dtype=BF16), torch.zeros(TILE[0], dtype=torch.long), running
+    inputs = torch.empty(TILE), torch.zeros(TILE[0], dtype=torch.long), running
     with torch.no_grad(), suppress(PlannedError):
         torch.compile(tiles._fold, backend=planner, dynamic=True)(*inputs, tiles.Transform(), True, BF16)
     cost = Cost()
@@ -233,7 +234,8 @@ def head(shape: dict) -> Cost:
         with shadow(counter, paused=True):
             return tiles._fold(x, *rest)
 
-    with FakeTensorMode(), patch.object(tiles, "_COMPILED_FOLD", fold):
+    as_on_cuda = patch.object(matmul, "has_wide_mm", lambda *_: True)
+    with FakeTensorMode(), patch.object(tiles, "_COMPILED_FOLD", fold), as_on_cuda:
         states = _states(shape, TOKENS)[0]
         weight = torch.empty(shape["vocab_size"], shape["hidden_size"], dtype=BF16)
         targets = torch.zeros(TOKENS, dtype=torch.long)

@@ -21,7 +21,7 @@ from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.episodes.episodes import Episodes
-from lightning_grpo.errors import require, require_choice, require_counts
+from lightning_grpo.errors import require, require_choice, require_counts, require_flag
 from lightning_grpo.model.loading import ModelSource, load_processor, meta_model
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.plugin import logged, loops, prompts
@@ -104,6 +104,7 @@ class GRPOModule(PolicyModule):
             "drop" leaves the completion out of its group.
         teacher: A hub name, a folder or a loaded model with the same token ids, towards which each token is pulled.
         teacher_kwargs: For the teacher's `from_pretrained`.
+        replay_routing: In a mixture of experts, make the update use the experts that the default engine chose.
     """
 
     def __init__(
@@ -146,11 +147,13 @@ class GRPOModule(PolicyModule):
         reward_on_failure: Literal["raise", "drop"] = "raise",
         teacher: Any = None,
         teacher_kwargs: dict[str, Any] | None = None,
+        replay_routing: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
         require_counts(steps_per_generation=steps_per_generation)
         require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds, max_staleness=max_staleness)
+        require_flag("replay_routing", replay_routing)
         usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
         require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
         require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
@@ -198,6 +201,7 @@ class GRPOModule(PolicyModule):
         self.steps_per_generation = steps_per_generation
         self.dynamic_sampling_rounds = dynamic_sampling_rounds
         self.max_staleness = max_staleness
+        self.replay_routing = replay_routing
         self.has_teacher = teacher is not None
         self.teacher_source = ModelSource(teacher, teacher_kwargs or {}, None, None, frozen=True)
         has_named_teacher = bool(self.teacher_source.name)
@@ -248,6 +252,7 @@ class GRPOModule(PolicyModule):
             paths=self.paths,
             max_staleness=self.max_staleness,
             has_teacher=self.has_teacher,
+            replay_routing=self.replay_routing,
         )
 
     @property

@@ -1,7 +1,7 @@
 """A training step, from top to bottom: collect, update, report. It knows nothing of Lightning's loops."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -67,6 +67,7 @@ class Step:
     ranks: Ranks
     metrics: Metrics
     corrects_sampler: bool
+    banned_ids: frozenset[int]  # which the engine never samples
     _trajectories: list[Trajectory] = field(default_factory=list)
     _prompts: dict[RowId, list[Prompt]] = field(default_factory=dict)
     _is_collecting: bool = False
@@ -210,10 +211,12 @@ class Step:
 
     @property
     def _update_settings(self) -> UpdateSettings:
+        rule = replace(self.settings.sampling.filter, min_p_first=self.rollout.min_p_first, banned_ids=self.banned_ids)
         return UpdateSettings(
             loss=self.settings.loss,
             temperature=self.settings.sampling.temperature,
             max_new_tokens=self.settings.sampling.max_new_tokens,
             steps_per_generation=self.settings.steps_per_generation,
             corrects_sampler=self.corrects_sampler,
+            filter=rule,
         )

@@ -51,7 +51,9 @@ def stored(group: Group, scored: bool) -> dict[str, Any]:
         "extras": {},
     }
     prompt_ids = torch.tensor(group.prompt.ids, dtype=torch.int32)
-    return plain(rest) | by_token | {"prompt_ids": prompt_ids} | (_scoring(group) if scored else {})
+    drawn: dict[str, Any] = {"kept": [torch.tensor(c.kept, dtype=torch.int32) for c in completions]}
+    drawn["experts"] = [c.experts for c in completions]
+    return plain(rest) | by_token | drawn | {"prompt_ids": prompt_ids} | (_scoring(group) if scored else {})
 
 
 def _sampling_values(sampling: Sampling) -> dict[str, Any]:
@@ -106,6 +108,9 @@ def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[...,
     ]
     for completion, branches in zip(completions, entry.get("branches", ()), strict=False):
         completion.branches = [Branch(prompts[place], length) for place, length in branches]
+    for completion, kept, experts in zip(completions, entry.get("kept", ()), entry.get("experts", ()), strict=False):
+        completion.kept = kept.tolist()
+        completion.experts = experts
     return Group(
         prompt,
         completions,

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from torch import Tensor
+
 from lightning_grpo.data.messages import text_of
 from lightning_grpo.episodes.chat import Chat, Reply
 from lightning_grpo.episodes.observations import continued, images_of, map_text, without_pixels
 from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import DataError
-from lightning_grpo.records import Branch, Completion, Messages, Prompt
+from lightning_grpo.records import UNKNOWN_EXPERT, Branch, Completion, Messages, Prompt
 
 _LOOK_BACK = 64  # tokens, in which a template may have begun the model's message
 
@@ -162,6 +164,8 @@ class Episode:
         count, text = self._until_stop(sampled.ids[:room], turn.stop)
         cut_off = text is None and (sampled.truncated or count < len(sampled.ids))
         turn.sampled = Completion(sampled.ids[:count], sampled.logprobs[:count], cut_off, sampled.loss_mask[:count])
+        turn.sampled.kept = sampled.kept[:count]
+        turn.sampled.experts = [experts[: turn.context_length + count] for experts in sampled.experts]
         before = turn.prompt.ids[-_LOOK_BACK:] + turn.prefix
         context = before[: len(before) - len(turn.opening)][-_LOOK_BACK:]
         message = turn.opening + turn.sampled.ids
@@ -214,7 +218,19 @@ def _append_branch(whole: Completion, turns: list[Turn]) -> None:
     start = len(whole.ids)
     for turn in turns:
         context = turn.prefix if turn is turns[0] else turn.observation_ids + turn.opening
+        if turn.sampled.kept:
+            whole.kept = whole.kept_by_token + [0] * len(context) + turn.sampled.kept
         whole.ids += context + turn.sampled.ids
         whole.logprobs += [0.0] * len(context) + turn.sampled.logprobs
         whole.loss_mask += [False] * len(context) + turn.sampled.loss_mask
     whole.branches.append(Branch(turns[0].prompt, len(whole.ids) - start))
+    if all(turn.sampled.experts for turn in turns):
+        whole.experts.append(_first_choices([turn.sampled.experts[0] for turn in turns]))
+
+
+def _first_choices(by_turn: list[Tensor]) -> Tensor:
+    """Each turn has the experts of its whole context. A token that was read again keeps its first ones."""
+    experts = by_turn[-1].clone()
+    for earlier in reversed(by_turn[:-1]):
+        experts[: len(earlier)] = earlier.where(earlier != UNKNOWN_EXPERT, experts[: len(earlier)])
+    return experts

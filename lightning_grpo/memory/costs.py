@@ -20,6 +20,7 @@ from lightning_grpo.records import MicroBatch, Prompt
 from lightning_grpo.rollout.base import RolloutContext
 from lightning_grpo.rollout.local.checks import forced, forced_sampler
 from lightning_grpo.rollout.local.decoders import Decoder
+from lightning_grpo.rollout.local.sampler import DRAWN_FIELDS
 from lightning_grpo.rollout.local.shared import SharedDecoder
 from lightning_grpo.settings import Sizes
 
@@ -205,9 +206,9 @@ def measure_generation(context: RolloutContext, decoder: Decoder) -> GenerationC
         """What a prompt leaves behind, and the peak on the way."""
         seen = []
 
-        def note_and_draw(logits: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        def note_and_draw(logits: Tensor, numbers: Tensor) -> Tensor:
             seen.append((meter.live, meter.peak))
-            return numbers.long(), numbers
+            return numbers.expand(DRAWN_FIELDS, -1)
 
         whole = _for_probes(network).sized(prefill_tokens=length, generation_batch=1, cache_tokens=None)
         meter = Meter(network.device)

@@ -72,7 +72,9 @@ def _checked_prompts(
     return previewed
 
 
-def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks, trains: bool) -> Recovery:
+def _choose_paths(
+    models: Models, run: RunSettings, callbacks: list[GRPOCallback], ranks: Ranks, trains: bool
+) -> Recovery:
     policy = models.policy
     for callback in callbacks:
         callback.before_checks(policy)
@@ -80,6 +82,8 @@ def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks, t
     float32_head = any(callback.float32_head for callback in callbacks)
     with torch.inference_mode(False):
         recovery.attempt("start-up", partial(policy.choose_paths, ranks, float32_head))
+        if run.replay_routing and trains:
+            recovery.attempt("start-up", partial(policy.choose_routing, ranks))
         if models.teacher is not None:
             models.teacher.frozen.to(policy.network.device)
             recovery.attempt("start-up", partial(models.teacher.frozen.choose_paths, ranks, False))
@@ -117,9 +121,13 @@ def assemble(
     runner = Runner(run.episodes, settings.scorer.caller.loop, encoder, models.teacher) if run.episodes else None
     previewed = _checked_prompts(trainer, run, settings, encoder, runner, models.teacher)
 
-    recovery = _choose_paths(models, callbacks_of(trainer, GRPOCallback), ranks, trains=is_fitting(trainer))
+    recovery = _choose_paths(models, run, callbacks_of(trainer, GRPOCallback), ranks, trains=is_fitting(trainer))
 
     lags = run.max_staleness > 0 and is_fitting(trainer)
+    if lags:
+        policy.run_beside_threads()
+        if models.teacher is not None:
+            models.teacher.frozen.run_beside_threads()
     overlapped = lags and run.rollout.concurrent
     # Neither a tokenizer nor a progress bar can be shared with another thread.
     engine_processor = copy.deepcopy(run.processor) if overlapped else run.processor
@@ -163,6 +171,7 @@ def assemble(
         gap=SamplerGap(updater.passes, ranks, longest_lag=run.max_staleness if run.rollout.separate_weights else 0),
         ranks=ranks,
         metrics=metrics,
-        corrects_sampler=run.corrects_sampler,
+        corrects_sampler=run.corrects_sampler or run.rollout.differs_from_trainer,
+        banned_ids=context.banned_ids,
     )
     return Parts(step, policy, models.teacher, recovery, encoder, [one.prompt for one in previewed])

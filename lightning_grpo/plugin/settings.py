@@ -25,6 +25,7 @@ class RunSettings:
     paths: Paths
     max_staleness: int
     has_teacher: bool
+    replay_routing: bool
 
     @property
     def has_agent(self) -> bool:
@@ -45,6 +46,10 @@ class RunSettings:
             self._check_groups(step)
         if training and self.max_staleness:
             self._check_lag(step)
+        require(
+            not self.replay_routing or isinstance(self.rollout, TransformersRollout),
+            "replay_routing needs the default engine, which alone says what experts it chose. Unset one of the two.",
+        )
         self.rollout.check(step.val_sampling, False)
         self.rollout.check(step.sampling, training and step.loss.vllm_importance_sampling_correction)
 

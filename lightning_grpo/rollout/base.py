@@ -45,6 +45,7 @@ class Rollout(ABC):
     separate_weights = False
     # True if `generate` may run in a thread while the trainer updates. It must then touch nothing of the policy.
     concurrent = False
+    min_p_first = False  # True if it applies min-p before top-k and top-p, not after
     max_gap: float | None = None  # between the two, on average; by default from the first that is seen
     context: RolloutContext
     _first_mismatch: float | None = None
@@ -83,6 +84,11 @@ class Rollout(ABC):
     def can_pause(self) -> bool:
         """After `setup`: whether its stream gives out unfinished completions, and goes on from them."""
         return False
+
+    @property
+    def differs_from_trainer(self) -> bool:
+        """After `setup`: whether its log-probs may differ from the trainer's with no lag, so the loss corrects them."""
+        return self.separate_weights
 
     def longest_sequence(self) -> int | None:
         """The tokens that a request and its completion may have, where that is less than the model's context."""

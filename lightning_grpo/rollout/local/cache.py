@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_grpo.model import anatomy
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import probe_run
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, attend
@@ -85,7 +84,7 @@ class Attention:
             return None if None in windows else max(filter(None, windows))
 
         windows = tuple(dict.fromkeys(window_of(layer.store) for layer in layers))
-        traits = Traits(windows, recurrent is not None, anatomy.rope_switch(config) is not None)
+        traits = Traits(windows, recurrent is not None, bool(network.rope.scalings))
         return cls([replace(layer, pool=windows.index(window_of(layer.store))) for layer in layers], traits)
 
     def token_bytes(self) -> dict[int | None, int]:

@@ -92,6 +92,12 @@ class TransformersRollout(Rollout):
     def can_pause(self) -> bool:
         return isinstance(self.decoder, SharedDecoder) and not self._has_own_generate
 
+    @property
+    def differs_from_trainer(self) -> bool:
+        """Half precision rounds by the shape of a pass, and a row that outgrows RoPE's threshold keeps its old keys."""
+        network = self.context.policy.network
+        return network.has_half_precision or bool(network.rope.scalings)
+
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
         self._explained_gap = SUSPICIOUS_GAP
@@ -122,6 +128,11 @@ class TransformersRollout(Rollout):
         self._chosen_for = self.context.policy.layout
         self.speedups = Speedups(self.context, self.decoder, [WEIGHTS])
         network = self.context.policy.network
+        if network.routing is not None and not self.decoder.records_experts:
+            raise UnsupportedModelError(
+                f"replay_routing needs the shared or the cached decoder, and this run's is {self._chosen}. "
+                "Set replay_routing=False."
+            )
         if network.device.type in graphs.RECORDERS and any(experts.experts_of(network.layers)):
             self.speedups.active.insert(0, EXPERTS)
         if isinstance(self.decoder, SharedDecoder):

@@ -31,6 +31,8 @@ class Sequence:
         """Takes over a paused completion, with its place in the random numbers."""
         self.ids = list(begun.ids)
         self.logprobs = list(begun.logprobs)
+        self.kept = begun.kept_by_token
+        self.experts = [experts[:-1] for experts in begun.experts]
         for _ in begun.ids:
             self.next_number()
 

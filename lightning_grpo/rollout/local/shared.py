@@ -14,6 +14,7 @@ from lightning_grpo.rollout.local.cache import Attention, Cache
 from lightning_grpo.rollout.local.decoders import Decoder
 from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.graphs import Capture, Replayed
+from lightning_grpo.rollout.local.routes import PageRoutes
 from lightning_grpo.rollout.local.sampler import Sampler
 from lightning_grpo.rollout.local.scheduler import Limits, Scheduler
 from lightning_grpo.rollout.local.sequence import Sequence
@@ -67,6 +68,7 @@ class Batch:
         self._steps: dict[tuple[object, ...], Replayed] = {}
         self.steps = 0  # of decoding, so far
         self.tokens = 0  # that they drew
+        self._routes = PageRoutes(decoder.page_size)
 
     def submit(self, sequences: list[Sequence]) -> None:
         self.scheduler.submit(sequences)
@@ -81,14 +83,21 @@ class Batch:
         scheduler = self.scheduler
         while reads := scheduler.admit():
             self._grow(max(self._rows(), *(slot.index + 1 for slot in scheduler.running)))
-            states = prefill.run(self.network, self.cache, reads)
+            states = prefill.run(self.network, self.cache, reads, self._routes)
             sequences = [slot.sequence for read in reads for slot in read.slots]
             self.sampler(sequences, self.network.head.logits(states, 1.0))
-            ended += scheduler.retire()  # a first token may be the last
+            ended += self._retire()  # a first token may be the last
         scheduler.reserve()
         if scheduler.running:
             self._decode()
-            ended += scheduler.retire()
+            ended += self._retire()
+        return ended
+
+    def _retire(self) -> list[Sequence]:
+        ended = self.scheduler.retire()
+        for sequence in ended:
+            if sequence.experts and sequence.request.chats:
+                self._routes.after_end(sequence)
         return ended
 
     def _rows(self) -> int:
@@ -127,6 +136,7 @@ class SharedDecoder(Decoder):
     """Its cache and its graphs last from one run to the next, until `drop`."""
 
     attention = ROUTED
+    records_experts = True
     page_size = 32  # tokens
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import types
 
-import dense
+import filtered
 import harness
 import pytest
 import torch
@@ -21,7 +21,8 @@ from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import experts, graphs
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="tests/gpu captures for real")
-SAMPLING = dict(temperature=0.8, top_k=100, top_p=0.95, min_p=0.01, stop_token_ids=list(range(12)), max_new_tokens=14)
+FILTER = dict(top_k=100, top_p=0.95, min_p=0.01)
+SAMPLING = dict(temperature=0.8, stop_token_ids=list(range(12)), max_new_tokens=14, **FILTER)
 FOUR_BIT = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
 
@@ -45,9 +46,8 @@ def captured_and_eager(monkeypatch, make, **arguments):
 
 
 def assert_plain(module, model, inputs=None):
-    with torch.no_grad():
-        lines = harness.lines_of(module.groups, inputs=inputs)
-        plain = torch.cat([dense.scores(model, line, SAMPLING["temperature"])[0] for line in lines])
+    lines = harness.lines_of(module.groups, inputs=inputs)
+    plain = filtered.logprobs(model, lines, 0.8, banned=sorted(module.rollout.context.banned_ids), **FILTER)
     assert [p for c in completions_of(module) for p in c.logprobs] == pytest.approx(plain.tolist(), abs=1e-4)
 
 
@@ -88,8 +88,7 @@ def test_lora(monkeypatch):
 def test_narrow_weights(tiny_folder, monkeypatch, options, lora, precision):
     arguments = dict(model_kwargs=options, lora=lora, trainer={"precision": precision})
     module = captured_and_eager(monkeypatch, lambda: tiny_folder, **arguments)
-    with torch.no_grad():
-        plain = torch.cat([dense.scores(module.model, line, 0.8)[0] for line in harness.lines_of(module.groups)])
+    plain = filtered.logprobs(module.model, harness.lines_of(module.groups), 0.8, **FILTER)
     assert [p for c in completions_of(module) for p in c.logprobs] == pytest.approx(plain.tolist(), abs=0.1)
 
 
