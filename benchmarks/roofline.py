@@ -76,7 +76,7 @@ class Schedule:
             lengths += tokens_left > 0
             tokens_left -= tokens_left > 0
 
-        def read(network: Network, cache: Cache, reads: list[Read]) -> torch.Tensor:
+        def read(network: Network, cache: Cache, reads: list[Read], *_: object) -> torch.Tensor:
             self.reads += [(one.start, len(one.ids)) for one in reads]
             slots = [slot for one in reads for slot in one.slots]
             for slot in slots:

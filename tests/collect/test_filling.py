@@ -146,6 +146,20 @@ def test_on_geometric_lengths_a_lag_of_three_halves_the_decoding_steps():
     assert fill > 2 * waiting_fill
 
 
+@pytest.mark.slow
+def test_a_paused_row_keeps_the_sizes_of_its_filtered_sets_and_its_experts():
+    def recorded(k, **options):
+        options |= dict(family="qwen3_moe", replay_routing=True, optimizer=partial(torch.optim.SGD, lr=0), steps=6)
+        run = train(k, sampling=replace(GEOMETRIC, top_p=0.7), **options)
+        completions = [c for step in (3, 4, 5) for group in run.seen.groups[step] for c in group.completions]
+        return [(c.ids, c.kept, c.experts[0].sort().values.tolist()) for c in completions]
+
+    plain = recorded(0)
+    assert recorded(3, callbacks=[saver()]) == plain
+    step = next(filter(holds_paused_tokens, (1, 2, 3)))
+    assert recorded(3, ckpt_path=f"saved/step={step}.ckpt") == plain
+
+
 class Cooling(L.Callback):
     def on_train_batch_start(self, trainer, module, *_):
         module.sampling = replace(GEOMETRIC, temperature=1 - trainer.global_step // 2 / 10)

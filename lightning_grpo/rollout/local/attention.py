@@ -1,8 +1,8 @@
 """Attention in a decoding step, where each row has one new token: by the Triton kernel, or by the plain path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,12 +15,34 @@ from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.ops import paged_attention
 from lightning_grpo.ops.packed_attention import MaskRule
 from lightning_grpo.ops.paged_attention import Reading
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.rollout.local.cache import Cache, Layer
+from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.scheduler import Slot
 
 DECODING = "lightning_grpo_decoding"
 
-_current: ContextVar["StepAttention"] = ContextVar("lightning_grpo_decoding")
+# Takes a layer's query, key and value as [rows, heads, 1, size], and any sinks. Returns [rows, 1, heads, size].
+RowAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+_current: ContextVar[RowAttention] = ContextVar("lightning_grpo_decoding")
+
+
+@contextmanager
+def by_rows(attention: RowAttention, configs: list[Any], fused: FusedLayers | None) -> Iterator[None]:
+    """Around a forward pass in which each row has one token. The model reads its attention's name from `configs`."""
+    with ExitStack() as stack:
+        for config in configs:
+            stack.enter_context(shadow(config, _attn_implementation_internal=DECODING))
+        stack.callback(_current.reset, _current.set(attention))
+        if fused is not None:
+            stack.enter_context(fused.in_place())
+        yield
+
+
+def never_called(*_: Any) -> Tensor:
+    """The masks of a routed pass each carry a handler. Within `by_rows`, a layer asks the `RowAttention` instead."""
+    raise AssertionError("a layer did not take the decoding step's attention")
 
 
 class StepAttention(ABC):
@@ -45,14 +67,6 @@ class StepAttention(ABC):
         layer = next(self._layers)
         with torch.autocast(query.device.type, enabled=False):
             return self.attend(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], sinks)[:, None]
-
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
 
 
 class KernelAttention(StepAttention):

@@ -1,16 +1,22 @@
 """Reads requests into the cache, going on from whatever it already holds of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from lightning_grpo.model import anatomy
+from lightning_grpo.model.attention import sdpa
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, attend
+from lightning_grpo.rollout.local.attention import by_rows, never_called
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.decoders import prefill_spans
+from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.recurrent import RecurrentState
 from lightning_grpo.rollout.local.routes import PageRoutes
 from lightning_grpo.rollout.local.scheduler import Read
@@ -80,6 +86,22 @@ class PrefillAttention:
         return torch.cat(outputs, 1)
 
 
+class _TokensAsRows:
+    """Lets a prefill run through the graph that was compiled for decoding, in which only attention mixes the rows."""
+
+    def __init__(self, attention: PrefillAttention) -> None:
+        self._attention = attention
+        self._layers = iter(attention.cache.layers)
+        self._rules = {layer.rule: replace(layer.rule, masks={}) for layer in attention.cache.layers}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        layer = next(self._layers)
+        module = SimpleNamespace(num_key_value_groups=layer.query_heads // layer.heads, is_causal=True)
+        kernel = Kernel(partial(sdpa, module), False, {"scaling": layer.scale})  # type: ignore[arg-type]
+        as_one_row = (x.transpose(0, 2) for x in (query, key, value))
+        return self._attention(kernel, self._rules[layer.rule], *as_one_row).transpose(0, 1)
+
+
 def _spans(network: Network, read: Read) -> Iterator[Span]:
     prompt = read.slots[0].sequence.request.prompt
     cuts = {read.start, len(read.ids)}
@@ -120,8 +142,11 @@ def _positions(network: Network, read: Read) -> Tensor:
     return positions
 
 
-def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes) -> Tensor:
-    """Returns, for each slot of each read, the state from which the head predicts its next token."""
+def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes, fused: FusedLayers | None) -> Tensor:
+    """Returns, for each slot of each read, the state from which the head predicts its next token.
+
+    `fused` are the decoding step's layers, if they can read too.
+    """
     positions = {read: _positions(network, read) for read in reads}
     last_states: list[Tensor] = []
     experts: list[Tensor] = []
@@ -131,7 +156,7 @@ def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes) -
         if cache.scheduler.traits.recurrent and first.start == first.read.start:
             saved = first.read.state
             recurrent = saved.clone() if isinstance(saved, RecurrentState) else RecurrentState(network.base.config)
-        states = _forward(network, cache, spans, positions, recurrent)
+        states = _forward(network, cache, spans, positions, recurrent, fused)
         if network.routing is not None:
             experts.append(network.routing.latest())
         for span, own in zip(spans, states.split(list(map(len, spans))), strict=True):
@@ -148,9 +173,14 @@ def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes) -
 
 
 def _forward(
-    network: Network, cache: Cache, spans: list[Span], positions: dict[Read, Tensor], recurrent: RecurrentState | None
+    network: Network,
+    cache: Cache,
+    spans: list[Span],
+    positions: dict[Read, Tensor],
+    recurrent: RecurrentState | None,
+    fused: FusedLayers | None,
 ) -> Tensor:
-    ids = torch.tensor([[token for span in spans for token in span.read.ids[span.start : span.stop]]])
+    ids = torch.tensor([token for span in spans for token in span.read.ids[span.start : span.stop]])
     # Beside a prompt with images, a text prompt needs its position on every axis.
     axes = max(len(positions[span.read]) for span in spans)
     places = torch.cat([positions[span.read][:, span.start : span.stop].expand(axes, -1) for span in spans], 1)
@@ -158,9 +188,16 @@ def _forward(
     images_of = prompt if spans[0].has_images else None
     device = network.device
     handler = PrefillAttention(cache, spans, device)
-    places = position_ids(places[:, None].to(device))
+    ids = ids.to(device)
+    places = places.to(device)
     with network.rope.reading(len(prompt.ids)):  # where that matters, a pass has one span
-        return network.states(ids.to(device), images_of, handler, recurrent, position_ids=places)[0][0]
+        if fused is None or images_of is not None or len(ids) == 1:  # the compiler specialises on a size of 1
+            in_one_row = position_ids(places[:, None])
+            states, _ = network.states(ids[None], images_of, handler, recurrent, position_ids=in_one_row)
+            return states[0]
+        with by_rows(_TokensAsRows(handler), anatomy.text_configs(network.base), fused):
+            states, _ = network.states(ids[:, None], None, never_called, position_ids=position_ids(places[..., None]))
+        return states[:, 0]
 
 
 def _keep_state(cache: Cache, span: Span, recurrent: RecurrentState) -> None:

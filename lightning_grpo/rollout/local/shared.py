@@ -62,8 +62,12 @@ class Batch:
         attention = KernelAttention if decoder.kernel else PlainAttention
         fused = decoder.fused if self.capture.allowed else None
         self._parts = StepParts(network, self.cache, sampler, attention, fused, anatomy.text_configs(network.base))
+        is_mixture = any(experts.experts_of(network.layers))
+        # A mixture's graph depends on its rows, a recurrent layer needs its tokens in a row, and reading takes SDPA.
+        can_read_fused = not (is_mixture or layers.traits.recurrent or network.eager_attention)
+        self._fused_for_reading = fused if can_read_fused else None
         # A mixture reads more experts for more rows. The compiler would make a graph of its own for one row.
-        self._least_rows = min(grain.least_rows, 2) if any(experts.experts_of(network.layers)) else grain.least_rows
+        self._least_rows = min(grain.least_rows, 2) if is_mixture else grain.least_rows
         self._fewest_rows = 1 if fused is None else 2
         self._steps: dict[tuple[object, ...], Replayed] = {}
         self.steps = 0  # of decoding, so far
@@ -83,7 +87,7 @@ class Batch:
         scheduler = self.scheduler
         while reads := scheduler.admit():
             self._grow(max(self._rows(), *(slot.index + 1 for slot in scheduler.running)))
-            states = prefill.run(self.network, self.cache, reads, self._routes)
+            states = prefill.run(self.network, self.cache, reads, self._routes, self._fused_for_reading)
             sequences = [slot.sequence for read in reads for slot in read.slots]
             self.sampler(sequences, self.network.head.logits(states, 1.0))
             ended += self._retire()  # a first token may be the last

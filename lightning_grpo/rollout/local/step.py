@@ -1,6 +1,5 @@
 """One token for every row, as a function of device tensors whose shapes and addresses are fixed."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.rollout.local.attention import DECODING, StepAttention
+from lightning_grpo.rollout.local.attention import StepAttention, by_rows, never_called
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.prefill import position_ids
@@ -80,14 +78,9 @@ class DecodingStep:
         parts = self.parts
         attention = parts.attention(parts.cache, self.tables, length)
         recurrent = parts.cache.recurrent and parts.cache.recurrent.over(self._recurrent_states)
-        with ExitStack() as stack:
-            for config in parts.configs:
-                stack.enter_context(shadow(config, _attn_implementation_internal=DECODING))
-            stack.enter_context(attention.serving())
-            if fused and parts.fused is not None:
-                stack.enter_context(parts.fused.in_place())
+        with by_rows(attention, parts.configs, parts.fused if fused else None):
             places = position_ids(positions[..., None])
-            states, _ = self.network.states(token[:, None], None, _never_called, recurrent, position_ids=places)
+            states, _ = self.network.states(token[:, None], None, never_called, recurrent, position_ids=places)
         return states[:, 0]
 
     def load(self, slots: list[Slot], tables: list[list[np.ndarray]]) -> None:
@@ -121,8 +114,3 @@ class DecodingStep:
             experts = self.experts.cpu()
             for slot, length in zip(slots, lengths, strict=True):
                 slot.sequence.experts.append(experts[: slot.sequence.length - length, slot.index].clone())
-
-
-def _never_called(*_: Any) -> Tensor:
-    """The masks of a routed pass each carry a handler. A decoding layer asks its `StepAttention` instead."""
-    raise AssertionError("a layer did not take the decoding step's attention")

@@ -9,6 +9,7 @@ from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 
 from lightning_grpo import Sampling
+from lightning_grpo.ops.compiling import own_forward, tensors_in
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import experts, fusion, weights
 
@@ -94,6 +95,23 @@ def test_compiled_layers_give_plain_log_probs():
     engine = validated(model := adapted(tiny_model("qwen3")), rollout=TransformersRollout(compile=True)).rollout
     assert "with fused layers" in engine.describe() and "not with" not in engine.describe()
     assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling(max_new_tokens=6))[0])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gemma4_text"])
+def test_prompts_are_read_by_the_decoding_steps_layers(family, monkeypatch):
+    def run_plainly(self, module, args, kwargs):
+        shapes.add(tuple(tensors_in(args, kwargs)[0].shape[:2]))
+        return own_forward(module, args, kwargs)
+
+    shapes = set()
+    monkeypatch.setattr(fusion.FusedLayers, "run_compiled", run_plainly)
+    model = adapted(tiny_model(family, max_position_embeddings=256), target_modules=["q_proj", "v_proj"])
+    engine = validated(model, rollout=TransformersRollout(compile=True)).rollout
+    assert "not with" not in engine.describe()
+    asked = [request(range(10, 80)), request([*range(10, 60), *range(100, 125)])]  # the second finds a page cached
+    for one, completions in zip(asked, engine.generate(asked, Sampling(max_new_tokens=6)), strict=True):
+        assert_plain(model, one, completions)
+    assert (70 + 75 - 32, 1) in shapes
 
 
 def test_layers_that_do_not_compile_run_as_they_are(monkeypatch):
