@@ -150,7 +150,7 @@ def test_on_geometric_lengths_a_lag_of_three_halves_the_decoding_steps():
 def test_a_paused_row_keeps_the_sizes_of_its_filtered_sets_and_its_experts():
     def recorded(k, **options):
         options |= dict(family="qwen3_moe", replay_routing=True, optimizer=partial(torch.optim.SGD, lr=0), steps=6)
-        run = train(k, sampling=replace(GEOMETRIC, top_p=0.7), **options)
+        run = train(k, sampling=replace(GEOMETRIC, top_p=0.7, max_new_tokens=10), **options)
         completions = [c for step in (3, 4, 5) for group in run.seen.groups[step] for c in group.completions]
         return [(c.ids, c.kept, c.experts[0].sort().values.tolist()) for c in completions]
 
