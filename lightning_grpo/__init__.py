@@ -11,6 +11,7 @@ from lightning_grpo.ops.tiles import token_logprobs
 from lightning_grpo.records import Group
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths
+from lightning_grpo.sft import SFTModule
 
 __all__ = [
     "DataError",
@@ -25,6 +26,7 @@ __all__ = [
     "Paths",
     "PromptDataModule",
     "RewardError",
+    "SFTModule",
     "Sampling",
     "Tokens",
     "UnsupportedModelError",

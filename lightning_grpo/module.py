@@ -1,67 +1,47 @@
 """`GRPOModule`: its arguments, and Lightning's hooks in the order in which they run. `step.py` has the algorithm."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import lightning as L
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_grpo.checkpoint import defaults
 from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
-from lightning_grpo.data.feed import PromptBatch
-from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.data.rows import RowMaker
+from lightning_grpo.data.feed import Feed, PromptBatch
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.model.loading import ModelSource, load_processor, meta_model
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.plugin import logged, loops, prompts
+from lightning_grpo.plugin import loops, prompts
 from lightning_grpo.plugin.assembly import Models
-from lightning_grpo.plugin.last_checkpoint import keeper_of_last
 from lightning_grpo.plugin.models import build_teacher
 from lightning_grpo.plugin.optimization import Optimization
-from lightning_grpo.plugin.policy_module import PolicyModule
-from lightning_grpo.plugin.progress import replace_default_bar
-from lightning_grpo.plugin.results import Results, Validation, count_scored
+from lightning_grpo.plugin.results import count_scored
 from lightning_grpo.plugin.run import Run
 from lightning_grpo.plugin.settings import NEEDS_DATA_MODULE, RunSettings
-from lightning_grpo.plugin.sizing import Sizing
-from lightning_grpo.plugin.strategies import FailureWatch
+from lightning_grpo.plugin.training_module import TrainingModule, setting
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import Teacher, check_same_ids
 from lightning_grpo.records import Group
-from lightning_grpo.reporting.settings import described, log_settings
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths, Sizes
 from lightning_grpo.step import Batch, StepSettings
-from lightning_grpo.update.schedule import NamedSchedule
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
     from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401
 
-T = TypeVar("T")
 
-
-def _setting(kind: Callable[..., T], given: T | dict[str, Any] | None) -> T:
-    """A settings object, from itself, from a dict of its arguments, or by default."""
-    if given is None:
-        return kind()
-    return kind(**given) if isinstance(given, dict) else given
-
-
-class GRPOModule(PolicyModule):
+class GRPOModule(TrainingModule[Run]):
     """Trains a language or vision-language model with GRPO. One batch is one rollout.
 
     Args:
@@ -104,6 +84,9 @@ class GRPOModule(PolicyModule):
         teacher: A hub name, a folder or a loaded model with the same token ids, towards which each token is pulled.
         teacher_kwargs: For the teacher's `from_pretrained`.
     """
+
+    stage = "GRPO"
+    headline: ClassVar = {"reward": "reward", "teacher_kl": "teacher KL"}
 
     def __init__(
         self,
@@ -149,14 +132,9 @@ class GRPOModule(PolicyModule):
         require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
         require_counts(steps_per_generation=steps_per_generation)
         require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds, max_staleness=max_staleness)
-        usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
-        require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
-        require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
-        optimization = Optimization(optimizer, scheduler)
-        if lr_scheduler_type != "constant" or warmup_steps or lr_scheduler_kwargs:
-            require(scheduler is None, "Set either scheduler, or lr_scheduler_type and warmup_steps.")
-            named = NamedSchedule(lr_scheduler_type, warmup_steps, lr_scheduler_kwargs or {})
-            optimization = Optimization(optimizer, named)
+        optimization = Optimization.of(
+            optimizer, learning_rate, scheduler, lr_scheduler_type, warmup_steps, lr_scheduler_kwargs
+        )
 
         rewards = [rewards] if callable(rewards) or isinstance(rewards, str) else list(rewards)
         own_rewards = episodes.own_rewards if episodes else []
@@ -173,6 +151,7 @@ class GRPOModule(PolicyModule):
         scorer = Scorer([*own_rewards, *rewards], reward_weights, val_metrics, caller, pass_at_k_reward)
 
         super().__init__(
+            given,
             model=model,
             processor=processor,
             model_kwargs=model_kwargs,
@@ -180,15 +159,15 @@ class GRPOModule(PolicyModule):
             train_vision=train_vision,
             optimization=optimization,
             learning_rate=learning_rate,
-            sizes=Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(_setting(Memory, memory))),
-            paths=_setting(Paths, paths),
+            sizes=Sizes().pinned(micro_batch_tokens=micro_batch_tokens, **asdict(setting(Memory, memory))),
+            paths=setting(Paths, paths),
             reward_names=list(scorer.weights),
         )
         self.scorer = scorer
-        self.loss = _setting(GRPOLoss, loss)
-        self.sampling = _setting(Sampling, sampling)
+        self.loss = setting(GRPOLoss, loss)
+        self.sampling = setting(Sampling, sampling)
         self.val_sampling = val_sampling
-        self.rollout: Rollout = _setting(TransformersRollout, rollout)  # type: ignore[arg-type]
+        self.rollout: Rollout = setting(TransformersRollout, rollout)  # type: ignore[arg-type]
         self.episodes = episodes
         self.seed = seed
         self.num_iterations = num_iterations
@@ -200,17 +179,10 @@ class GRPOModule(PolicyModule):
         has_named_teacher = bool(self.teacher_source.name)
         require(has_named_teacher or not teacher_kwargs, "teacher_kwargs need a teacher's name. Drop them.")
 
+        self.warm_start_paths: list[str] = []  # the command's, which are part of the job
         self.reference: Reference | None = None
-        self.latest_results = Results()
-        self.non_finite_steps = 0
-        self._given_settings = described(given)
         self._teacher: Teacher | None = None
         self._scored: Counter[str] = Counter()  # in the validation under way
-        self._row_maker = RowMaker()  # for a user's own DataLoader
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the parts of one call of the Trainer, which `setup` makes again."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_run"}
 
     @property
     def val_sampling(self) -> Sampling:
@@ -230,11 +202,6 @@ class GRPOModule(PolicyModule):
     def groups(self) -> list[Group]:
         """This rank's, from the latest batch."""
         return self.latest_results.groups
-
-    @property
-    def logged(self) -> dict[str, float]:
-        """The metrics of the latest step or validation."""
-        return self.latest_results.logged
 
     @property
     def run_settings(self) -> RunSettings:
@@ -260,8 +227,7 @@ class GRPOModule(PolicyModule):
         )
 
     def job_on(self, data: L.LightningDataModule | None) -> Job:
-        paths = data.paths() if isinstance(data, PromptDataModule) else []
-        return Job.of(self.source, self.scorer.weights, paths)
+        return Job.of(self.source, self.scorer.weights, [*prompts.paths_of(data), *self.warm_start_paths])
 
     # Set-up
 
@@ -271,35 +237,25 @@ class GRPOModule(PolicyModule):
         self._begin_call(self.job_on(data))
         if data is not None:
             data.read_for(self.instance_id, has_episodes=self.episodes is not None)
-        replace_default_bar(self.trainer, self.latest_results)
-        return [kind() for kind in (FailureWatch, Sizing) if not loops.callbacks_of(self.trainer, kind)]
+        return super().configure_callbacks()
 
     def setup(self, stage: str) -> None:
         """Refuses what cannot work, before the model loads."""
         super().setup(stage)
-        has_signal = bool(self.scorer.weights) or self.has_teacher
-        require(has_signal, "There is no reward. Pass at least one function in rewards=[...], or a teacher.")
-        self.run_settings.check(self.step_settings, training=stage == "fit")
-        self._check_data(stage)
+        self.check_job(prompts.feeds_of(self.trainer), training=stage == "fit")
         self._check_models()
         self._seed = self.ranks.seed(self.seed)
-        self._run = Run(self.trainer, self._optimization, self.latest_results)
-        self._run.attach()
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
-        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # Lightning's own use of torch
-        # On one device, Lightning takes the process group that vLLM starts for its own.
-        warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('(val/|step|epoch)")
-        if stage == "fit":
-            self.latest_results.validation = None
-        else:
-            self._log_settings()
+        self._attach(Run(self.trainer, self._optimization, self.latest_results))
 
-    def _check_data(self, stage: str) -> None:
-        preview = prompts.preview(self.trainer)
-        require(bool(preview) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
-        require(bool(preview) or not self.max_staleness or stage != "fit", NEEDS_DATA_MODULE)
-        for role, rows in preview.items():
-            for row in rows:
+    def check_job(self, feeds: Mapping[str, Feed], training: bool = True) -> None:
+        """Refuses settings that cannot work together, or on this data. It needs no Trainer and no model."""
+        has_signal = bool(self.scorer.weights) or self.has_teacher
+        require(has_signal, "There is no reward. Pass at least one function in rewards=[...], or a teacher.")
+        self.run_settings.check(self.step_settings, training)
+        require(bool(feeds) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
+        require(bool(feeds) or not self.max_staleness or not training, NEEDS_DATA_MODULE)
+        for role, feed in feeds.items():
+            for row in feed.preview():
                 self.scorer.check_columns(row, with_metrics=role == "val")
                 if self.episodes is not None:
                     self.episodes.check_columns(row)
@@ -311,13 +267,9 @@ class GRPOModule(PolicyModule):
             model = self.source.model if self.source.name is None else meta_model(self.source)
             check_same_ids(self.teacher_source, load_processor(self.processor, model, self.source))
 
-    def _log_settings(self) -> None:
-        in_force = {"loss": self.loss, "sampling": self.sampling, "val_sampling": self.val_sampling}
-        if self.trainer.optimizers:
-            group = self.trainer.optimizers[0].param_groups[0]
-            in_force |= {"learning_rate": float(group.get("initial_lr", group["lr"]))}
-            in_force |= {"lora": self._kept.lora or self.source.lora}
-        log_settings(self.trainer, self._given_settings | in_force)
+    def _settings_in_force(self) -> dict[str, Any]:
+        own = {"loss": self.loss, "sampling": self.sampling, "val_sampling": self.val_sampling}
+        return super()._settings_in_force() | own
 
     def configure_model(self) -> None:
         policy = self._load_policy(router_loss=self.loss.router_aux_loss_coef > 0)
@@ -329,21 +281,11 @@ class GRPOModule(PolicyModule):
     def _drop_policy(self) -> None:
         super()._drop_policy()
         self.reference = None
-        if self._trainer is not None:
-            self._run.discard_step()
 
     def _start(self) -> None:
         if not self._run.has_started:
             models = Models(self.loaded_policy(), self.reference, self._teacher, self.source.options)
             self._run.start(self.run_settings, self.step_settings, models)
-
-    def on_fit_start(self) -> None:
-        self._start()
-        self._log_settings()
-
-    def on_train_start(self) -> None:
-        if (keeper := keeper_of_last(self.trainer)) is not None:
-            keeper.catch_up(self.trainer)
 
     # A step
 
@@ -369,49 +311,15 @@ class GRPOModule(PolicyModule):
         rate = float(optimizer.param_groups[0]["lr"])
         optimizer_step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
         self._run.step.update(optimizer_step, self.global_step)
-        self._steps_trained = self.global_step + 1  # Lightning counts this step once the hook returns
-        self.latest_results.logged = self._run.step.report() | {
-            "non_finite_steps": self.non_finite_steps,
-            "learning_rate": rate,
-        }
-        logged.log_step(self, self.logged, self._steps_trained)
-
-    @property
-    def _scaler(self) -> GradScaler | None:
-        return getattr(self.trainer.precision_plugin, "scaler", None)
+        self._log_step(self._run.step.report(), rate)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
-        return self._run.step.backward(self._scaler.scale if self._scaler else lambda loss: loss)
+        return self._run.step.backward(self._scale)
 
-    def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        """Lightning calls this after `training_step`, where it would wipe the gradients just made."""
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        scaler_can_shrink = self._scaler is not None and self._scaler.get_scale() > 1
-        if not self._run.step.check_gradients(scaler_can_shrink):
-            self.non_finite_steps += 1
-        self._run.boundary.weights_begin_to_move()
-
-    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if not isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step()
-            return
-        metric = self.logged.get("reward") if metric is None else metric
-        if metric is not None:
-            scheduler.step(metric)
-
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._run.signals.act()
-
-    def on_train_end(self) -> None:
-        self._run.signals.act()
+    def _check_gradients(self, scaler_can_shrink: bool) -> bool:
+        return self._run.step.check_gradients(scaler_can_shrink)
 
     # Validation
-
-    def on_validation_model_eval(self) -> None:
-        """The last hook before the callbacks hear of a validation. In `validate`, the run starts here."""
-        super().on_validation_model_eval()
-        self._start()
 
     def validation_step(self, batch: object, batch_idx: int) -> None:
         if batch_idx == 0:
@@ -423,31 +331,21 @@ class GRPOModule(PolicyModule):
         self._scored.update(count_scored(self.groups))
 
     def on_validation_epoch_end(self) -> None:
-        self.latest_results.logged = self._run.step.end_validation()
+        values = self._run.step.end_validation()
         scored = sum(self.ranks.gather(self._scored), Counter[str]())
-        validation = Validation(self.steps_trained, self.logged, dict(scored))
-        logged.log_validation(self, validation)
-        if loops.validates_all_rows(self.trainer):
-            self.latest_results.validation = validation
-            if self.trainer.sanity_checking and self.logged:  # Lightning logs no sanity check
-                logged.log_directly(self.trainer, self.logged, self.global_step)
+        self._log_validation(values, dict(scored))
 
     def teardown(self, stage: str) -> None:
-        self._run.close()
+        super().teardown(stage)
         if self._teacher is not None and not self._teacher.frozen.sharded:
             self._teacher.frozen.to(self.device)  # as Lightning has just done with the policy
 
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._run.boundary.rewind(checkpoint)
         super().on_save_checkpoint(checkpoint)
         saved = checkpoint[checkpoints.KEY]
-        saved["seed"] = self._seed
-        saved["prompts"] = self._row_maker.choices
-        saved["non_finite_steps"] = self.non_finite_steps
         saved["cispo_cap"] = self.loss.upper_epsilon if self.loss.loss_type == "cispo" else None
-        saved["validation"] = None if self.latest_results.validation is None else asdict(self.latest_results.validation)
         if "optimizer_states" in checkpoint and (in_flight := self._run.in_flight()):
             saved["in_flight"] = in_flight
 
@@ -458,15 +356,5 @@ class GRPOModule(PolicyModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        saved = checkpoints.header(checkpoint)
-        self._seed = saved["seed"]
-        self.non_finite_steps = saved["non_finite_steps"]
-        self._row_maker = RowMaker().resumed(saved.get("prompts"))
-        if not loops.is_fitting(self._trainer):
-            return
-        if self._job_of(checkpoint) == self.job and saved.get("validation"):
-            self.latest_results.validation = Validation(**saved["validation"])
-        if "lr_schedulers" in checkpoint:
-            self._run.hold_in_flight(saved.get("in_flight", {}))
-        if self.trainer.strategy.restore_checkpoint_after_setup:  # the policy may have been built again since
-            self._start()
+        if loops.is_fitting(self._trainer) and "lr_schedulers" in checkpoint:
+            self._run.hold_in_flight(checkpoints.header(checkpoint).get("in_flight", {}))

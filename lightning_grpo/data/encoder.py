@@ -29,11 +29,10 @@ _CHUNK_CHARACTERS = 100_000
 MAX_TOKENS = 2_000_000  # for a model that states no context
 
 
-def _prefill(row: Row, text: str) -> str:
-    """The start of the model's message that a prompt already holds. `text` is the rendered prompt."""
-    if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
-        return text_of(row.prompt[-1])
-    return opened_reasoning(text)
+def stop_ids_of(model: "PreTrainedModel", processor: "PreTrainedTokenizerBase | ProcessorMixin") -> frozenset[int]:
+    """The tokens at which a completion ends."""
+    end_ids = [*anatomy.end_ids(model), anatomy.tokenizer_of(processor).eos_token_id]
+    return frozenset(token for token in end_ids if token is not None)
 
 
 @contextmanager
@@ -97,14 +96,14 @@ class PromptEncoder:
             legacy_format = replace(row.format, template_strings=False, legacy=True)
             return self(replace(row, format=legacy_format), max_new_tokens)
 
-    def __call__(self, row: Row, max_new_tokens: int) -> Prompt | None:
-        """The row's prompt, or None if it is too long and may be skipped."""
+    def __call__(self, row: Row, max_new_tokens: int, is_reply: bool = False) -> Prompt | None:
+        """The row's prompt, or None if it is too long and may be skipped. `is_reply`: the new tokens are given ones."""
         if row.images and not (self.sees and self.image_token):
             way_out = "Pass its processor, not its tokenizer." if self.sees else "Use a vision-language model."
             raise DataError(f"{row.where} has images, but this model takes only text. {way_out} Or drop the column.")
         shown = self.as_shown(row)
         with nullcontext() if shown is row else _suggesting_chat_false():
-            text = self._text(shown)
+            text = self.text_of(shown)
         found = text.count(self.image_token) if self.image_token else 0
         if found != len(row.images):
             raise DataError(
@@ -114,13 +113,13 @@ class PromptEncoder:
         # As in transformers: a tokenizer's template writes all special tokens, a processor's may leave BOS to it.
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         special = not has_bos and (isinstance(shown.prompt, str) or self.processor is not self.tokenizer)
-        limit, why = self._limit(row, max_new_tokens)
+        limit, why = self._limit(row, max_new_tokens, is_reply)
         kept = self._tail_over_limit(limit, text, row)
         is_whole = kept is text
         ids = self.ids_of(kept, row, special)
         if not ids:
             raise DataError(f"{row.where}: the prompt is empty once it is tokenised. Fill or remove that row.")
-        prompt = Prompt(row, ids, prefill=_prefill(row, text))
+        prompt = Prompt(row, ids, prefill=self.prefill_of(row, text))
         if row.images and is_whole:
             prompt = self.with_images(prompt, text, special)
         if len(prompt.ids) <= limit:
@@ -137,7 +136,7 @@ class PromptEncoder:
             f"more than {why}, shorten the prompt, or set long_prompts to {choices}."
         )
 
-    def _limit(self, row: Row, max_new_tokens: int) -> tuple[int, str]:
+    def _limit(self, row: Row, max_new_tokens: int, is_reply: bool) -> tuple[int, str]:
         """The most tokens that a row's prompt may have, and the words for that limit in an error."""
         limits = [(MAX_TOKENS, f"the {MAX_TOKENS:,} that any prompt may have. Split the row")]
         max_length = row.format.max_prompt_length
@@ -145,6 +144,8 @@ class PromptEncoder:
             limits.append((max_length, f"max_prompt_length={max_length}. Raise that"))
         if self.context is not None:
             room = f"the model's context of {self.context} less max_new_tokens={max_new_tokens}. Lower max_new_tokens"
+            if is_reply:
+                room = f"the model's context of {self.context} less the reply's {max_new_tokens}. Shorten the reply"
             limits.append((self.context - max_new_tokens, room))
         return min(limits)
 
@@ -181,7 +182,14 @@ class PromptEncoder:
         dropped = {token for token in ends if not self.tokenizer.decode([token], skip_special_tokens=True)}
         return lambda ids: self.tokenizer.decode([token for token in ids if token not in dropped])
 
-    def _text(self, row: Row) -> str:
+    @staticmethod
+    def prefill_of(row: Row, text: str) -> str:
+        """The start of the model's message that a prompt already holds. `text` is the rendered prompt."""
+        if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
+            return text_of(row.prompt[-1])
+        return opened_reasoning(text)
+
+    def text_of(self, row: Row) -> str:
         """The text to tokenise: a chat in its template, or a string with a placeholder for each image."""
         if not isinstance(row.prompt, str):
             self.template.check(row, row.prompt)

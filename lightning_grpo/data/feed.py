@@ -74,6 +74,14 @@ class Feed(ABC):
         """Rows for the start-up checks. None is refused for its reply, which a checkpoint yet to load may allow."""
         return self.sample(replace(self.maker, continue_final_message=True))
 
+    def known_rows(self) -> Iterator[Row]:
+        """Every row of its tables, and the first of its streams. As there, none is refused for its reply."""
+        if self.size is None:
+            yield from self.preview()
+        maker = replace(self.maker, continue_final_message=True)
+        for feed in self.tables.values():
+            yield from (feed._row(maker, int(index)) for index in feed.indices)
+
     @property
     def tables(self) -> dict[str, "TableFeed"]:
         """The table feeds in this feed, by their source's name. One that holds all sources is under the empty name."""

@@ -1,9 +1,10 @@
 """`PromptDataModule`: it opens the data, splits it, and saves the position in it."""
 
 import codecs
+import copy
 import math
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import lightning as L
@@ -56,7 +57,7 @@ class PromptDataModule(L.LightningDataModule):
         encoding: Of text files that are not UTF-8 and have no byte-order mark.
         max_image_pixels: A larger image is refused before it is decoded.
         seed: Of the shuffle; by default torch's.
-        reply_column: Take the assistant's last message off each chat, and give it to the rewards under this name.
+        reply_column: Holds the worked reply. A chat's last message, if the assistant's, is moved into that column.
         train_weights: Each named source's share of the prompts drawn. By default every row is equally likely.
         continue_final_message: Have the model go on from the assistant's message with which a chat ends.
     """
@@ -120,6 +121,12 @@ class PromptDataModule(L.LightningDataModule):
             reply_column,
             continue_final_message,
         )
+        self._module_id: object = None
+        self._has_episodes = False
+        self._forget_data()
+
+    def _forget_data(self) -> None:
+        """Leaves the data to be read anew."""
         self.maker = self._given_maker  # with a checkpoint's choices, once one has loaded
         self.feeds: dict[str, Feed] = {}
         self._sources: dict[str, Table | Stream | named.Sources] = {}  # by role
@@ -129,18 +136,28 @@ class PromptDataModule(L.LightningDataModule):
         self._curricula: dict[str, CurriculumSampler] = {}
         self._position_owner: object = None  # the id of the module that the position belongs to
         self._resumed = False  # whether a checkpoint has changed the prompts or the split
-        self._module_id: object = None
-        self._has_episodes = False
         self._resumed_module: object = None  # the id of the module that it was loaded for
 
     @property
     def _ranks(self) -> Ranks:
         return Ranks() if self.trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
 
-    def read_for(self, module_id: object, has_episodes: bool) -> None:
+    def read_for(self, module_id: object, has_episodes: bool, takes_replies: bool = False) -> None:
         """Before `setup`. The same module goes on where it stopped, and with episodes whole rows are held out."""
         self._module_id = module_id
         self._has_episodes = has_episodes
+        maker = self._given_maker
+        if maker.reply_column is None and takes_replies != maker.takes_replies:  # a column takes them anyway
+            self._given_maker = replace(maker, takes_replies=takes_replies)
+            self._forget_data()
+
+    def read_apart(self, stage: str, has_episodes: bool) -> dict[str, Feed]:
+        """The feeds that a new run would have. They are read by a copy, so this module stays as it is."""
+        twin = copy.copy(self)
+        twin._forget_data()
+        twin._has_episodes = has_episodes
+        twin._read(stage)
+        return twin.feeds
 
     def paths(self) -> list[str]:
         """The resolved paths or hub names of the training sources. It reads no data, and holds no token."""

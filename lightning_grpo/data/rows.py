@@ -105,6 +105,14 @@ def _columns(record: Record, names: Collection[str], source: str | None) -> dict
     return columns
 
 
+@dataclass(frozen=True, slots=True)
+class AnsweredRow(Row):
+    """A row of data that has replies."""
+
+    reply: object = None  # a cell of the reply column, or the message that was taken off the chat
+    ends_chat: bool = False  # it is that message
+
+
 @dataclass(frozen=True)
 class RowMaker:
     """Turns a record into a `Row`. `PromptDataModule` documents the fields."""
@@ -117,6 +125,7 @@ class RowMaker:
     format: PromptFormat = field(default_factory=PromptFormat)
     reply_column: str | None = None
     continue_final_message: bool = False
+    takes_replies: bool = False  # off their chats, though no column is named for them
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -157,7 +166,9 @@ class RowMaker:
 
     def from_arrow(self, record: Record) -> Record:
         """The record without the nulls that Arrow adds to its messages and tools."""
-        cleaned = (fold(self._prompt_column_of(record)), "tools")
+        cleaned = [fold(self._prompt_column_of(record)), "tools"]
+        if self.reply_column is not None:
+            cleaned.append(fold(self.reply_column))
         return {name: without_nulls(cell) if fold(name) in cleaned else cell for name, cell in record.items()}
 
     def parts(self, record: Record, where: str, folder: Path) -> tuple[str | Messages, list[ImageSource], int]:
@@ -187,14 +198,18 @@ class RowMaker:
         images = [ImageSource(value, where, folder, self.max_image_pixels) for value in image_values]
         return prompt, images, len(text) + _IMAGE_SIZE * len(images)
 
-    def without_reply(self, prompt: str | Messages) -> tuple[str | Messages, str | None]:
-        """The prompt less the message that `reply_column` takes off it, and that message's text."""
-        if self.reply_column is None or isinstance(prompt, str) or len(prompt) == 1 or not ends_with_reply(prompt):
+    @property
+    def _has_replies(self) -> bool:
+        return self.reply_column is not None or self.takes_replies
+
+    def without_reply(self, prompt: str | Messages) -> tuple[str | Messages, dict[str, Any] | None]:
+        """The prompt less the message that is taken off it as the reply, and that message."""
+        if not self._has_replies or isinstance(prompt, str) or len(prompt) == 1 or not ends_with_reply(prompt):
             return prompt, None
-        return prompt[:-1], reply_text(prompt[-1])
+        return prompt[:-1], prompt[-1]
 
     def _ambiguous_reply(self, where: str) -> DataError:
-        if self.reply_column is not None:
+        if self._has_replies:
             return DataError(
                 f"{where}: the chat ends with a message of the assistant's that reply_column does not take off. Remove "
                 "it, or set continue_final_message=True if the model is to go on from it."
@@ -216,15 +231,18 @@ class RowMaker:
     ) -> Row:
         """The record as a `Row`. `names` are the columns of all the data: one that this record lacks is None."""
         prompt, images, _ = self.parts(record, where, folder)
-        prompt, reply = self.without_reply(prompt)
+        prompt, message = self.without_reply(prompt)
         if ends_with_reply(prompt) and not self.continue_final_message:
             raise self._ambiguous_reply(where)
         if not self.format.legacy:
             prompt = with_system_column(prompt, record)
+        reply: object = message
         if self.reply_column is not None:
-            if fold(self.reply_column) in map(fold, record):
+            cell = _cell(record, self.reply_column, where) if fold(self.reply_column) in map(fold, record) else None
+            if message is not None and cell is not None:
                 raise DataError(f"{where} already has a column {self.reply_column!r}. Give reply_column another name.")
-            record = {**record, self.reply_column: reply}
+            reply = cell if message is None else message
+            record = {**record, self.reply_column: cell if message is None else reply_text(message)}
         if isinstance(prompt, str) and (self.chat or self.system_prompt is not None):
             prompt = [{"role": "user", "content": prompt}]
         if self.system_prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] != "system":
@@ -234,4 +252,5 @@ class RowMaker:
         if not self.format.legacy:
             tools = list(map(wrapped_tool, tools))
         prompt_format = replace(self.format, template_strings=self.chat is None)
-        return Row(where, prompt, columns, images, prompt_format, row_id, tools, source)
+        parts = where, prompt, columns, images, prompt_format, row_id, tools, source
+        return AnsweredRow(*parts, reply=reply, ends_chat=message is not None) if self._has_replies else Row(*parts)

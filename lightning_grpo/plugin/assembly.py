@@ -12,8 +12,7 @@ import torch
 from lightning_grpo.collect.collector import Collector
 from lightning_grpo.collect.lookahead import Lookahead
 from lightning_grpo.collect.stages import Stage, Stages
-from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.data.encoder import PromptEncoder, stop_ids_of
 from lightning_grpo.episodes.runner import Runner
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.model import anatomy
@@ -45,12 +44,18 @@ class Models:
 
 @dataclass(frozen=True)
 class Parts:
-    step: Step
+    """What any run has once it has started."""
+
     policy: Policy
     teacher: Teacher | None
     recovery: Recovery
     encoder: PromptEncoder
     known_prompts: list[Prompt]  # some of the data, the longest among them
+
+
+@dataclass(frozen=True)
+class GRPOParts(Parts):
+    step: Step
 
 
 def _checked_prompts(
@@ -72,21 +77,23 @@ def _checked_prompts(
     return previewed
 
 
-def _choose_paths(models: Models, callbacks: list[GRPOCallback], ranks: Ranks, trains: bool) -> Recovery:
-    policy = models.policy
+def choose_paths(trainer: L.Trainer, policy: Policy, teacher: Policy | None) -> Recovery:
+    """Checks the fast paths of the policy, and of a teacher that is a model of its own."""
+    callbacks = callbacks_of(trainer, GRPOCallback)
+    ranks = ranks_of(trainer)
     for callback in callbacks:
         callback.before_checks(policy)
     recovery = Recovery(callbacks, policy.network.autocast == torch.float16, policy.sharded)
     float32_head = any(callback.float32_head for callback in callbacks)
     with torch.inference_mode(False):
         recovery.attempt("start-up", partial(policy.choose_paths, ranks, float32_head))
-        if models.teacher is not None:
-            models.teacher.frozen.to(policy.network.device)
-            recovery.attempt("start-up", partial(models.teacher.frozen.choose_paths, ranks, False))
-        if trains:  # a validation alone would not earn back the time that compiling takes
+        if teacher is not None:
+            teacher.to(policy.network.device)
+            recovery.attempt("start-up", partial(teacher.choose_paths, ranks, False))
+        if is_fitting(trainer):  # a validation alone would not earn back the time that compiling takes
             recovery.attempt("start-up", partial(policy.choose_fusion, ranks))
-            if models.teacher is not None:
-                recovery.attempt("start-up", partial(models.teacher.frozen.choose_fusion, ranks))
+            if teacher is not None:
+                recovery.attempt("start-up", partial(teacher.choose_fusion, ranks))
     return recovery
 
 
@@ -101,7 +108,7 @@ def _banned_ids(models: Models, encoder: PromptEncoder) -> set[int]:
 
 def assemble(
     trainer: L.Trainer, run: RunSettings, settings: StepSettings, models: Models, progress: RolloutProgress
-) -> Parts:
+) -> GRPOParts:
     policy = models.policy
     base = policy.network.base
     device = policy.network.device
@@ -110,14 +117,13 @@ def assemble(
     settings.val_sampling.check_vocabulary(anatomy.vocabulary_of(base))
     settings.scorer.place(device, ranks.size)  # before the engine and the tuner see what is free
 
-    end_ids = [*anatomy.end_ids(base), anatomy.tokenizer_of(run.processor).eos_token_id]
-    stop_ids = frozenset(token for token in end_ids if token is not None)
+    stop_ids = stop_ids_of(base, run.processor)
     schemas = run.episodes.schemas if run.episodes else ()
     encoder = PromptEncoder(run.processor, base, stop_ids, schemas)
     runner = Runner(run.episodes, settings.scorer.caller.loop, encoder, models.teacher) if run.episodes else None
     previewed = _checked_prompts(trainer, run, settings, encoder, runner, models.teacher)
 
-    recovery = _choose_paths(models, callbacks_of(trainer, GRPOCallback), ranks, trains=is_fitting(trainer))
+    recovery = choose_paths(trainer, policy, models.teacher.frozen if models.teacher else None)
 
     lags = run.max_staleness > 0 and is_fitting(trainer)
     overlapped = lags and run.rollout.concurrent
@@ -165,4 +171,4 @@ def assemble(
         metrics=metrics,
         corrects_sampler=run.corrects_sampler,
     )
-    return Parts(step, policy, models.teacher, recovery, encoder, [one.prompt for one in previewed])
+    return GRPOParts(policy, models.teacher, recovery, encoder, [one.prompt for one in previewed], step)

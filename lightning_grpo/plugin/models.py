@@ -1,5 +1,7 @@
 """Loads the policy and the teacher as a Trainer's strategy and precision need them."""
 
+from weakref import WeakSet
+
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -12,11 +14,19 @@ from lightning_grpo.policy.sharded import ShardedPolicy
 from lightning_grpo.policy.teacher import Teacher, adopt_end_tokens
 from lightning_grpo.settings import Paths, Sizes
 
+# FSDP2 shards a model once, with its policy as the root. A module that is given that model goes on with that policy.
+_sharded_policies: WeakSet[ShardedPolicy] = WeakSet()
+
 
 def build_policy(
     source: ModelSource, policy: Policy | None, trainer: L.Trainer | None, sizes: Sizes, paths: Paths, router_loss: bool
 ) -> Policy:
     """Loads the model, or makes the one in hand fit a new Trainer."""
+    if policy is None:
+        policy = next((one for one in _sharded_policies if one.model is source.model), None)
+        if policy is not None:
+            require(source.lora is None, "This model is sharded, so it takes no new adapter. Give an export of it.")
+            policy.network.resize(sizes)
     if policy is not None and trainer is None:
         return policy
     strategy = None if trainer is None else trainer.strategy
@@ -35,6 +45,7 @@ def build_policy(
         return Policy(model, sizes, paths, precision, router_loss)
     sharded = ShardedPolicy(model, sizes, paths, precision, router_loss)
     sharded.shard(strategy.device_mesh["data_parallel"], device)
+    _sharded_policies.add(sharded)
     return sharded
 
 

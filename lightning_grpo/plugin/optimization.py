@@ -1,9 +1,10 @@
 """The optimizer and its scheduler, as Lightning takes them and as a checkpoint brings them back."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import lightning as L
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_grpo.errors import require
 from lightning_grpo.plugin.loops import schedule_length
 from lightning_grpo.update.schedule import NamedSchedule, Schedule, adamw
 
@@ -27,6 +29,25 @@ class Optimization:
     scheduler: Callable[[Optimizer], LRScheduler] | NamedSchedule | None
     schedule: Schedule | None = None  # once a fit has begun
     _saved: _Saved | None = None  # a checkpoint's, until Lightning has loaded the optimizer's state
+
+    @classmethod
+    def of(
+        cls,
+        optimizer: Callable[[Iterable[Tensor]], Optimizer] | None,
+        learning_rate: float | None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None,
+        lr_scheduler_type: str,
+        warmup_steps: float,
+        lr_scheduler_kwargs: dict[str, Any] | None,
+    ) -> Self:
+        """From a module's arguments, of which it refuses those that contradict each other."""
+        usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
+        require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
+        require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
+        if lr_scheduler_type == "constant" and not warmup_steps and not lr_scheduler_kwargs:
+            return cls(optimizer, scheduler)
+        require(scheduler is None, "Set either scheduler, or lr_scheduler_type and warmup_steps.")
+        return cls(optimizer, NamedSchedule(lr_scheduler_type, warmup_steps, lr_scheduler_kwargs or {}))
 
     def build(self, trainer: L.Trainer | None, weights: list[Tensor], learning_rate: float) -> OptimizerLRScheduler:
         optimizer = adamw(weights, learning_rate) if self.make_optimizer is None else self.make_optimizer(weights)

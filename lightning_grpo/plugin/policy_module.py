@@ -129,8 +129,27 @@ class PolicyModule(L.LightningModule):
             self.model.unload()
         self.policy = None
 
+    def take_settings_from(self, other: "PolicyModule") -> None:
+        """Takes the arguments that say which model to train, and in what memory."""
+        self.source = other.source
+        self.processor = other.processor
+        self.paths = other.paths
+        self._first_sizes = other._first_sizes
+        self._processor_name = other._processor_name
+        self._has_default_targets = other._has_default_targets
+
+    def take_policy_from(self, other: "PolicyModule") -> None:
+        """Goes on with another module's model, sharded or not. This module's own sizes and paths apply to it."""
+        self.policy = other.policy
+        self.processor = other.processor
+        if self.policy is not None:
+            self.policy.network.resize(self._first_sizes)
+
+    def _default_rate(self) -> float:
+        return defaults.learning_rate(self.model)
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        rates = self.learning_rate, self._kept.learning_rate, defaults.learning_rate(self.model)
+        rates = self.learning_rate, self._kept.learning_rate, self._default_rate()
         rate = next(rate for rate in rates if rate is not None)
         return self._optimization.build(self._trainer, list(self.loaded_policy().trainable().values()), rate)
 
@@ -192,6 +211,7 @@ class PolicyModule(L.LightningModule):
         """Names what the Trainer's next call resumes from, so that the model is built once, with its defaults."""
         self._knows_next_checkpoint = True
         self.began_unmarked = False
+        self._kept = defaults.Kept()
         if checkpoint is not None:
             self._keep_defaults_of(checkpoint)
 

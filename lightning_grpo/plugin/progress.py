@@ -19,7 +19,6 @@ from lightning_grpo.plugin.results import Results
 from lightning_grpo.reporting.charts import source_rewards
 
 _INTERVAL = 0.5  # seconds
-_MAIN = {"reward": "reward", "teacher_kl": "teacher KL"}
 _RECENT_STEPS = 50  # from which the time left is estimated
 
 
@@ -34,8 +33,9 @@ def _clock(seconds: float) -> str:
 class RunProgress(ProgressBar):
     """Stands in for Lightning's default bar, which counts epochs."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, headline: dict[str, str]) -> None:
         super().__init__()
+        self.headline = headline  # the metrics to show, with their labels
         self.results = results
         self.is_enabled = True
         self._bar: Progress | None = None
@@ -100,16 +100,16 @@ class RunProgress(ProgressBar):
             return
         self._step_ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
-        reward = _figures(_MAIN, values)
+        figures = _figures(self.headline, values)
         ending = [f"{_clock(left)} left"] if left > 0 else []
         count = self._count(trainer)
-        self._status = " · ".join([*reward, *ending])
+        self._status = " · ".join([*figures, *ending])
         self.show()
         if self._bar is None:
             shares = {"no signal": "frac_reward_zero_std", "cut off": "truncated"}
             details = [f"{label} {values[name]:.0%}" for label, name in shares.items() if name in values]
             details += [f"{values.get('completion_length', 0):.0f} tokens", f"{now - last_time:.1f} s"]
-            self.print(" | ".join([count, *reward, *details, *ending]))
+            self.print(" | ".join([count, *figures, *details, *ending]))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._start()
@@ -122,7 +122,7 @@ class RunProgress(ProgressBar):
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         validation = self.results.validation
         if validation is not None and validates_all_rows(trainer):
-            labels = _MAIN | source_rewards(validation.values)
+            labels = self.headline | source_rewards(validation.values)
             figures = _figures(labels, validation.values)
             if figures:
                 self._held_out = f"held-out {figures[0]}"
@@ -153,13 +153,13 @@ class RunProgress(ProgressBar):
         self._stop()
 
 
-def replace_default_bar(trainer: L.Trainer, results: Results) -> None:
+def replace_default_bar(trainer: L.Trainer, results: Results, headline: dict[str, str]) -> None:
     """A bar of another class, or with a theme, is the user's choice. Our own may be of an earlier module."""
     callbacks = all_callbacks(trainer)
     for index, callback in enumerate(callbacks):
         is_default = type(callback) is RichProgressBar and callback.theme == RichProgressBar().theme
         if is_default or isinstance(callback, RunProgress):
-            callbacks[index] = RunProgress(results)
+            callbacks[index] = RunProgress(results, headline)
 
 
 class RolloutProgress:

@@ -1,12 +1,15 @@
 """Rows from Lightning's batches, and the check of the data's prompts before a run starts."""
 
+import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import lightning as L
 
 from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.feed import Feed, PromptBatch
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.errors import DataError
 from lightning_grpo.plugin.loops import is_fitting, prompt_data
@@ -15,12 +18,34 @@ from lightning_grpo.records import Prompt, Row
 from lightning_grpo.step import StepSettings
 
 _ROWS_WITH_IMAGES = 4  # that are checked, since processing them is slow
+_LARGEST_ROWS = 32
+
+
+def feeds_of(trainer: L.Trainer) -> dict[str, Feed]:
+    """For "train" and "val". A user's own DataLoader has none."""
+    data = prompt_data(trainer)
+    return {} if data is None else data.feeds
 
 
 def preview(trainer: L.Trainer) -> dict[str, list[Row]]:
     """For "train" and "val": some rows, the longest among them."""
-    data = prompt_data(trainer)
-    return {} if data is None else {role: feed.preview() for role, feed in data.feeds.items()}
+    return {role: feed.preview() for role, feed in feeds_of(trainer).items()}
+
+
+def largest_rows(trainer: L.Trainer, size: Callable[[Row], int]) -> list[Row]:
+    """Of the data that this call uses. `size` is given every row of a table, and so can refuse any."""
+    feeds = [feed for role, feed in feeds_of(trainer).items() if role == "val" or is_fitting(trainer)]
+    return [row for feed in feeds for row in heapq.nlargest(_LARGEST_ROWS, feed.known_rows(), key=size)]
+
+
+def few_with_images(rows: list[Row]) -> list[Row]:
+    """The rows to check at the start: all that have no images, and the first few that do."""
+    with_images = [row for row in rows if row.images][:_ROWS_WITH_IMAGES]
+    return [*with_images, *(row for row in rows if not row.images)]
+
+
+def paths_of(data: L.LightningDataModule | None) -> list[str]:
+    return data.paths() if isinstance(data, PromptDataModule) else []
 
 
 def rows_of(batch: object, trainer: L.Trainer, batch_index: int, maker: RowMaker) -> list[Row]:
@@ -58,8 +83,7 @@ def check_prompts(
     for role, rows in preview(trainer).items():
         sampling = step.sampling if role == "train" else step.val_sampling
         new_tokens = 1 if run.has_agent else sampling.max_new_tokens  # an agent's requests are measured as they come
-        with_images = [row for row in rows if row.images][:_ROWS_WITH_IMAGES]
-        for row in [*with_images, *(row for row in rows if not row.images)]:
+        for row in few_with_images(rows):
             prompt = encode(run.episodes.as_chat(row) if run.episodes else row, new_tokens)
             if prompt is not None:
                 found.append(Previewed(prompt, len(prompt.ids) + new_tokens))

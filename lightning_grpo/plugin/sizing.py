@@ -1,5 +1,6 @@
 """Sizes that suit the device and what is free on it. `MemoryAutotune` builds on this."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -36,6 +37,14 @@ def _optimizer_copies(optimizer: torch.optim.Optimizer, device: torch.device) ->
     return 1 + (0 if optimizer.state else moments) + (foreach and moments > 1)
 
 
+def prompts_a_step(trainer: L.Trainer, training: bool) -> int:
+    """On each rank."""
+    data = prompt_data(trainer)
+    if training:
+        return (UNKNOWN_BATCH if data is None else data.batch_size) * trainer.accumulate_grad_batches
+    return UNKNOWN_BATCH if data is None else data.val_batch_size or data.batch_size
+
+
 @dataclass(frozen=True)
 class SizedRun:
     """The run whose sizes are being chosen."""
@@ -43,27 +52,12 @@ class SizedRun:
     trainer: L.Trainer
     parts: Parts
     results: Results
+    rollout: Rollout | None  # None in supervised training
+    workload: Callable[[bool], plan.Workload]  # of a training step, or else of a validation's
 
     @property
     def policy(self) -> Policy:
         return self.parts.policy
-
-    @property
-    def rollout(self) -> Rollout:
-        return self.parts.step.rollout
-
-    def workload(self, training: bool) -> plan.Workload:
-        settings = self.parts.step.settings
-        sampling = settings.sampling if training else settings.val_sampling
-        data = prompt_data(self.trainer)
-        if data is None:
-            prompts = UNKNOWN_BATCH
-        else:
-            prompts = data.batch_size if training else data.val_batch_size or data.batch_size
-        if training:
-            prompts *= self.trainer.accumulate_grad_batches
-        longest = max((len(prompt.ids) for prompt in self.parts.known_prompts), default=UNKNOWN_PROMPT)
-        return plan.Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts)
 
     def standing_bytes(self, training: bool) -> int:
         """What does not exist yet, and will not depend on any size."""
@@ -100,10 +94,12 @@ class Sizing(GRPOCallback):
         self._policy = None
         self._run = None
 
-    def begin(self, trainer: L.Trainer, policy: Policy, rollout: Rollout) -> None:
+    def begin(self, trainer: L.Trainer, policy: Policy, rollout: Rollout | None) -> None:
         """Before the start-up checks: takes the sizes that the user has set on the engine and on callbacks."""
         self._policy = policy
-        sizes = policy.network.sizes.pinned(**rollout.pinned_sizes())
+        sizes = policy.network.sizes
+        if rollout is not None:
+            sizes = sizes.pinned(**rollout.pinned_sizes())
         for callback in callbacks_of(trainer, GRPOCallback):
             sizes = callback.first_sizes(sizes)
         policy.network.resize(sizes)
@@ -134,7 +130,9 @@ class Sizing(GRPOCallback):
     def _forecast(self, run: SizedRun, sizes: Sizes) -> plan.Forecast:
         training = is_fitting(run.trainer)
         ranks = ranks_of(run.trainer)
-        free = free_bytes(run.policy.network.device, run.trainer.num_devices) - run.rollout.reserved_bytes("update")
+        free = free_bytes(run.policy.network.device, run.trainer.num_devices)
+        if run.rollout is not None:
+            free -= run.rollout.reserved_bytes("update")
         if self.budget_gib is not None:
             free = min(free, int(self.budget_gib * GIB))
         free = min(ranks.gather(free))
@@ -144,8 +142,10 @@ class Sizing(GRPOCallback):
         attempt = partial(run.parts.recovery.attempt, "start-up")
 
         sizes = attempt(partial(self.tune_tower, run, sizes, room))
-        sizes, peak = attempt(partial(self._tune_generation, run, sizes, work, room))
-        self.predicted_bytes = {"generation": kept + peak}
+        self.predicted_bytes = {}
+        if run.rollout is not None:
+            sizes, peak = attempt(partial(self._tune_generation, run, sizes, work, room))
+            self.predicted_bytes["generation"] = kept + peak
         if training:
             update = attempt(partial(self.tune_update, run, sizes, work, room))
             sizes = update.sizes
@@ -153,11 +153,12 @@ class Sizing(GRPOCallback):
         if run.parts.teacher is not None:
             peak = attempt(partial(tuning.tune_teacher, run.parts.teacher, sizes, work, room))
             self.predicted_bytes["teacher"] = kept + peak
-        needed = max(ranks.gather(max(self.predicted_bytes.values())))
+        needed = max(ranks.gather(max(self.predicted_bytes.values(), default=0)))
         return plan.Forecast(sizes, work, free, kept, needed)
 
     @staticmethod
     def _tune_generation(run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> tuple[Sizes, float]:
+        assert run.rollout is not None
         if not isinstance(run.rollout, TransformersRollout):
             # An engine that sleeps must find room beside the optimizer's state when it wakes.
             return sizes, run.rollout.reserved_bytes("generation") - run.rollout.reserved_bytes("update")

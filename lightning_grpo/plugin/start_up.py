@@ -46,6 +46,12 @@ def _describe_paths(policy: Policy) -> str:
     return "; ".join(f"{part} {path}" for part, path in policy.chosen.items())
 
 
+def announce_supervised(trainer: L.Trainer, policy: Policy) -> None:
+    log.info("SFT model: %s.", _describe_model(policy, trainer))
+    paths = _describe_paths(policy)
+    (log.warning if "(not " in paths else log.info)("SFT paths: %s.", paths)
+
+
 def announce(trainer: L.Trainer, policy: Policy, teacher: Teacher | None, rollout: Rollout) -> None:
     log.info("GRPO model: %s.", _describe_model(policy, trainer))
     paths = f"{_describe_paths(policy)}; generation {rollout.describe()}"
