@@ -18,12 +18,15 @@ from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finis
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
 from lightning_grpo.command.saved_config import SavedConfig
+from lightning_grpo.command.warm_stage import WarmStage
+from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
 from lightning_grpo.plugin.loops import all_callbacks, checkpointers
+from lightning_grpo.plugin.training_module import stage_of
 from lightning_grpo.redaction import masked
 
 # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
@@ -71,6 +74,7 @@ class GRPOCommand(LightningCLI):
         parser.add_argument("--export", type=bool, default=True, help="Add ExportModel, unless there is one.")
         parser.add_argument("--report", type=bool, default=True, help="Add CompletionLogger, unless there is one.")
         parser.add_argument("--autotune", type=bool | None, help="Add MemoryAutotune. By default a new run has it.")
+        parser.add_argument("--warm_start", type=WarmStart | None, help="Train on worked examples before GRPO.")
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would read the whole checkpoint here, for settings that ours do not hold."""
@@ -87,6 +91,9 @@ class GRPOCommand(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
             raise SettingError("\n  ".join(shortened(str(error)))) from None
+        self.warm_start: WarmStart | None = self._get(self.config_init, "warm_start")
+        if self.warm_start is not None:
+            self.model.warm_start_paths = self.warm_start.paths()
 
     def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
         trainer = self.trainer
@@ -95,6 +102,12 @@ class GRPOCommand(LightningCLI):
             ckpt_path = self._find_last(arguments["weights_only"])
         checkpoint = self._read(ckpt_path, arguments["weights_only"])
         defaults = self._apply_defaults(checkpoint)
+        self._check_log_folder()
+        if self.warm_start is not None and (ckpt_path is None or (checkpoint and stage_of(checkpoint) == "SFT")):
+            stage = WarmStage(self.warm_start, self.model, self.datamodule, trainer, self.settings["trainer"])
+            stage.run("last" if wants_last else ckpt_path, asdict(defaults), arguments["weights_only"])
+            ckpt_path = None
+            wants_last = False
         if wants_last and checkpoint is not None:
             if (reason := why_finished(trainer, ckpt_path, checkpoint)) is not None:
                 self._say(f"The run in {ckpt_path} is finished, so nothing is changed: {reason}.")
@@ -106,7 +119,6 @@ class GRPOCommand(LightningCLI):
             all_callbacks(trainer).append(EarlyDataCheck())
             if wants_last:
                 self._say("This job has no checkpoint here yet.")
-        self._check_log_folder()
         all_callbacks(trainer).insert(0, RecentCheckpoint(asdict(defaults), wants_last, self.model.latest_results))
         del checkpoint  # it keeps the file open
         trainer.fit(ckpt_path=ckpt_path, **arguments)

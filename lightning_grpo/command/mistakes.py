@@ -12,6 +12,7 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import visible
@@ -31,11 +32,12 @@ _SECTIONS: dict[str, type] = {
     "model.memory": Memory,
     "model.paths": Paths,
     "model.val_sampling": Sampling,
+    "warm_start": WarmStart,
 }
 _CONFIG_FLAGS = ("--config", "-c")
 _UNKNOWN = " is not a setting."
 _COMMAND_SETTINGS = ("seed_everything", "ckpt_path", "export", "report", "autotune", "weights_only", "verbose")
-_TOP_LEVEL = ["model", "data", "trainer", *_COMMAND_SETTINGS, "config", "print_config"]
+_TOP_LEVEL = ["model", "data", "trainer", "warm_start", *_COMMAND_SETTINGS, "config", "print_config"]
 # The lines in which jsonargparse lists each type that it tried.
 _TYPE_TRACE = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given"

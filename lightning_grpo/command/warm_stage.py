@@ -1,0 +1,158 @@
+"""Runs a YAML's `warm_start`: the held-out score before it, then supervised training on the GRPO module's own model."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from jsonargparse import Namespace
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_grpo.callbacks import ExportModel
+from lightning_grpo.checkpoint import exports
+from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.command.last import LastCheckpoint
+from lightning_grpo.command.warm_start import WarmStart, read_warm_start
+from lightning_grpo.data.module import PromptDataModule
+from lightning_grpo.errors import require
+from lightning_grpo.log import log
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin import loops
+from lightning_grpo.plugin.callback import GRPOCallback
+from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
+from lightning_grpo.sft import SFTModule
+
+FOLDER = "warm_start"
+# The Trainer's settings that hold in every stage. The others, such as limits, loggers and callbacks, are GRPO's.
+_OF_EVERY_STAGE = (
+    *("accelerator", "strategy", "devices", "num_nodes", "precision", "plugins", "deterministic", "benchmark"),
+    *("gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps", "fast_dev_run", "limit_val_batches"),
+    *("enable_progress_bar", "enable_model_summary", "inference_mode"),
+)
+
+
+class _StageModule(SFTModule):
+    """Its checkpoints belong to the whole job, so that no other job goes on from them."""
+
+    def job_on(self, data: L.LightningDataModule | None) -> Job:
+        return self.job
+
+
+def _in_words(values: Mapping[str, float]) -> str:
+    error = f" (standard error {values['reward_stderr']:.3f})" if "reward_stderr" in values else ""
+    return f"{values['reward']:.3f}{error}"
+
+
+class _BeforeAndAfter(L.Callback):
+    """GRPO's sanity check is the held-out score after the warm start. This sets it beside the one before."""
+
+    def __init__(self, before: dict[str, float]) -> None:
+        self.before = before
+
+    def on_sanity_check_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        assert isinstance(pl_module, GRPOModule)
+        after = pl_module.logged
+        if "reward" not in self.before or "reward" not in after or not trainer.is_global_zero:
+            return
+        log.info(
+            "Held-out reward: %s before the warm start, and %s after it.", _in_words(self.before), _in_words(after)
+        )
+        both = {"warm_start/reward_before": self.before["reward"], "warm_start/reward_after": after["reward"]}
+        for logger in trainer.loggers:
+            logger.log_metrics(both, 0)
+
+
+@dataclass
+class WarmStage:
+    """Each part has a Trainer of its own, on the same devices. `trainer` is GRPO's, and has yet to run."""
+
+    settings: WarmStart
+    module: GRPOModule
+    data: PromptDataModule
+    trainer: L.Trainer
+    trainer_settings: Namespace
+
+    def run(self, ckpt_path: Any, defaults: dict[str, Any], weights_only: bool | None) -> None:
+        """Leaves the warmed model in the module. `ckpt_path` is None, "last", or a checkpoint of this stage."""
+        examples = read_warm_start(self.settings, self.data, self.module.episodes is not None)
+        job = self.module.job_on(self.data)
+        self._refuse_early(job)
+        sft = self._supervised_module(job, examples.removed_rows)
+        trainer = self._supervised_trainer()
+        loops.all_callbacks(trainer).insert(0, RecentCheckpoint(defaults, False, sft.latest_results))
+        if ckpt_path == "last":
+            ckpt_path = LastCheckpoint(trainer, sft.job, {}, weights_only).find()
+        self._say(
+            f"Warm start: {examples.kept:,} rows. {examples.removed:,} more have a held-out prompt and are removed."
+        )
+        self._score_before()
+        if ckpt_path is not None:
+            self._say(f"The warm start goes on from {ckpt_path}.")
+        sft.take_policy_from(self.module)
+        trainer.fit(sft, datamodule=examples, ckpt_path=ckpt_path, weights_only=weights_only)
+        self.module.take_policy_from(sft)
+        self.module.expect_checkpoint(None)
+
+    def _say(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            log.info(message)
+
+    def _refuse_early(self, job: Job) -> None:
+        """What GRPO would refuse only once the warm start is over."""
+        self.module.check_job(self.data.read_apart("fit", self.module.episodes is not None))
+        for callback in loops.callbacks_of(self.trainer, ExportModel):
+            if callback.dirpath is not None:
+                refusal = exports.refusal(Path(callback.dirpath).expanduser(), job)
+                require(refusal is None, str(refusal))
+
+    def _supervised_module(self, job: Job, removed_rows: list[int]) -> SFTModule:
+        settings = self.settings
+        sft = _StageModule(
+            self.module.source.model,
+            learning_rate=settings.learning_rate,
+            lr_scheduler_type=settings.lr_scheduler_type,
+            warmup_steps=settings.warmup_steps,
+        )
+        sft.take_settings_from(self.module)
+        sft.tool_schemas = self.module.episodes.schemas if self.module.episodes else ()
+        # A warm start from before the split changed may have trained on rows that are held out now.
+        removed = hashlib.sha256(str(removed_rows).encode()).hexdigest()[:12]
+        sft.job = replace(job, data=[*job.data, f"removed: {removed}"])
+        return sft
+
+    def _new_trainer(self, callbacks: list[L.Callback], **own: Any) -> L.Trainer:
+        """A strategy, a plugin or a callback serves one Trainer, so each is made again."""
+        parser = LightningArgumentParser()
+        parser.add_lightning_class_args(L.Trainer, "trainer")
+        common = Namespace(**{name: self.trainer_settings[name] for name in _OF_EVERY_STAGE})
+        made = parser.instantiate_classes(Namespace(trainer=common))["trainer"]
+        ours = copy.deepcopy(loops.callbacks_of(self.trainer, GRPOCallback))
+        root = f"{self.trainer.default_root_dir}/{FOLDER}"
+        return L.Trainer(**made, **own, callbacks=[*ours, *callbacks], default_root_dir=root)
+
+    def _supervised_trainer(self) -> L.Trainer:
+        saves = bool(loops.checkpointers(self.trainer))
+        return self._new_trainer(
+            [ModelCheckpoint(save_top_k=0)] if saves else [],
+            enable_checkpointing=saves,
+            logger=bool(self.trainer.loggers),
+            max_epochs=self.settings.max_epochs,
+            max_steps=self.settings.max_steps or -1,
+            num_sanity_val_steps=0,
+        )
+
+    def _score_before(self) -> None:
+        has_held_out = self.data.val is not None or self.data.val_size is not None
+        if not (has_held_out and self.trainer.num_sanity_val_steps and self.trainer.limit_val_batches):
+            return
+        trainer = self._new_trainer([], enable_checkpointing=False, logger=False)
+        (logged,) = trainer.validate(self.module, datamodule=self.data, verbose=False)
+        before = {name.removeprefix("val/"): value for name, value in logged.items()}
+        if "reward" in before:
+            self._say(f"Held-out reward before the warm start: {_in_words(before)}.")
+        self.trainer.num_sanity_val_steps = float("inf")  # the same rows as before
+        loops.all_callbacks(self.trainer).append(_BeforeAndAfter(before))
