@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_grpo.checkpoint import folders, storage
 from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults, add_callbacks, precision_for
-from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finished
+from lightning_grpo.command.last import LastCheckpoint, record_finish, save_beside, why_finished
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
 from lightning_grpo.command.saved_config import SavedConfig
@@ -25,7 +25,7 @@ from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
-from lightning_grpo.plugin.loops import all_callbacks, checkpointers
+from lightning_grpo.plugin.loops import all_callbacks
 from lightning_grpo.plugin.training_module import stage_of
 from lightning_grpo.redaction import masked
 
@@ -112,7 +112,7 @@ class GRPOCommand(LightningCLI):
             if (reason := why_finished(trainer, ckpt_path, checkpoint)) is not None:
                 self._say(f"The run in {ckpt_path} is finished, so nothing is changed: {reason}.")
                 return
-            self._save_beside(ckpt_path)
+            save_beside(trainer, ckpt_path)
         if ckpt_path is not None:
             self._say(f"Going on from {ckpt_path}.")
         else:
@@ -174,15 +174,6 @@ class GRPOCommand(LightningCLI):
         """Whether a file or a flag gives this setting."""
         parse = self.parser.parse_args if self._words else self.parser.parse_object
         return f"{self.subcommand}.{name}" in parse(self._args, defaults=False)  # type: ignore[arg-type]
-
-    def _save_beside(self, last: Path) -> None:
-        """The checkpoint callbacks go on where they were, and so remember their best."""
-        folder = os.path.realpath(last.parent)
-        callbacks = checkpointers(self.trainer)
-        for callback in callbacks:
-            callback.dirpath = callback.dirpath or folder
-        if callbacks[0].dirpath == folder:
-            callbacks[0].last_model_path = os.path.join(folder, last.name)
 
     def _check_log_folder(self) -> None:
         """A logger makes its folder before any hook of ours runs."""

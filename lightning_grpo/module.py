@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_grpo.checkpoint import defaults
 from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.data import hints
 from lightning_grpo.data.feed import Feed, PromptBatch
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_choice, require_counts
@@ -23,12 +24,14 @@ from lightning_grpo.plugin import loops, prompts
 from lightning_grpo.plugin.assembly import Models
 from lightning_grpo.plugin.models import build_teacher
 from lightning_grpo.plugin.optimization import Optimization
+from lightning_grpo.plugin.policy_module import PolicyModule
 from lightning_grpo.plugin.results import count_scored
 from lightning_grpo.plugin.run import Run
 from lightning_grpo.plugin.settings import NEEDS_DATA_MODULE, RunSettings
 from lightning_grpo.plugin.training_module import TrainingModule, setting
+from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
-from lightning_grpo.policy.teacher import Teacher, check_same_ids
+from lightning_grpo.policy.teacher import SelfTeacher, Teacher, check_same_ids
 from lightning_grpo.records import Group
 from lightning_grpo.rewards.calls import Caller
 from lightning_grpo.rewards.scorer import Scorer
@@ -82,6 +85,8 @@ class GRPOModule(TrainingModule[Run]):
         reward_on_failure: After the retries, "raise" stops the run on an exception and ranks a time-out last.
             "drop" leaves the completion out of its group.
         teacher: A hub name, a folder or a loaded model with the same token ids, towards which each token is pulled.
+            Or "self", for the model as training began.
+        teacher_hint: Is added to the teacher's prompt alone, with a row's columns put in: "The answer is {answer}".
         teacher_kwargs: For the teacher's `from_pretrained`.
     """
 
@@ -126,6 +131,7 @@ class GRPOModule(TrainingModule[Run]):
         reward_calls_per_second: float | dict[str, float] | None = None,
         reward_on_failure: Literal["raise", "drop"] = "raise",
         teacher: Any = None,
+        teacher_hint: str | None = None,
         teacher_kwargs: dict[str, Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -176,11 +182,17 @@ class GRPOModule(TrainingModule[Run]):
         self.max_staleness = max_staleness
         self.has_teacher = teacher is not None
         self.teacher_source = ModelSource(teacher, teacher_kwargs or {}, None, None, frozen=True)
-        has_named_teacher = bool(self.teacher_source.name)
+        self.teacher_hint = teacher_hint
+        self._teaches_itself = self.teacher_source.name == "self"
+        require(self.has_teacher or teacher_hint is None, 'teacher_hint needs a teacher. Set teacher="self".')
+        can_learn = not self._teaches_itself or bool(teacher_hint or scorer.weights)
+        require(can_learn, 'Without teacher_hint, teacher="self" knows no more than the policy. Set a hint.')
+        has_named_teacher = bool(self.teacher_source.name) and not self._teaches_itself
         require(has_named_teacher or not teacher_kwargs, "teacher_kwargs need a teacher's name. Drop them.")
 
         self.warm_start_paths: list[str] = []  # the command's, which are part of the job
         self.reference: Reference | None = None
+        self.first_weights: Reference | None = None  # of a teacher "self", where the reference moves away from them
         self._teacher: Teacher | None = None
         self._scored: Counter[str] = Counter()  # in the validation under way
 
@@ -211,6 +223,7 @@ class GRPOModule(TrainingModule[Run]):
             episodes=self.episodes,
             paths=self.paths,
             max_staleness=self.max_staleness,
+            teacher_hint=self.teacher_hint,
             has_teacher=self.has_teacher,
         )
 
@@ -259,11 +272,13 @@ class GRPOModule(TrainingModule[Run]):
                 self.scorer.check_columns(row, with_metrics=role == "val")
                 if self.episodes is not None:
                     self.episodes.check_columns(row)
+                if self.teacher_hint is not None and role == "train":
+                    hints.check_columns(self.teacher_hint, row)
 
     def _check_models(self) -> None:
         if self.policy is None and self.source.name is not None:
             self.rollout.check_model(partial(meta_model, self.source))
-        if self._teacher is None and self.has_teacher:
+        if self._teacher is None and self.has_teacher and not self._teaches_itself:
             model = self.source.model if self.source.name is None else meta_model(self.source)
             check_same_ids(self.teacher_source, load_processor(self.processor, model, self.source))
 
@@ -275,16 +290,35 @@ class GRPOModule(TrainingModule[Run]):
         policy = self._load_policy(router_loss=self.loss.router_aux_loss_coef > 0)
         if self.loss.beta and self.reference is None and loops.is_fitting(self._trainer):
             self.reference = Reference(policy)
-        if self.has_teacher and self._trainer is not None:
+        if self._teaches_itself and self._trainer is not None:
+            self._teacher = SelfTeacher(policy, self._keep_first_weights(policy))
+        elif self.has_teacher and self._trainer is not None:
             self._teacher = build_teacher(self.teacher_source, self._teacher, policy, self.trainer)
+
+    def _keep_first_weights(self, policy: Policy) -> Reference:
+        """One copy serves the KL too, unless the reference is to follow the policy. Checkpoints hold either."""
+        if self.loss.sync_ref_model:
+            self.first_weights = self.first_weights or Reference(policy)
+            return self.first_weights
+        self.reference = self.reference or Reference(policy)
+        return self.reference
+
+    def _forget_first_weights(self) -> None:
+        self.reference = None
+        self.first_weights = None
+
+    def take_policy_from(self, other: PolicyModule) -> None:
+        super().take_policy_from(other)
+        self._forget_first_weights()
 
     def _drop_policy(self) -> None:
         super()._drop_policy()
-        self.reference = None
+        self._forget_first_weights()
 
     def _start(self) -> None:
         if not self._run.has_started:
-            models = Models(self.loaded_policy(), self.reference, self._teacher, self.source.options)
+            reference = None if self._teaches_itself and not self.loss.beta else self.reference
+            models = Models(self.loaded_policy(), reference, self._teacher, self.source.options)
             self._run.start(self.run_settings, self.step_settings, models)
 
     # A step
@@ -346,6 +380,7 @@ class GRPOModule(TrainingModule[Run]):
         super().on_save_checkpoint(checkpoint)
         saved = checkpoint[checkpoints.KEY]
         saved["cispo_cap"] = self.loss.upper_epsilon if self.loss.loss_type == "cispo" else None
+        saved["has_first_weights"] = self.reference is not None
         if "optimizer_states" in checkpoint and (in_flight := self._run.in_flight()):
             saved["in_flight"] = in_flight
 
@@ -353,6 +388,16 @@ class GRPOModule(TrainingModule[Run]):
         super()._keep_defaults_of(checkpoint)
         if self.loss.loss_type == "cispo":
             self.loss.default_cap = defaults.saved_cap(checkpoint, self.loss)
+
+    def _fit_to_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """After a warm start, the model's files cannot stand in for first weights that the checkpoint lacks."""
+        is_lost = bool(self.warm_start_paths) and checkpoints.header(checkpoint).get("has_first_weights") is False
+        require(
+            not (is_lost and self.reference is not None),
+            'This run began without loss.beta and teacher="self", so its checkpoint lacks the warmed model that they '
+            "need. Leave them unset, or start a new run.",
+        )
+        super()._fit_to_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

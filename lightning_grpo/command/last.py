@@ -113,6 +113,16 @@ class LastCheckpoint:
         return [one for one in found if saved_config.is_saved_config(one) and not folders.has_results_mark(one.parent)]
 
 
+def save_beside(trainer: L.Trainer, last: Path) -> None:
+    """The checkpoint callbacks go on where they were, and so remember their best."""
+    folder = os.path.realpath(last.parent)
+    callbacks = checkpointers(trainer)
+    for callback in callbacks:
+        callback.dirpath = callback.dirpath or folder
+    if callbacks[0].dirpath == folder:
+        callbacks[0].last_model_path = os.path.join(folder, last.name)
+
+
 def _finish_record(checkpoint: Path) -> Path:
     return files.aside(checkpoint, "finished")
 

@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning_grpo.callbacks import ExportModel
 from lightning_grpo.checkpoint import exports
 from lightning_grpo.checkpoint.job import Job
-from lightning_grpo.command.last import LastCheckpoint
+from lightning_grpo.command.last import LastCheckpoint, save_beside
 from lightning_grpo.command.warm_start import WarmStart, read_warm_start
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require
@@ -86,6 +86,8 @@ class WarmStage:
         loops.all_callbacks(trainer).insert(0, RecentCheckpoint(defaults, False, sft.latest_results))
         if ckpt_path == "last":
             ckpt_path = LastCheckpoint(trainer, sft.job, {}, weights_only).find()
+            if ckpt_path is not None:
+                save_beside(trainer, ckpt_path)
         self._say(
             f"Warm start: {examples.kept:,} rows. {examples.removed:,} more have a held-out prompt and are removed."
         )
@@ -129,7 +131,7 @@ class WarmStage:
         parser = LightningArgumentParser()
         parser.add_lightning_class_args(L.Trainer, "trainer")
         common = Namespace(**{name: self.trainer_settings[name] for name in _OF_EVERY_STAGE})
-        made = parser.instantiate_classes(Namespace(trainer=common))["trainer"]
+        made = parser.instantiate(Namespace(trainer=common))["trainer"]
         ours = copy.deepcopy(loops.callbacks_of(self.trainer, GRPOCallback))
         root = f"{self.trainer.default_root_dir}/{FOLDER}"
         return L.Trainer(**made, **own, callbacks=[*ours, *callbacks], default_root_dir=root)

@@ -40,6 +40,19 @@ def fold(name: str) -> str:
     return name.strip().lower()
 
 
+def fields_of(template: str) -> list[str]:
+    """The columns that a template names."""
+    return [match[2] for match in _FIELD.finditer(template) if match[2]]
+
+
+def filled(template: str, cells: Mapping[str, object]) -> str | None:
+    """The template with its fields' cells put in. None if all of those are empty."""
+    texts = {name: "" if value is None else str(value) for name, value in cells.items()}
+    if texts and not any(text.strip() for text in texts.values()):
+        return None
+    return _FIELD.sub(lambda match: texts[match[2]] if match[2] else f"{{{match[1]}}}", template)
+
+
 def missing_column(where: str, column: str, present: Collection[str]) -> DataError:
     likely = [name for name in present if fold(name) in _USUAL_PROMPT_COLUMNS]
     suggestion = next(iter(likely or present), "...")
@@ -146,7 +159,7 @@ class RowMaker:
     def needed_columns(self) -> list[str]:
         if self.prompt_template is None:
             return [self.prompt_column]
-        return [match[2] for match in _FIELD.finditer(self.prompt_template) if match[2]]
+        return fields_of(self.prompt_template)
 
     def template_cells(self, record: Record, where: str) -> dict[str, Any]:
         return {name: _cell(record, name, where) for name in self.needed_columns}
@@ -154,10 +167,10 @@ class RowMaker:
     def _fill_template(self, record: Record, where: str) -> str:
         assert self.prompt_template is not None
         cells = self.template_cells(record, where)
-        if cells and all(value is None or not str(value).strip() for value in cells.values()):
+        text = filled(self.prompt_template, cells)
+        if text is None:
             raise DataError(f"{where}: the prompt is empty: nothing is in {', '.join(cells)}. Fill or remove that row.")
-        texts = {name: "" if value is None else str(value) for name, value in cells.items()}
-        return _FIELD.sub(lambda match: texts[match[2]] if match[2] else f"{{{match[1]}}}", self.prompt_template)
+        return text
 
     def _prompt_column_of(self, record: Record) -> str:
         """The column with this record's prompt. ShareGPT's `conversations` serves where the default is missing."""

@@ -13,6 +13,7 @@ from lightning_grpo.collect.collector import Collector
 from lightning_grpo.collect.lookahead import Lookahead
 from lightning_grpo.collect.stages import Stage, Stages
 from lightning_grpo.data.encoder import PromptEncoder, stop_ids_of
+from lightning_grpo.data.hints import Hints, hinted_size
 from lightning_grpo.episodes.runner import Runner
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.model import anatomy
@@ -20,7 +21,7 @@ from lightning_grpo.plugin.boundary import saves_on_failure
 from lightning_grpo.plugin.callback import GRPOCallback
 from lightning_grpo.plugin.loops import callbacks_of, is_fitting, ranks_of
 from lightning_grpo.plugin.progress import RolloutProgress
-from lightning_grpo.plugin.prompts import Previewed, check_prompts, preview
+from lightning_grpo.plugin.prompts import Previewed, check_prompts, few_with_images, largest_rows, preview
 from lightning_grpo.plugin.settings import RunSettings
 from lightning_grpo.plugin.start_up import announce
 from lightning_grpo.policy.policy import Policy
@@ -77,6 +78,20 @@ def _checked_prompts(
     return previewed
 
 
+def _give_hints(
+    trainer: L.Trainer, run: RunSettings, settings: StepSettings, encoder: PromptEncoder, teacher: Teacher
+) -> None:
+    """Has the teacher read `teacher_hint`, and refuses the rows that it makes too long."""
+    assert run.teacher_hint is not None
+    teacher.add_hint = Hints(run.teacher_hint, encoder, has_episodes=run.episodes is not None)
+    new_tokens = 1 if run.has_agent else settings.sampling.max_new_tokens
+    for row in few_with_images(largest_rows(trainer, partial(hinted_size, run.teacher_hint))):
+        prompt = encoder.before_checkpoint(run.episodes.as_chat(row) if run.episodes else row, new_tokens)
+        if prompt is not None:
+            shown = teacher.prompt_for(prompt, new_tokens)
+            teacher.check_reads(shown, [], len(shown.ids) + new_tokens)
+
+
 def choose_paths(trainer: L.Trainer, policy: Policy, teacher: Policy | None) -> Recovery:
     """Checks the fast paths of the policy, and of a teacher that is a model of its own."""
     callbacks = callbacks_of(trainer, GRPOCallback)
@@ -122,8 +137,10 @@ def assemble(
     encoder = PromptEncoder(run.processor, base, stop_ids, schemas)
     runner = Runner(run.episodes, settings.scorer.caller.loop, encoder, models.teacher) if run.episodes else None
     previewed = _checked_prompts(trainer, run, settings, encoder, runner, models.teacher)
+    if models.teacher is not None and run.teacher_hint is not None:
+        _give_hints(trainer, run, settings, encoder, models.teacher)
 
-    recovery = choose_paths(trainer, policy, models.teacher.frozen if models.teacher else None)
+    recovery = choose_paths(trainer, policy, models.teacher.own_model if models.teacher else None)
 
     lags = run.max_staleness > 0 and is_fitting(trainer)
     overlapped = lags and run.rollout.concurrent

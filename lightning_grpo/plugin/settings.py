@@ -24,6 +24,7 @@ class RunSettings:
     episodes: Episodes | None
     paths: Paths
     max_staleness: int
+    teacher_hint: str | None
     has_teacher: bool
 
     @property

@@ -150,7 +150,7 @@ class Sizing(GRPOCallback):
             update = attempt(partial(self.tune_update, run, sizes, work, room))
             sizes = update.sizes
             self.predicted_bytes["update"] = kept + update.peak
-        if run.parts.teacher is not None:
+        if run.parts.teacher is not None and run.parts.teacher.own_model is not None:
             peak = attempt(partial(tuning.tune_teacher, run.parts.teacher, sizes, work, room))
             self.predicted_bytes["teacher"] = kept + peak
         needed = max(ranks.gather(max(self.predicted_bytes.values(), default=0)))

@@ -57,7 +57,9 @@ def announce(trainer: L.Trainer, policy: Policy, teacher: Teacher | None, rollou
     paths = f"{_describe_paths(policy)}; generation {rollout.describe()}"
     is_slower = "(not " in paths or "(captured only" in paths
     (log.warning if is_slower else log.info)("GRPO paths: %s.", paths)
-    if teacher is not None:
+    if teacher is not None and teacher.own_model is None:
+        log.info("GRPO teacher: the model as training began.")
+    elif teacher is not None:
         log.info(
             "GRPO teacher: %s. Paths: %s.", _describe_model(teacher.frozen, trainer), _describe_paths(teacher.frozen)
         )

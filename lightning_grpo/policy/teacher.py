@@ -1,7 +1,8 @@
 """A frozen model that scores the policy's tokens, through the same layouts and head as the policy."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_grpo.errors import DataError, require
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.loading import ModelSource, hub_options
 from lightning_grpo.policy.policy import Policy
+from lightning_grpo.policy.reference import Reference
 from lightning_grpo.records import Prompt, Sample
 from lightning_grpo.settings import Sizes
 
@@ -65,6 +67,27 @@ class Teacher:
 
     frozen: Policy
     shrink: int = 1  # its passes have this many times fewer tokens than the policy's
+    add_hint: Callable[[Prompt, int], Prompt] | None = None  # takes a prompt, and the tokens that are to follow it
+
+    @property
+    def own_model(self) -> Policy | None:
+        """The model that it holds beside the policy, which needs checks, memory and a device of its own."""
+        return self.frozen
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """Around its passes."""
+        return nullcontext()
+
+    def as_shown(self, samples: list[Sample]) -> list[Sample]:
+        """The same tokens, after the prompts that the teacher reads. Samples that shared a prompt still do."""
+        longest: dict[Prompt, int] = {}
+        for sample in samples:
+            longest[sample.prompt] = max(len(sample.ids), longest.get(sample.prompt, 0))
+        shown = {prompt: self.prompt_for(prompt, new_tokens) for prompt, new_tokens in longest.items()}
+        return [Sample(shown[sample.prompt], sample.ids, sample.targets) for sample in samples]
+
+    def prompt_for(self, prompt: Prompt, new_tokens: int) -> Prompt:
+        return prompt if self.add_hint is None else self.add_hint(prompt, new_tokens)
 
     def unknown_ids(self, policy: Policy) -> range:
         """Where the policy's vocabulary is padded further than the teacher's. These are never sampled."""
@@ -103,3 +126,21 @@ class Teacher:
     def use_sizes(self, sizes: Sizes) -> None:
         tokens = max(1, sizes.micro_batch_tokens // self.shrink)
         self.frozen.network.resize(replace(sizes, micro_batch_tokens=tokens))
+
+
+class SelfTeacher(Teacher):
+    """The policy as training began: for its passes, the first trainable weights take the place of the present ones."""
+
+    def __init__(self, policy: Policy, first_weights: Reference) -> None:
+        super().__init__(policy)
+        self.first_weights = first_weights
+
+    @property
+    def own_model(self) -> None:
+        return None
+
+    def in_place(self) -> AbstractContextManager[None]:
+        return self.first_weights.in_place_of(self.frozen)
+
+    def use_sizes(self, sizes: Sizes) -> None:
+        """They are the policy's already."""
