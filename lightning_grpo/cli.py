@@ -91,7 +91,8 @@ class GRPOCommand(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
             raise SettingError("\n  ".join(shortened(str(error)))) from None
-        self.warm_start: WarmStart | None = self._get(self.config_init, "warm_start")
+        instances = self.config_init.get(str(self.subcommand), self.config_init)
+        self.warm_start: WarmStart | None = instances.get("warm_start")
         if self.warm_start is not None:
             self.model.warm_start_paths = self.warm_start.paths()
 

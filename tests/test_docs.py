@@ -32,6 +32,7 @@ def job(tiny_folder, monkeypatch):
     monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
     words = harness.shrink(tiny_folder)
     Path("train.jsonl").write_text(Path("tiny.jsonl").read_text())
+    Path("worked.jsonl").write_text('{"prompt": "w10", "question": "w10", "answer": "w11"}\n')
     Path("my_rewards.py").write_text(blocks(PAGES[0], "python")[0])
     return words
 

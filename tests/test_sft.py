@@ -12,7 +12,7 @@ import torch
 from harness import adapted, words
 from lightning.pytorch.callbacks import ModelCheckpoint
 from peft import AutoPeftModelForCausalLM
-from pictures import picture_rows
+from pictures import noise, picture_rows
 from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
 from torch.utils.data import DataLoader
@@ -107,6 +107,21 @@ def test_images_reach_the_model_and_the_tower_trains():
     assert error_of(gradient, plain, lines) < 1e-4
 
 
+def test_a_turn_does_not_see_the_image_of_a_later_one():
+    model, processor, placeholder = tiny_vlm("llava")
+    processor.chat_template = harness.CHAT_TEMPLATE.replace("IMAGE", placeholder)
+    plain = copy.deepcopy(model)
+    turns = [("user", "w10"), ("assistant", "w11"), ("user", "<image> w12"), ("assistant", "w13")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    image = noise((24, 24))
+    _, (gradient,) = fit(model, data_of([{"prompt": chat, "image": image}]), processor=processor)
+    text = f"<s> w5 w10 </s> w6 w11 </s> w5 {placeholder} w12 </s> w6"
+    inputs = processor(text=[text], images=[[image]], add_special_tokens=False, return_tensors="pt")
+    second = dense.Line(inputs.input_ids[0].tolist(), [13, END], 1.0, inputs={"pixel_values": inputs.pixel_values})
+    first = dense.Line([BOS, USER, 10, END, ASSISTANT], [11, END], 1.0)
+    assert error_of(gradient, plain, [first, second]) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("rows", "column", "message"),
     [
@@ -172,8 +187,8 @@ def test_grpo_trains_the_same_adapter_with_the_warmed_model_as_its_reference(tin
 
 
 def on_ranks(strategy, folder):
-    _, (_, lone) = fit(tiny_model("llama"), data_of(batch_size=2), trainer=launch.spread(strategy) | {"max_steps": 2},
-                       learning_rate=0.0)  # fmt: skip
+    options = launch.spread(strategy) | {"max_steps": 2}
+    _, (_, lone) = fit(tiny_model("llama"), data_of(batch_size=2), trainer=options, learning_rate=0.0)
     idle_rank = error_of(lone, tiny_model("llama"), lines_of(ROWS[4:]))
     return idle_rank, *warmed_then_grpo(folder, partial(launch.spread, strategy), 3)
 

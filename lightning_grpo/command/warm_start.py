@@ -47,7 +47,7 @@ class WarmStart:
     def __post_init__(self) -> None:
         require(self.train is not None, "warm_start has no rows. Set warm_start.train to a file of worked examples.")
         counts = {"max_epochs": self.max_epochs, "max_steps": self.max_steps, "batch_size": self.batch_size}
-        require_counts(**{f"warm_start.{name}": count for name, count in counts.items()})
+        require_counts(1, **{f"warm_start.{name}": count for name, count in counts.items()})
         usable_rate = self.learning_rate is None or 0 <= self.learning_rate < math.inf
         require(usable_rate, f"warm_start.learning_rate={self.learning_rate} must be finite, and not below 0.")
 

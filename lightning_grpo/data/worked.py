@@ -120,7 +120,7 @@ class WorkedExamples(PromptDataModule):
         has_stream = any(isinstance(source, Stream) for source in sources.values())
         require(not has_stream, "warm_start.train is a stream. Give a file or a data set whose rows can be counted.")
         table = named.as_one_table(role, sources, self.maker)
-        kept = []
+        kept: list[int] = []
         self.removed_rows = []
         for index in range(table.count):
             located = _located(table, index)

@@ -165,7 +165,7 @@ class Sizing(GRPOCallback):
         rollouts = [work]
         data = prompt_data(run.trainer)
         if data is not None and "val" in data.feeds:
-            rollouts.append(run.workload(training=False))
+            rollouts.append(run.workload(False))
         return tuning.tune_generation(run.rollout, sizes, rollouts, room)
 
     def on_out_of_memory(self, phase: str) -> bool:

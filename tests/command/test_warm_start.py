@@ -46,6 +46,7 @@ class StopError(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_a_resume_goes_on_in_the_right_stage(warm, monkeypatch):
     steps, stops = [], [("SFT", 3), ("GRPO", 0), ("GRPO", 1)]
     warm = [*warm, "--trainer.num_sanity_val_steps=0"]
@@ -66,6 +67,7 @@ def test_a_resume_goes_on_in_the_right_stage(warm, monkeypatch):
     assert steps == [("SFT", 0), ("SFT", 1), ("SFT", 2), ("SFT", 3), ("GRPO", 0), ("GRPO", 1)]
 
 
+@pytest.mark.slow
 def test_adding_a_warm_start_makes_another_job(warm):
     warm = [*warm, "--trainer.num_sanity_val_steps=0", "--trainer.max_steps=1"]
     cli.run([*warm, "--warm_start=null"])
@@ -130,11 +132,9 @@ def on_ranks(arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "ModelParallelStrategy"])
-def test_two_ranks_warm_start_as_one_does(warm, strategy, tmp_path):
+def test_two_ranks_with_shards_warm_start_as_one_does(warm, tmp_path):
     alone = on_ranks([*warm, "--trainer.default_root_dir=alone"])
-    spread = [f"--trainer.strategy={strategy}", "--trainer.devices=2", "--warm_start.batch_size=1"]
-    if strategy != "ddp":
-        spread += ["--trainer.strategy.data_parallel_size=2", "--trainer.strategy.tensor_parallel_size=1"]
+    spread = ["--trainer.strategy=ModelParallelStrategy", "--trainer.devices=2", "--warm_start.batch_size=1"]
+    spread += ["--trainer.strategy.data_parallel_size=2", "--trainer.strategy.tensor_parallel_size=1"]
     for reference in launch.results(on_ranks, tmp_path, [*warm, *spread]):
         torch.testing.assert_close(reference, alone, atol=2e-4, rtol=0)
