@@ -137,6 +137,7 @@ def test_a_row_without_a_reply_is_refused_before_the_model_loads(tiny_folder, ro
     assert module.policy is None
 
 
+@pytest.mark.slow
 def test_a_resume_ends_where_an_unbroken_run_does_and_both_exports_open(tiny_folder):
     def run(steps, *callbacks, ckpt_path=None):
         torch.manual_seed(0)

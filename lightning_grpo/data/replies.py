@@ -57,7 +57,7 @@ class ReplyEncoder:
         self.encoder = encoder
 
     def __call__(self, row: Row) -> list[Sample]:
-        """One sample, or more where the template rewrites an earlier turn. None for a long row that may be skipped."""
+        """One sample, or more where the template rewrites an earlier turn. A row that is skipped has none."""
         samples: list[Sample] = []
         for before, message in self._turns(row):
             ids = self._reply_ids(before, message)
