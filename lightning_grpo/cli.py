@@ -14,16 +14,19 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_grpo.checkpoint import folders, storage
 from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults, add_callbacks, precision_for
-from lightning_grpo.command.last import LastCheckpoint, record_finish, why_finished
+from lightning_grpo.command.last import LastCheckpoint, record_finish, save_beside, why_finished
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
 from lightning_grpo.command.saved_config import SavedConfig
+from lightning_grpo.command.warm_stage import WarmStage
+from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, SettingError, require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
-from lightning_grpo.plugin.loops import all_callbacks, checkpointers
+from lightning_grpo.plugin.loops import all_callbacks
+from lightning_grpo.plugin.training_module import stage_of
 from lightning_grpo.redaction import masked
 
 # A step is a whole rollout. The sanity check, in full, is the held-out score before training.
@@ -71,6 +74,7 @@ class GRPOCommand(LightningCLI):
         parser.add_argument("--export", type=bool, default=True, help="Add ExportModel, unless there is one.")
         parser.add_argument("--report", type=bool, default=True, help="Add CompletionLogger, unless there is one.")
         parser.add_argument("--autotune", type=bool | None, help="Add MemoryAutotune. By default a new run has it.")
+        parser.add_argument("--warm_start", type=WarmStart | None, help="Train on worked examples before GRPO.")
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would read the whole checkpoint here, for settings that ours do not hold."""
@@ -87,6 +91,10 @@ class GRPOCommand(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
             raise SettingError("\n  ".join(shortened(str(error)))) from None
+        instances = self.config_init.get(str(self.subcommand), self.config_init)
+        self.warm_start: WarmStart | None = instances.get("warm_start")
+        if self.warm_start is not None:
+            self.model.warm_start_paths = self.warm_start.paths()
 
     def fit(self, ckpt_path: Any = None, **arguments: Any) -> None:
         trainer = self.trainer
@@ -95,18 +103,23 @@ class GRPOCommand(LightningCLI):
             ckpt_path = self._find_last(arguments["weights_only"])
         checkpoint = self._read(ckpt_path, arguments["weights_only"])
         defaults = self._apply_defaults(checkpoint)
+        self._check_log_folder()
+        if self.warm_start is not None and (ckpt_path is None or (checkpoint and stage_of(checkpoint) == "SFT")):
+            stage = WarmStage(self.warm_start, self.model, self.datamodule, trainer, self.settings["trainer"])
+            stage.run("last" if wants_last else ckpt_path, asdict(defaults), arguments["weights_only"])
+            ckpt_path = None
+            wants_last = False
         if wants_last and checkpoint is not None:
             if (reason := why_finished(trainer, ckpt_path, checkpoint)) is not None:
                 self._say(f"The run in {ckpt_path} is finished, so nothing is changed: {reason}.")
                 return
-            self._save_beside(ckpt_path)
+            save_beside(trainer, ckpt_path)
         if ckpt_path is not None:
             self._say(f"Going on from {ckpt_path}.")
         else:
             all_callbacks(trainer).append(EarlyDataCheck())
             if wants_last:
                 self._say("This job has no checkpoint here yet.")
-        self._check_log_folder()
         all_callbacks(trainer).insert(0, RecentCheckpoint(asdict(defaults), wants_last, self.model.latest_results))
         del checkpoint  # it keeps the file open
         trainer.fit(ckpt_path=ckpt_path, **arguments)
@@ -162,15 +175,6 @@ class GRPOCommand(LightningCLI):
         """Whether a file or a flag gives this setting."""
         parse = self.parser.parse_args if self._words else self.parser.parse_object
         return f"{self.subcommand}.{name}" in parse(self._args, defaults=False)  # type: ignore[arg-type]
-
-    def _save_beside(self, last: Path) -> None:
-        """The checkpoint callbacks go on where they were, and so remember their best."""
-        folder = os.path.realpath(last.parent)
-        callbacks = checkpointers(self.trainer)
-        for callback in callbacks:
-            callback.dirpath = callback.dirpath or folder
-        if callbacks[0].dirpath == folder:
-            callbacks[0].last_model_path = os.path.join(folder, last.name)
 
     def _check_log_folder(self) -> None:
         """A logger makes its folder before any hook of ours runs."""

@@ -46,12 +46,20 @@ def _describe_paths(policy: Policy) -> str:
     return "; ".join(f"{part} {path}" for part, path in policy.chosen.items())
 
 
+def announce_supervised(trainer: L.Trainer, policy: Policy) -> None:
+    log.info("SFT model: %s.", _describe_model(policy, trainer))
+    paths = _describe_paths(policy)
+    (log.warning if "(not " in paths else log.info)("SFT paths: %s.", paths)
+
+
 def announce(trainer: L.Trainer, policy: Policy, teacher: Teacher | None, rollout: Rollout) -> None:
     log.info("GRPO model: %s.", _describe_model(policy, trainer))
     paths = f"{_describe_paths(policy)}; generation {rollout.describe()}"
     is_slower = "(not " in paths or "(captured only" in paths
     (log.warning if is_slower else log.info)("GRPO paths: %s.", paths)
-    if teacher is not None:
+    if teacher is not None and teacher.own_model is None:
+        log.info("GRPO teacher: the model as training began.")
+    elif teacher is not None:
         log.info(
             "GRPO teacher: %s. Paths: %s.", _describe_model(teacher.frozen, trainer), _describe_paths(teacher.frozen)
         )
