@@ -54,7 +54,8 @@ class Run(TrainerCall):
         sampling = settings.sampling if training else settings.val_sampling
         longest = max((len(prompt.ids) for prompt in self._started_parts().known_prompts), default=UNKNOWN_PROMPT)
         prompts = prompts_a_step(self.trainer, training)
-        return Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts)
+        refills = training and self.step.lookahead is not None and self.step.lookahead.fills_batch
+        return Workload(longest, sampling.max_new_tokens, sampling.num_generations, prompts, refills)
 
     def discard_step(self) -> None:
         if self._parts is not None:

@@ -27,10 +27,13 @@ class Passes:
         return self.policy.inference(partial(self.recovery.attempt, "log-probs", work))
 
     def of_teacher(self, teacher: Teacher, samples: list[Sample], temperature: float) -> dict[Sample, Tensor]:
+        shown = teacher.as_shown(samples)
         teacher.use_sizes(self.policy.network.sizes)
-        self.recovery.attempt("log-probs", partial(teacher.frozen.check_packs, samples))
+        self.recovery.attempt("log-probs", partial(teacher.frozen.check_packs, shown))
 
         def work() -> dict[Sample, Tensor]:
-            return teacher.logprobs(samples, temperature, self.policy.network.sizes)  # which a retry may have shrunk
+            return teacher.logprobs(shown, temperature, self.policy.network.sizes)  # which a retry may have shrunk
 
-        return teacher.frozen.inference(partial(self.recovery.attempt, "log-probs", work))
+        with teacher.in_place():
+            logprobs = teacher.frozen.inference(partial(self.recovery.attempt, "log-probs", work))
+        return {sample: logprobs[seen] for sample, seen in zip(samples, shown, strict=True)}
