@@ -1,6 +1,7 @@
 """Writes the trained model for plain transformers or peft."""
 
 import json
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +17,31 @@ from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.loops import is_fitting, prompt_data, ranks_of, validates_all_rows
 from lightning_grpo.plugin.ownership import Locks, on_first_rank, results_folder
 from lightning_grpo.plugin.results import MOST_UNSCORED, Validation
+from lightning_grpo.reporting.intervals import STDERR, Gain
 
 _RECORD = "best.json"
 _SETTING = "ExportModel's dirpath"
+
+
+def _error_bars(validation: Validation, first: Validation | None, name: str) -> dict[str, Any]:
+    """What `best.json` says of how sure a value is. Only a value that is a mean over prompts has any of this."""
+    record: dict[str, Any] = {}
+    if name + STDERR in validation.values:
+        record["stderr"] = validation.values[name + STDERR]
+    gain = validation.gain_since(first, name)
+    if first is not None and gain is not None:
+        record["gain"] = asdict(gain)
+        record["gain_since_step"] = first.step
+    return record
+
+
+def _describe_best(best: dict[str, Any]) -> str:
+    text = "The best model, of step {step} with {monitor} {value:.4g}".format(**best)
+    if "stderr" in best:
+        text += f" ± {best['stderr']:.2g}"
+    if "gain" in best:
+        return f"{text}, a change since step {best['gain_since_step']} of {Gain(**best['gain'])},"
+    return f"{text}, and no earlier score to compare with," if "stderr" in best else f"{text},"
 
 
 class ExportModel(L.Callback):
@@ -52,7 +75,7 @@ class ExportModel(L.Callback):
         self.every_n_steps = every_n_steps
         self.monitor = monitor
         self.mode = mode
-        self.best: dict[str, Any] | None = None  # the monitored name, its value, the step and the completions scored
+        self.best: dict[str, Any] | None = None  # as `best.json` has it
         self.folder: Path | None = None
         self._locks = Locks()
         self._has_claimed = False
@@ -169,9 +192,8 @@ class ExportModel(L.Callback):
         sign = 1 if self.mode == "max" else -1
         best_is_thin = scored_at_best < (1 - MOST_UNSCORED) * scored
         if self.best is None or best_is_thin or not sign * value <= sign * self.best["value"]:  # an old one may be NaN
-            self._keep_best(
-                module, {"monitor": self.monitor, "value": value, "step": validation.step, "scored": scored}
-            )
+            best = {"monitor": self.monitor, "value": value, "step": validation.step, "scored": scored}
+            self._keep_best(module, best | _error_bars(validation, module.latest_results.first_validation, name))
 
     def _keep_best(self, module: GRPOModule, best: dict[str, Any]) -> None:
         assert self.folder is not None
@@ -188,7 +210,7 @@ class ExportModel(L.Callback):
             self._export(pl_module, self.folder)
             what += ", which no usable validation came before," if self.monitor else ""
         else:
-            what = "The best model, of step {step} with {monitor} {value:.4g},".format(**self.best)
+            what = _describe_best(self.best)
         if trainer.is_global_zero:
             if self.best is None:
                 files.remove(self.folder / _RECORD)

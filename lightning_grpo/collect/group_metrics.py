@@ -10,8 +10,11 @@ from lightning_grpo.episodes.episode import Episode
 from lightning_grpo.metrics import BUILT_IN, Metrics
 from lightning_grpo.objective.advantages import failed_completions
 from lightning_grpo.records import Group
+from lightning_grpo.reporting.intervals import prompt_key
 from lightning_grpo.rewards.calls import Call
 from lightning_grpo.rewards.scorer import Scorer
+
+_HAS_ERROR_BARS = re.compile(r"reward|(rewards|metrics)/.+|pass@\d+")
 
 
 def pass_at_k(total: int, right: int, k: int) -> float:
@@ -74,6 +77,12 @@ def measure_group(group: Group, context: CollectContext) -> None:
             metrics.add(f"{source}/{name}", values)
     if source:
         metrics.add(f"{source}/prompts", 1, "sum")
+    if context.split == "val":
+        key = prompt_key(group.prompt.row)
+        for name in filter(_HAS_ERROR_BARS.fullmatch, by_name):
+            metrics.add_prompt(name, key, by_name[name])
+        if source:
+            metrics.add_prompt(f"{source}/reward", key, by_name["reward"])
 
 
 def measure_episodes(episodes: list[Episode], group: Group, has_agent: bool, metrics: Metrics) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_grpo.reporting.intervals import STDERR
+
 History = list[dict[str, Any]]  # each a step's logged values, with its "stage" and its "step"
 Curve = list[tuple[int, float]]  # steps with their values
 
@@ -46,6 +48,7 @@ def source_rewards(names: Iterable[str]) -> dict[str, str]:
 
 
 def is_charted(name: str) -> bool:
+    name = name.removesuffix(STDERR)
     return name in _TITLES or name in _STAGES or bool(re.fullmatch(r"(rewards|metrics)/.*|([^/]+/)?reward", name))
 
 
@@ -55,6 +58,7 @@ class Series:
     colour: str
     points: list[tuple[float, float]]
     has_dots: bool
+    error_bars: list[tuple[float, float, float]]  # each an x, and the y of its two ends
 
 
 @dataclass(frozen=True)
@@ -84,14 +88,18 @@ def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     return [i * gap for i in range(first, max(last, first + 1) + 1)]
 
 
-def _chart(title: str, curves: dict[str, Curve]) -> Chart | None:
+def _chart(title: str, curves: dict[str, Curve], held_out_errors: Curve) -> Chart | None:
     """A chart of the curves, or None if all are empty."""
     points = [point for curve in curves.values() for point in curve]
     if not points:
         return None
     steps, values = zip(*points, strict=True)
     step_ticks = _ticks(min(steps), max(steps), least_gap=1)
-    value_ticks = _ticks(min(0, *values), max(values))
+    errors = dict(held_out_errors)
+    held_out = curves.get("held out", [])
+    bars = [(step, value - errors[step], value + errors[step]) for step, value in held_out if step in errors]
+    heights = [*values, *(end for _, *ends in bars for end in ends)]
+    value_ticks = _ticks(min(0, *heights), max(heights))
 
     def x(step: float) -> float:
         share = (step - step_ticks[0]) / (step_ticks[-1] - step_ticks[0])
@@ -106,7 +114,8 @@ def _chart(title: str, curves: dict[str, Curve]) -> Chart | None:
         if curve:
             coordinates = [(x(step), y(value)) for step, value in curve]
             has_dots = label == "held out" or len(curve) == 1
-            series.append(Series(label, colour, coordinates, has_dots))
+            error_bars = [(x(step), y(low), y(high)) for step, low, high in bars] if label == "held out" else []
+            series.append(Series(label, colour, coordinates, has_dots, error_bars))
     x_ticks = [(x(tick), f"{tick:g}") for tick in step_ticks]
     y_ticks = [(y(tick), f"{tick:g}") for tick in value_ticks]
     return Chart(title, series, x_ticks, y_ticks)
@@ -114,7 +123,7 @@ def _chart(title: str, curves: dict[str, Curve]) -> Chart | None:
 
 def _titles(history: History) -> dict[str, str]:
     """The title of each metric's chart, in the report's order."""
-    names = list(dict.fromkeys(name for logged in history for name in logged))
+    names = list(dict.fromkeys(name for logged in history for name in logged if not name.endswith(STDERR)))
     titles = {"reward": "Reward"}
     for name, source in source_rewards(names).items():
         titles[name] = f"Reward on {source}"
@@ -131,7 +140,7 @@ def _time_chart(history: History) -> Chart | None:
     peaks = {label: max(value for _, value in curve) for label, curve in seconds.items() if curve}
     longest = max(peaks.values(), default=0)
     noticeable = {label: seconds[label] for label, peak in peaks.items() if peak > longest / 100}
-    return _chart("Seconds by stage", noticeable)
+    return _chart("Seconds by stage", noticeable, [])
 
 
 def charts(history: History) -> list[Chart]:
@@ -139,7 +148,7 @@ def charts(history: History) -> list[Chart]:
     found = []
     for name, title in _titles(history).items():
         curves = {"training": values_of(history, "train", name), "held out": values_of(history, "val", name)}
-        found.append(_chart(title, curves))
+        found.append(_chart(title, curves, values_of(history, "val", name + STDERR)))
     found.append(_time_chart(history))
     return [chart for chart in found if chart is not None]
 

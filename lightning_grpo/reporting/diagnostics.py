@@ -1,67 +1,80 @@
 """Plain warnings, once each, for a run that cannot learn or that waits without need."""
 
-import math
 import warnings
 from collections import deque
-from collections.abc import Callable
+from functools import reduce
+from operator import add
 
-from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.log import log
-from lightning_grpo.records import Group
+from lightning_grpo.reporting import advice
+from lightning_grpo.reporting.evidence import Evidence
 
-WINDOW = 3  # steps in a row before a warning
+WINDOW = 3  # the latest steps, on which a warning rests
 _NOTICEABLE = 0.05  # seconds
 _OF_A_STEP = ("wait_rollout", "wait_reward", "sync", "reference", "teacher", "update")
 
 
+def signs_of(evidence: Evidence, varied: set[str]) -> list[str]:
+    """What is amiss in these groups, whatever its cause. `varied` are the rewards that have varied in earlier ones."""
+    flat = [name for name in evidence.rewards if name not in varied and not evidence.varying_share(name)]
+    signs = [f"The reward {name} never varies within a group, so it teaches nothing." for name in flat]
+    if advice.lacks_signal(evidence) and evidence.signal_share < advice.WEAK_SIGNAL:
+        signs.append("Most groups have no signal.")
+    if advice.is_mostly_truncated(evidence):
+        signs.append("Most completions are truncated.")
+    return signs
+
+
 class Diagnostics:
+    """Only the first rank needs one."""
+
     def __init__(self) -> None:
         self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
+        self._recent_evidence: deque[Evidence] = deque(maxlen=WINDOW)
+        self._evidence: Evidence | None = None  # of the step under way
         self._varied: set[str] = set()
         self._said: set[str] = set()
         self._steps = 0
         self._peak_entropy = 0.0
 
-    def note(self, groups: list[Group], ranks: Ranks) -> None:
-        """Notes which rewards have varied within a group. All ranks must call it."""
-        own = set()
-        for group in groups:
-            for name, scores in group.scores.items():
-                if len({score for score in scores if not math.isnan(score)}) > 1:
-                    own.add(name)
-        self._varied.update(*ranks.gather(own))
+    def note(self, evidence: Evidence) -> None:
+        """Takes one batch of the step under way."""
+        self._evidence = evidence if self._evidence is None else self._evidence + evidence
+        self._varied.update(name for name in evidence.rewards if evidence.varying_share(name))
 
-    def observe(self, values: dict[str, float], rewards: list[str]) -> None:
-        """`rewards` are those that groups are compared by."""
-        if "reward" in values:  # an agent or an environment may leave the scoring to the others
-            rewards = [name for name in rewards if name not in ("agent", "environment") or f"rewards/{name}" in values]
+    def observe(self, values: dict[str, float]) -> None:
+        """Ends a step, whose metrics these are."""
+        if self._evidence is not None:
+            self._recent_evidence.append(self._evidence)
+        self._evidence = None
         self._recent.append(values)
         self._steps += 1
         self._peak_entropy = max(self._peak_entropy, values.get("entropy", 0.0))
-        if self._steps < WINDOW:
+        if self._steps >= WINDOW:
+            self._warn_of_groups(reduce(add, self._recent_evidence))
+            self._warn_of_entropy()
+
+    def _warn_of_groups(self, evidence: Evidence) -> None:
+        """Gives the signs that are new, with the advice that `check` would give."""
+        signs = [sign for sign in signs_of(evidence, self._varied) if sign not in self._said]
+        if not signs:
             return
+        self._said.update(signs)
+        found = advice.advice_for(evidence, advice.Trials())
+        if found is not None and found.cause not in self._said:
+            self._said.add(found.cause)
+            signs.append(found.text)
+        warnings.warn(" ".join(signs), stacklevel=1)
 
-        def always(name: str, holds: Callable[[float], bool]) -> bool:
-            return all(name in step and holds(step[name]) for step in self._recent)
-
-        collapsed = always("entropy", lambda entropy: entropy < max(0.01, 0.1 * self._peak_entropy))
-        flat = always("frac_reward_zero_std", lambda share: share > 0.75) and "teacher_kl" not in values
-        findings = {
-            f"The reward {name} never varies within a group, so it teaches nothing. Read some completions with "
-            "CompletionLogger, and check that it can score them differently.": name not in self._varied
-            for name in rewards
-        } | {
-            "Most groups have no signal: all their completions get the same reward. The prompts may be too easy or too "
-            "hard. Raise num_generations or the temperature, or set dynamic_sampling_rounds.": flat,
-            "Most completions are truncated at max_new_tokens. Raise it, or read some to see why the model does not "
-            "stop: it may reason at length, or lack a stop token.": always("truncated", lambda share: share > 0.5),
-            "Entropy has collapsed: the model hardly explores any more. Unless the task is solved, lower the learning "
-            "rate, or set entropy_coef or beta.": collapsed,
-        }
-        for message, found in findings.items():
-            if found and message not in self._said:
-                self._said.add(message)
-                warnings.warn(message, stacklevel=1)
+    def _warn_of_entropy(self) -> None:
+        floor = max(0.01, 0.1 * self._peak_entropy)
+        if "entropy" not in self._said and all(step.get("entropy", floor) < floor for step in self._recent):
+            self._said.add("entropy")
+            warnings.warn(
+                "Entropy has collapsed: the model hardly explores any more. Unless the task is solved, lower the "
+                "learning rate, or set entropy_coef or beta.",
+                stacklevel=1,
+            )
 
     def advise(self, max_staleness: int, concurrent: bool) -> None:
         """Each stage beside the update needs one step of lag. Past that, the slowest stage sets the pace."""

@@ -8,12 +8,15 @@ from typing import Any
 
 from lightning_grpo.errors import visible
 from lightning_grpo.records import Completion, Group, Messages, Row
+from lightning_grpo.rewards.scorer import Scorer
 
 Entry = dict[str, Any]  # one completion
+Example = dict[str, Any]  # one group on a page: its "entries", and its "images" from `thumbnails`
 
+COMPLETIONS_ON_PAGE = 8  # of one group
 _THUMBNAIL = (256, 256)
 _MAX_THUMBNAILS = 4
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label")
 _NON_ANSWER_COLUMNS = ("image", "images", "source", "source_name")
 
 
@@ -71,12 +74,13 @@ def _expected(row: Row, read_by_rewards: Collection[str]) -> dict[str, str]:
     """The columns that the rewards name, or else those that usually hold an answer."""
     known = {name.lower(): value for name, value in row.columns.items() if value is not None}
     names = [name for name in read_by_rewards if name.lower() in known and name.lower() not in _NON_ANSWER_COLUMNS]
-    names = names or [name for name in _ANSWER_COLUMNS if name in known]
+    names = names or [name for name in ANSWER_COLUMNS if name in known]
     return {name: visible(str(known[name.lower()]), 1000) for name in names}
 
 
-def entries_of(group: Group, stage: str, step: int, read_by_rewards: Collection[str]) -> list[Entry]:
-    """One entry for each completion of a group. `read_by_rewards` are the columns that the rewards name."""
+def entries_of(group: Group, stage: str, step: int, scorer: Scorer) -> list[Entry]:
+    """One entry for each completion of a group."""
+    read_by_rewards = dict.fromkeys(name for function in scorer.functions for name in function.columns)
     row = group.prompt.row
     shared: Entry = {
         "stage": stage,
@@ -107,10 +111,14 @@ def entries_of(group: Group, stage: str, step: int, read_by_rewards: Collection[
     return json_safe(entries)
 
 
-def thumbnails(group: Group) -> list[str]:
+def example_of(entries: list[Entry], images: list[str]) -> Example:
+    return {"entries": entries[:COMPLETIONS_ON_PAGE], "images": images}
+
+
+def thumbnails(row: Row) -> list[str]:
     """Small copies of the prompt's first images, as JPEG in base64."""
     found = []
-    for load in group.prompt.row.images[:_MAX_THUMBNAILS]:
+    for load in row.images[:_MAX_THUMBNAILS]:
         image = load()
         file = io.BytesIO()
         image.thumbnail(_THUMBNAIL)

@@ -1,27 +1,27 @@
 """The report of a run: one HTML file, with no script and nothing to fetch."""
 
-from importlib.resources import files
 from statistics import fmean
-from typing import Any
 
-import jinja2
-
-from lightning_grpo.errors import visible
 from lightning_grpo.reporting.charts import BOX, Curve, History, charts, seconds_by_stage, values_of
-from lightning_grpo.reporting.entries import number
+from lightning_grpo.reporting.entries import Example
+from lightning_grpo.reporting.intervals import STDERR
+from lightning_grpo.reporting.pages import render_page
+from lightning_grpo.reporting.settings import Settings
 
-Examples = dict[str, list[dict[str, Any]]]  # by stage, groups with their "entries" and "images"
+Examples = dict[str, list[Example]]  # by stage
 
 
 def _score_at(step: int, value: float) -> str:
     return f"{value:.3g} at step {step}" if step else f"{value:.3g} before training"
 
 
-def _held_out_summary(label: str, curve: Curve) -> str:
+def _held_out_summary(label: str, curve: Curve, errors: Curve) -> str:
     scores = _score_at(*curve[0])
     if len(curve) > 1:
         scores += f", and {_score_at(*curve[-1])}"
-    return f"Held-out {label}: {scores}."
+    shown_steps = {curve[0][0], curve[-1][0]}
+    shown_errors = " and ".join(f"{error:.2g}" for step, error in errors if step in shown_steps)
+    return f"Held-out {label}: {scores}." + (f" Standard error over prompts: {shown_errors}." if shown_errors else "")
 
 
 def _training_summary(label: str, curve: Curve) -> str:
@@ -34,13 +34,13 @@ def _training_summary(label: str, curve: Curve) -> str:
     return f"Training {label}: {first:.3g} in the first {steps}, and {last:.3g} in the last."
 
 
-def _summary(history: History) -> list[str]:
+def _summary(history: History, gain: str | None) -> list[str]:
     """The report's opening sentences: whether the model learns, and where the time goes."""
-    lines = []
+    lines = [] if gain is None else [gain]
     for name, label in (("reward", "reward"), ("teacher_kl", "KL to the teacher")):
         held_out = values_of(history, "val", name)
         if held_out:
-            lines.append(_held_out_summary(label, held_out))
+            lines.append(_held_out_summary(label, held_out, values_of(history, "val", name + STDERR)))
         training = values_of(history, "train", name)
         if len(training) > 1:
             lines.append(_training_summary(label, training))
@@ -52,10 +52,8 @@ def _summary(history: History) -> list[str]:
     return lines
 
 
-def render(title: str, history: History, early: Examples, late: Examples) -> str:
-    """The report's HTML. It shows the `early` and the `late` groups side by side."""
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"visible": visible, "number": number}
-    page = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+def render(model: str, history: History, gain: str | None, early: Examples, late: Examples, settings: Settings) -> str:
+    """The report's HTML. It shows the `early` and the `late` groups side by side. `gain` is its first line."""
     pairs = {key: list(zip(early[key], late[key], strict=False)) for key in ("val", "train") if early.get(key)}
-    return page.render(title=title, summary=_summary(history), charts=charts(history), pairs=pairs, box=BOX)
+    content = {"summary": _summary(history, gain), "charts": charts(history), "pairs": pairs, "box": BOX}
+    return render_page("report.html", f"GRPO report: {model}", settings, **content)

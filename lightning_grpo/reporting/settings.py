@@ -1,7 +1,9 @@
-"""A run's settings as plain data, for its loggers."""
+"""A run's settings as plain data, for its loggers, its report and its model card."""
 
 import inspect
+import re
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from functools import partial
 from os import PathLike
@@ -9,12 +11,17 @@ from typing import Any
 
 import lightning as L
 import torch
+import yaml
 from peft import PeftConfig
 
 from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.redaction import without_secrets
+from lightning_grpo.errors import visible
+from lightning_grpo.redaction import masked, without_secrets
+
+Settings = dict[str, dict[str, Any]]  # under "model", "data" and "trainer", in plain types and without secrets
 
 _MOST_ITEMS = 32  # a longer list is data, not a setting
+_URL_QUERY = re.compile(r"(\w://[^\s?]*)\?[^\s#]*")  # which may be a signature or a key
 _OF_THE_TRAINER = ("max_steps", "max_epochs", "precision", "gradient_clip_val", "accumulate_grad_batches", "world_size")
 
 
@@ -55,13 +62,39 @@ def _of_data(data: Any) -> dict[str, Any]:
     return {"train": data.paths()} | {name: value for name, value in settings.items() if name in names}
 
 
-def log_settings(trainer: L.Trainer, model: dict[str, Any]) -> None:
-    """Not through `save_hyperparameters`: LightningCLI lets those of a checkpoint overrule the YAML."""
+def settings_of(trainer: L.Trainer, model: dict[str, Any]) -> Settings:
+    """A run's settings, from its Trainer and its module's arguments."""
     settings = {
         "model": model,
         "data": _of_data(trainer.datamodule),  # type: ignore[attr-defined]
         "trainer": {name: getattr(trainer, name) for name in _OF_THE_TRAINER},
     }
+    return without_secrets(described(settings))
+
+
+def log_settings(trainer: L.Trainer, settings: Settings) -> None:
+    """Not through `save_hyperparameters`: LightningCLI lets those of a checkpoint overrule the YAML."""
     if trainer.enable_autolog_hparams:
         for logger in trainer.loggers:
-            logger.log_hyperparams(without_secrets(described(settings)))
+            logger.log_hyperparams(deepcopy(settings))  # a logger may change what it is given
+
+
+def shareable(text: str) -> str:
+    """A name or a setting for a page that others may see: without a URL's login and query, or a key in its text."""
+    return masked(_URL_QUERY.sub(r"\1", text))
+
+
+def _worth_showing(value: Any) -> Any:
+    """The value without the settings that are unset, and with each text made shareable."""
+    if isinstance(value, dict):
+        shown = {name: _worth_showing(item) for name, item in value.items()}
+        return {name: item for name, item in shown.items() if item not in (None, {}, [])}
+    if isinstance(value, list):
+        return [_worth_showing(item) for item in value]
+    return shareable(value) if isinstance(value, str) else value
+
+
+def as_yaml(settings: Settings) -> str:
+    """The settings for people to read."""
+    shown = _worth_showing(settings)
+    return visible(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100))

@@ -1,0 +1,117 @@
+"""The README.md of an export: its base, its rewards, its settings and its held-out scores. It may be published."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path, PurePath
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from lightning_grpo.errors import visible
+from lightning_grpo.reporting.intervals import PromptScores, mean_of, standard_error
+from lightning_grpo.reporting.settings import Settings, as_yaml, shareable
+
+NAME = "README.md"
+_LAST_LINE = "<!-- lightning-grpo {}: once you edit this file, no export replaces it. -->\n"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HOLD_PROSE = ("system_prompt", "prompt_template", "teacher_hint", "stop", "pattern")  # such as "/no_think"
+
+
+@dataclass(frozen=True)
+class CardFacts:
+    base: str  # the base model's hub name or folder
+    is_adapter: bool
+    takes_images: bool
+    steps: int
+    rewards: list[str]
+    settings: Settings
+    scores: dict[int, dict[str, PromptScores]]  # by the step of a validation, and by a logged name
+    gain: str | None  # a sentence
+
+
+def _as_text(text: str) -> str:
+    """One line in which Markdown finds no markup, no HTML and no link."""
+    line = " ".join(visible(text).split())
+    return re.sub(r"[^\w .,/()-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|^[-.]", lambda match: f"&#{ord(match[0])};", line)
+
+
+def _without_folders(value: Any) -> Any:
+    """Settings with each absolute path cut to its last part, since the rest may name a user or a project."""
+    if isinstance(value, dict):
+        return {name: item if name in _HOLD_PROSE else _without_folders(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if os.path.isabs(value):
+        return PurePath(value).name
+    source, separator, path = value.partition(": ")  # a named source
+    return source + separator + PurePath(path).name if os.path.isabs(path) else value
+
+
+def _cell(scores: PromptScores | None) -> str:
+    if not scores:
+        return "–"
+    error = standard_error(scores)
+    return f"{mean_of(scores):.3g}" + ("" if error is None else f" ± {error:.2g}")
+
+
+def _score_table(scores: dict[int, dict[str, PromptScores]]) -> list[list[str]]:
+    """A line for each logged name, and a column for each step."""
+    names = dict.fromkeys(name for by_name in scores.values() for name in by_name)
+    if not names:
+        return []
+    lines = [["score", *(f"step {step}" for step in scores)], ["---"] * (len(scores) + 1)]
+    for name in sorted(names, key=lambda name: (name != "reward", len(name) if "@" in name else 0, name)):
+        lines.append([_as_text(name), *(_cell(by_name.get(name)) for by_name in scores.values())])
+    return lines
+
+
+def _notes(facts: CardFacts) -> list[str]:
+    prompts = max((len(scores) for by_name in facts.scores.values() for scores in by_name.values()), default=0)
+    notes = [f"Each is a mean ± its standard error over {prompts:,} prompts, measured in training, before any export."]
+    if facts.steps not in facts.scores:
+        notes.append(f"The weights in this folder are those of step {facts.steps}, which was not scored.")
+    if facts.gain is not None:
+        notes.append(facts.gain)
+    return notes
+
+
+def _signed(text: str) -> str:
+    return text + _LAST_LINE.format(hashlib.sha256(text.encode()).hexdigest()[:12])
+
+
+def render_card(facts: CardFacts) -> str:
+    is_on_hub = bool(_HUB_NAME.fullmatch(facts.base)) and not os.path.exists(facts.base)
+    data = ModelCardData(
+        base_model=facts.base if is_on_hub else None,  # the Hub refuses a card that names a folder
+        library_name="peft" if facts.is_adapter else "transformers",
+        pipeline_tag="image-text-to-text" if facts.takes_images else "text-generation",
+        tags=["lightning-grpo", "grpo"] if facts.rewards else ["lightning-grpo"],
+    )
+    settings = as_yaml(_without_folders(facts.settings)) if facts.settings else ""
+    card = ModelCard.from_template(
+        data,
+        template_str=files(__package__).joinpath("templates", "model_card.md").read_text("utf-8"),
+        base=_as_text(shareable(_without_folders(facts.base)) or "an unnamed model"),
+        is_adapter=facts.is_adapter,
+        steps=facts.steps,
+        rewards=[_as_text(name) for name in facts.rewards],
+        table=_score_table(facts.scores),
+        notes=_notes(facts),
+        settings=settings,
+        fence="```" + max(re.findall("`+", settings), key=len, default=""),  # longer than any that the settings hold
+    )
+    return _signed(str(card).rstrip() + "\n\n")
+
+
+def may_write_card(folder: Path) -> bool:
+    """Whether the folder has no README.md, or one that an export wrote and nobody has edited."""
+    path = folder / NAME
+    if not path.exists():
+        return True
+    text = path.read_text("utf-8", errors="replace")
+    return text == _signed(text.rpartition("<!-- lightning-grpo ")[0])

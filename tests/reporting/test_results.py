@@ -1,0 +1,90 @@
+"""What a run says of its held-out scores: in the report, in the line on the best model, and in the model card."""
+
+import json
+import re
+from pathlib import Path
+
+import harness
+import lightning as L
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from lightning_grpo import PromptDataModule, cli
+from lightning_grpo.callbacks import CompletionLogger, ExportModel
+from lightning_grpo.reporting.model_card import CardFacts, render_card
+
+MOVES = [0, 0, 0, 0.5, 0, -0.25, 0, 1]  # of each held-out row, in each step
+
+
+def moving(completion, completion_ids, move, trainer_state):
+    return harness.varied(completion, completion_ids) if move is None else move * trainer_state.global_step
+
+
+def fit(folder, callbacks, steps=2, moves=MOVES, ckpt_path=None, **options):
+    train = [row | {"move": None} for row in harness.rows()]
+    val = [{"prompt": f"w{10 + n}", "move": move} for n, move in enumerate(moves)]
+    data = PromptDataModule(train, val, val_batch_size=3, system_prompt="w7 ```\n<b>w8</b>")
+    trainer = {"max_steps": steps, "num_sanity_val_steps": -1}
+    options |= {"rewards": [moving], "rollout": harness.Scripted(), "lora": {"r": 2}}
+    return harness.fit(folder, data, callbacks, trainer, ckpt_path, **options)
+
+
+def test_the_report_is_there_after_each_validation_with_the_rows_that_changed_most(tiny_folder):
+    pages = []
+
+    class Reads(L.Callback):
+        def on_train_batch_start(self, *_):
+            pages.append(Path("log/report.html").read_text())
+
+    first = fit(tiny_folder, [CompletionLogger("log", terminal=False), Reads()], model_kwargs={"token": "hf_hunter2"})
+    assert "Held-out reward: 0 before training." in pages[0] and "at step 1." in pages[1]
+    first.trainer.save_checkpoint("a.ckpt")
+    fit(tiny_folder, [CompletionLogger("again", terminal=False)], steps=4, ckpt_path="a.ckpt")
+    page = Path("again/report.html").read_text()
+    assert re.findall(r"Early · step 0 · val, row (\d)", page) == ["7", "3", "5"]
+    assert "went from 0 to 4." in page and "went from 0 to -1." in page
+    assert "From step 0 to step 4, the held-out reward changed by +0.625 (95% interval -0.71 to +1.96)" in page
+    assert "within noise. It rose on 2 of 8 prompts, and fell on 1." in page
+    assert "num_generations: 4" in page and "<b>" not in page and 'class="error"' in page
+    assert "hunter" not in pages[1]
+
+
+@pytest.mark.parametrize(("moves", "verdict"), [(MOVES, "within noise"), ([1, 2] * 4, "beyond noise")])
+def test_the_best_model_is_named_with_its_gain(moves, verdict, tiny_folder, caplog):
+    fit(tiny_folder, [ExportModel("out", monitor="val/reward")], moves=moves)
+    line = rf"best model, of step 2 with val/reward [\d.]+ ± [\d.]+, a change since step 0 of .* {verdict}, is in out"
+    assert re.search(line, caplog.text)
+    assert json.loads(Path("out/best.json").read_text())["gain"]["difference"] == 2 * sum(moves) / 8
+
+
+def test_an_export_has_a_card_that_follows_it_until_the_user_edits_it(tiny_folder):
+    run = fit(tiny_folder, [ExportModel("out")], model_kwargs={"token": "hf_hunter2"})
+    card = ModelCard.load("out/README.md")
+    assert (card.data.library_name, card.data.base_model) == ("peft", None)
+    assert "| reward | 0 ± 0 | 0.312 ± 0.28 |" in card.text and "- moving" in card.text and "within noise" in card.text
+    assert "max_new_tokens: 12" in card.text and "hunter" not in card.text
+    assert str(Path(tiny_folder).parent) not in card.text
+
+    run.trainer.save_checkpoint("a.ckpt")
+    cli.run(["export", "--ckpt_path=a.ckpt", "--output_dir=later"])
+    assert Path("later/README.md").read_text() == Path("out/README.md").read_text()
+    run.module.save_pretrained("out", merge=True)
+    assert ModelCard.load("out/README.md").data.library_name == "transformers"
+    edited = Path("out/README.md").read_text().replace("fine-tuned", "my own")
+    Path("out/README.md").write_text(edited)
+    run.module.save_pretrained("out")
+    assert Path("out/README.md").read_text() == edited
+
+
+def test_text_stays_text_in_a_card():
+    hostile = "<img src=x> [a](http://b) *c* _d_ | ```\n```\n# e\x1b[2J"
+    settings = {"data": {"system_prompt": hostile, "train": ["https://me:hunter2@host/a.jsonl?sig=hunter3"]}}
+    scores = {3: {f"rewards/{hostile}": {1: (0.5, 2), 2: (1.0, 2)}}}
+    text = render_card(CardFacts("org/base", False, False, 4, [hostile], settings, scores, None))
+    card = ModelCard(text)
+    html = MarkdownIt("commonmark").enable("table").render(card.text)
+    tags = set(re.findall(r"<(\w+)", html))
+    assert tags == {"h1", "h2", "p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td", "pre", "code"}
+    assert html.count("<h1") == 1 and html.count("<td") == 2 and "step 4, which was not scored" in html
+    assert card.data.base_model == "org/base" and "hunter" not in text and "\x1b" not in text
