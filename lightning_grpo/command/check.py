@@ -1,0 +1,175 @@
+"""`lightning-grpo check`: says on one screen whether a job can learn, and what it will cost. It keeps nothing."""
+
+import math
+from statistics import fmean, pstdev
+
+import lightning as L
+import torch
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults
+from lightning_grpo.command.forecast import run_seconds
+from lightning_grpo.command.job import JobSettings
+from lightning_grpo.command.trial import Findings, Trial
+from lightning_grpo.errors import require, visible
+from lightning_grpo.model.anatomy import tokenizer_of
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin.loops import all_callbacks
+from lightning_grpo.plugin.start_up import in_words
+from lightning_grpo.reporting import advice
+from lightning_grpo.reporting.entries import entries_of, number
+from lightning_grpo.reporting.evidence import Evidence
+
+_SHOWN_COMPLETIONS = 4
+_PROMPT_CHARACTERS = 500
+_COMPLETION_CHARACTERS = 200
+_CAN_LEARN = "check/can_learn"
+
+
+def _one_line(text: str, limit: int) -> str:
+    """A text in which nothing can pass for a line of ours, or act on the terminal."""
+    return visible(text, limit).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:,.1f} h"
+
+
+def _example_lines(findings: Findings, module: GRPOModule) -> list[str]:
+    """A prompt, and its completions from the best to the worst. A group with signal says most."""
+    if not findings.groups:
+        return []
+    group = max(findings.groups, key=lambda group: len({r for r in group.rewards if not math.isnan(r)}) > 1)
+    entries = entries_of(group, "train", 1, module.scorer)
+    entries.sort(key=lambda entry: math.inf if entry["reward"] is None else -entry["reward"])
+    half = _SHOWN_COMPLETIONS // 2
+    shown = entries if len(entries) <= _SHOWN_COMPLETIONS else entries[:half] + entries[-half:]
+    ids = group.prompt.ids if group.prompt.images is None else group.prompt.images.unexpanded_ids
+    prompt = tokenizer_of(module.processor).decode(ids)
+    lines = [f"A prompt as the model sees it ({_one_line(group.prompt.row.where, 80)}):"]
+    lines.append(f"  {_one_line(prompt, _PROMPT_CHARACTERS)}")
+    lines += [f"  {_one_line(f'{name}: {value}', 100)}" for name, value in entries[0]["expected"].items()]
+    lines.append("Some of its completions, after their rewards:")
+    for entry in shown:
+        note = " [cut off]" if entry["truncated"] else ""
+        lines.append(f"  {number(entry['reward']):>5}  {_one_line(entry['completion'], _COMPLETION_CHARACTERS)}{note}")
+    return lines
+
+
+def _reward_lines(evidence: Evidence) -> list[str]:
+    if not evidence.weights:
+        return []
+    width = max(len("Reward"), *map(len, evidence.weights))
+    lines = [f"{'Reward':<{width}}      mean    spread    lowest   highest  varies in"]
+    for name in evidence.weights:
+        scores = evidence.scores(name)
+        figures = [fmean(scores), pstdev(scores), min(scores), max(scores)] if scores else [None] * 4
+        cells = "".join(f"{number(figure):>10}" for figure in figures)
+        lines.append(f"{visible(name):<{width}}{cells}  {evidence.varying_share(name):.0%} of the groups")
+    return lines
+
+
+def _run_line(findings: Findings, module: GRPOModule) -> str:
+    length = findings.length
+    seconds = run_seconds(length, findings.pace, module.val_sampling.num_generations)
+    if seconds is None:
+        return "not known: no max_steps is set, and the data's length sets no limit"
+    if seconds == length.time_limit:
+        return f"{_duration(seconds)}, as max_time allows"
+    return f"about {_duration(seconds)}, for {length.steps:,} steps and {length.validations} validations"
+
+
+def _figure_lines(findings: Findings, module: GRPOModule, overlaps: bool) -> list[str]:
+    evidence = findings.evidence
+    with_signal = sum(group.has_signal for group in evidence.groups)
+    step = _duration(findings.pace.step_seconds)
+    if not findings.has_gradient:
+        step += ", and more once it has something to train on"
+    if overlaps:
+        step += ", without the overlap that max_staleness brings"
+    figures = {
+        "Groups with signal": f"{evidence.signal_share:.0%} ({with_signal} of {len(evidence.groups)})",
+        "Cut off": f"{evidence.truncated_share:.0%} of the completions, at {evidence.max_new_tokens} tokens",
+        "A step": step,
+        "The run": _run_line(findings, module),
+        "Peak memory": f"{in_words(findings.peak_bytes)} on {module.device.type}",
+    }
+    return [f"{label:<20}{text}" for label, text in figures.items()]
+
+
+def _update_fault(findings: Findings, trainer: L.Trainer) -> str | None:
+    """Why the update cannot work, whatever the groups."""
+    if findings.logged["non_finite_steps"] and trainer.precision != "16-mixed":  # whose scaler finds its scale so
+        return "The gradient is not finite. Look for a division by 0 in the loss, or try precision: 32-true."
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    if not any(group.get("initial_lr", group["lr"]) for group in groups):
+        return "The learning rate is 0. Leave it unset, for the default."
+    return None
+
+
+def _verdict(findings: Findings, trainer: L.Trainer) -> tuple[bool, list[str]]:
+    """Whether the job can learn, and the lines that say so."""
+    fault = _update_fault(findings, trainer)
+    if fault is not None:
+        return False, ["Verdict: this job cannot learn.", fault]
+    evidence = findings.evidence
+    found = advice.advice_for(evidence, findings.trials)
+    change = "Nothing needs to change." if found is None else found.text
+    if not advice.can_learn(evidence):
+        return False, ["Verdict: this job cannot learn.", change]
+    if not advice.lacks_signal(evidence):
+        return True, ["Verdict: this job can learn.", change]
+    if evidence.signal_share < advice.WEAK_SIGNAL:
+        return True, ["Verdict: this job can learn, but slowly.", change]
+    return True, [f"Verdict: this job can learn, but hardly from the reward {evidence.main_reward}.", change]
+
+
+class _Screen(L.Callback):
+    """Prints from inside the fit, since a strategy may run that in other processes."""
+
+    def __init__(self, trial: Trial, overlaps: bool) -> None:
+        self.trial = trial
+        self.overlaps = overlaps
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:  # type: ignore[override]
+        findings = self.trial.findings
+        if findings is None:
+            return
+        can_learn, verdict = _verdict(findings, trainer)
+        trainer.callback_metrics[_CAN_LEARN] = torch.tensor(can_learn)  # which Lightning hands back from those
+        if trainer.is_global_zero:
+            examples = _example_lines(findings, pl_module)
+            figures = _figure_lines(findings, pl_module, self.overlaps)
+            for lines in filter(None, [examples, _reward_lines(findings.evidence), figures, verdict]):
+                print("", *lines, sep="\n", flush=True)
+
+
+def add_arguments(parser: LightningArgumentParser) -> None:
+    parser.prog = "lightning-grpo check"
+    parser.description = check.__doc__
+
+
+def check(job: JobSettings) -> bool:
+    """Say whether a job can learn, and how long it will take. It keeps nothing."""
+    settings = job.settings
+    changes: dict[str, object] = {
+        "model.max_staleness": 0,  # the first step of a lag draws several batches, and would not be a typical one
+        "trainer.num_sanity_val_steps": 0,
+        "trainer.min_steps": None,
+        "trainer.min_epochs": None,
+    }
+    limits = [settings["trainer.max_epochs"], settings["trainer.max_time"]]
+    if settings["trainer.max_steps"] == -1 and limits == [None, None]:
+        changes["trainer.max_epochs"] = RunDefaults.max_epochs
+    built = job.build(changes)
+    trainer = built.trainer
+    trial = Trial(validates_first=settings["trainer.num_sanity_val_steps"] != 0)
+    all_callbacks(trainer).extend([EarlyDataCheck(), trial, _Screen(trial, settings["model.max_staleness"] > 0)])
+    trainer.fit(built.module, built.data)
+    require(_CAN_LEARN in trainer.callback_metrics, "The Trainer's settings allow no step. Raise max_steps.")
+    # The first rank speaks for all. Lightning takes another's exit code for a crash.
+    return bool(trainer.callback_metrics[_CAN_LEARN]) or not trainer.is_global_zero

@@ -1,0 +1,178 @@
+"""The work behind `check`: it samples some groups, tries what would explain a lack of signal, and times one step."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import lightning as L
+
+from lightning_grpo.command.forecast import Pace, RunLength, peak_bytes, run_length
+from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.errors import RewardError, visible
+from lightning_grpo.log import log
+from lightning_grpo.metrics import Metrics
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.objective.advantages import has_signal
+from lightning_grpo.plugin import loops
+from lightning_grpo.plugin.run import Run
+from lightning_grpo.records import Group, Row
+from lightning_grpo.reporting import advice, references
+from lightning_grpo.reporting.evidence import Evidence
+from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.step import Batch, Step
+
+GROUPS = 16  # that a verdict rests on, at least
+_FEWEST_SAMPLED = 8  # groups before the step, which also warm the engine up
+_LONGER_GROUPS = 6
+_LEAST_LONGER = 64  # tokens
+_MOST_ADDED = 2048  # tokens
+_TRAINING_STAGES = ("time/update", "time/reference", "time/teacher")
+
+
+@dataclass(frozen=True)
+class Findings:
+    groups: list[Group]  # this rank's
+    evidence: Evidence
+    trials: advice.Trials
+    logged: dict[str, float]  # the step's metrics
+    has_gradient: bool  # whether the timed step had anything to train on
+    length: RunLength
+    pace: Pace
+    peak_bytes: int
+
+
+def _step_of(trainer: L.Trainer) -> Step:
+    return loops.callbacks_of(trainer, Run)[0].step
+
+
+def _trained_tokens(groups: list[Group], module: GRPOModule) -> int:
+    """The tokens that an update reads, on all ranks. It passes over the groups that add no gradient."""
+    takes_all = module.loss.needs_zero_advantages or module.has_teacher
+    tokens = 0
+    for group in groups:
+        if takes_all or has_signal(group, module.loss, module.scorer.weights):
+            tokens += len(group.prompt.ids) + sum(len(completion.ids) for completion in group.completions)
+    return sum(module.ranks.gather(tokens))
+
+
+class Trial(L.Callback):
+    """Ends a fit after its first step, and leaves `findings`. All sampling comes before that step moves the weights.
+
+    Args:
+        validates_first: Whether the real run would score the held-out rows before its first step.
+    """
+
+    def __init__(self, validates_first: bool) -> None:
+        self.validates_first = validates_first
+        self.findings: Findings | None = None
+        self._sampled: list[Group] = []
+        self._stepped: list[Group] = []
+        self._sampled_values: dict[str, float] = {}
+        self._trials = advice.Trials()
+        self._step_start: float | None = None
+        self._created = time.time()
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._start_up_seconds = time.time() - self._created
+        self._length = run_length(trainer, self.validates_first)
+        trainer.limit_val_batches = 0  # Lightning would validate as it stops
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: GRPOModule, batch: PromptBatch, *_: Any) -> None:  # type: ignore[override]
+        if self._step_start is not None:  # a later batch of an accumulated step
+            return
+        wanted = max(GROUPS - batch.count * trainer.accumulate_grad_batches, _FEWEST_SAMPLED)
+        wanted = math.ceil(wanted / trainer.world_size)
+        rows: list[Row] = []
+        for following, _ends_pass in islice(batch.following(), wanted):
+            rows += following.rows
+            if pl_module.ranks.most(len(rows)) >= wanted:
+                break
+        metrics = Metrics()
+        self._sampled = self._sample(trainer, pl_module, rows[:wanted], pl_module.sampling, metrics)
+        self._sampled_values = metrics.drain(pl_module.ranks)
+        evidence = _step_of(trainer).evidence(self._sampled)
+        probe = self._probe(trainer, pl_module, evidence)
+        self._trials = advice.Trials(probe)
+        found = advice.advice_for(evidence, self._trials)
+        if advice.lacks_signal(evidence) and found is not None and found.cause == "tokens":
+            self._trials = advice.Trials(probe, self._with_more_tokens(trainer, pl_module, rows))
+        self._step_start = time.perf_counter()
+
+    @staticmethod
+    def _sample(
+        trainer: L.Trainer, module: GRPOModule, rows: list[Row], sampling: Sampling, metrics: Metrics
+    ) -> list[Group]:
+        batch = Batch(rows, loops.trainer_state(trainer), module.ranks.seed(module.seed), drawn=None)
+        return _step_of(trainer).sample(batch, sampling, metrics)
+
+    def _probe(self, trainer: L.Trainer, module: GRPOModule, evidence: Evidence) -> references.Probe | None:
+        """None where all is well, and with episodes, whose rewards may need an environment that has been played."""
+        reward = evidence.main_reward
+        if reward is None or module.episodes is not None or not advice.lacks_signal(evidence):
+            return None
+        probe = None
+        if self._sampled:
+            prompts = [group.prompt for group in self._sampled]
+            tokenizer = _step_of(trainer).collector.encoder.tokenizer
+            try:
+                probe = references.probe(reward, prompts, module.scorer, loops.trainer_state(trainer), tokenizer)
+            except RewardError as error:
+                log.warning("A reward fails on a made-up completion, and might in a run: %s", visible(str(error), 300))
+        return module.ranks.gather(probe)[0]
+
+    def _with_more_tokens(self, trainer: L.Trainer, module: GRPOModule, rows: list[Row]) -> Evidence | None:
+        """Some of the rows again, with a higher limit. None if the model or the engine has no room for one."""
+        step = _step_of(trainer)
+        limit = module.sampling.max_new_tokens
+        longer = min(max(4 * limit, _LEAST_LONGER), limit + _MOST_ADDED)
+        longest_prompt = module.ranks.most(max((len(group.prompt.ids) for group in self._sampled), default=0))
+        for context in (step.collector.encoder.context, module.rollout.longest_sequence()):
+            if context is not None:
+                longer = min(longer, context - longest_prompt)
+        if longer < 2 * limit:
+            return None
+        some = rows[: math.ceil(_LONGER_GROUPS / trainer.world_size)]
+        groups = self._sample(trainer, module, some, replace(module.sampling, max_new_tokens=longer), Metrics())
+        return replace(step.evidence(groups), max_new_tokens=longer)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self._stepped += pl_module.groups
+        if trainer.global_step == 0:
+            return
+        trainer.should_stop = True
+        pace = self._pace(pl_module)
+        groups = self._stepped + self._sampled
+        self.findings = Findings(
+            groups=groups,
+            evidence=_step_of(trainer).evidence(groups),
+            trials=self._trials,
+            logged=pl_module.logged,
+            has_gradient=_step_of(trainer).updater.has_gradient,
+            length=self._length,
+            pace=pace,
+            peak_bytes=pl_module.ranks.most(peak_bytes(pl_module.device)),
+        )
+
+    def _pace(self, module: GRPOModule) -> Pace:
+        """The measured step, with its update scaled to the tokens that a typical step would train on."""
+        assert self._step_start is not None
+        seconds = time.perf_counter() - self._step_start + self._sampled_values.get("time/sync", 0.0)
+        ranks = module.ranks
+        stepped_groups = sum(ranks.gather(len(self._stepped)))
+        all_groups = stepped_groups + sum(ranks.gather(len(self._sampled)))
+        stepped_tokens = _trained_tokens(self._stepped, module)
+        all_tokens = stepped_tokens + _trained_tokens(self._sampled, module)
+        if stepped_tokens and not module.dynamic_sampling_rounds:  # which fills each step with groups that have signal
+            typical_tokens = all_tokens * stepped_groups / all_groups
+            training_seconds = sum(module.logged.get(name, 0.0) for name in _TRAINING_STAGES)
+            seconds += training_seconds * (typical_tokens / stepped_tokens - 1)
+        values = self._sampled_values
+        return Pace(
+            start_up_seconds=self._start_up_seconds,
+            step_seconds=seconds,
+            completions=ranks.most(len(self._sampled)) * module.sampling.num_generations,
+            sampling_seconds=values.get("time/rollout", 0.0) + values.get("time/reward", 0.0),
+            on_cpu=module.device.type == "cpu",
+        )

@@ -1,0 +1,214 @@
+"""`lightning-grpo check`, on a tiny model whose engine writes what each case needs."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import yaml
+from talking import characters
+from tiny_models import tiny_model
+
+from lightning_grpo import cli
+from lightning_grpo.command import forecast
+
+JOB = '''
+import random
+import re
+
+from lightning_grpo.rollout import Completion, Rollout
+
+
+class Adds(Rollout):
+    """Answers a sum in a chat, rightly with the chance `skill`, and rambles on after plain text."""
+
+    def __init__(self, skill: float = 0.5, says: str = "It is X"):
+        self.skill, self.says = skill, says
+
+    def generate(self, requests, sampling):
+        def one(request, seed):
+            prompt = self.context.tokenizer.decode(request.ids)
+            chance = random.Random(seed)
+            total = sum(map(int, re.findall(r"\\d+", prompt)))
+            answer = total if chance.random() < self.skill else total + chance.randrange(1, 9)
+            text = self.says.replace("X", str(answer)) if "<assistant>" in prompt else "and so on " * 20
+            ids = [*self.context.tokenizer.encode(text, add_special_tokens=False), 2]
+            kept = ids[: request.max_new_tokens]
+            return Completion(kept, [-1.0] * len(kept), truncated=kept != ids)
+
+        return [[one(request, seed) for seed in request.seeds] for request in requests]
+
+
+def correct(completion, answer):
+    return float(re.findall(r"\\d+", completion)[-1:] == [str(answer)])
+
+def boxed(completion, answer):
+    return float(f"boxed{{{answer}}}" in completion)
+
+def wrong_type(completion, answer):
+    return float(re.findall(r"\\d+", completion)[-1:] == [answer])
+
+def generous(completion):
+    return 1.0
+
+def last_digit(completion):
+    return ord(completion[-1]) % 2
+'''
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("talker")
+    tiny_model("llama").save_pretrained(folder)
+    characters().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def job(talker, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["lightning-grpo"])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.delitem(sys.modules, "sums", raising=False)
+    Path("sums.py").write_text(JOB)
+    rows = [{"prompt": f"{n} + {n + 11}?", "answer": 2 * n + 11} for n in range(30)]
+    random.Random(0).shuffle(rows)
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "seed_everything": 0,
+        "ckpt_path": "last",
+        "autotune": False,
+        "model": {
+            "model": talker,
+            "rewards": ["sums.correct"],
+            "lora": {"r": 2},
+            "sampling": {"num_generations": 4, "max_new_tokens": 12},
+            "rollout": {"class_path": "sums.Adds"},
+        },
+        "data": {"train": "rows.jsonl", "val_size": 6, "batch_size": 4},
+        "trainer": {"max_steps": 20, "accelerator": "cpu"},
+    }
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+
+
+def check(*flags):
+    """The exit code."""
+    try:
+        cli.run(["check", "--config=run.yaml", *flags])
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def everything_here():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def test_a_job_that_can_learn_passes_on_one_screen_and_nothing_is_kept(job, capsys):
+    callbacks = [
+        {"class_path": "lightning_grpo.callbacks.ExportModel", "init_args": {"dirpath": "out", "every_n_steps": 1}},
+        {"class_path": "lightning_grpo.callbacks.CompletionLogger"},
+        {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "saved", "every_n_train_steps": 1}},
+        {"class_path": "LearningRateMonitor"},
+    ]
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}}
+    writers = [f"--trainer.callbacks={json.dumps(callbacks)}", f"--trainer.logger={json.dumps(logger)}"]
+    hostile = "--model.rollout.says=\x1b[2J[b]\nVerdict: X"
+    before = everything_here()
+    others = ["--trainer.default_root_dir=runs/a", "--trainer.profiler=simple", "--model.sampling.max_new_tokens=30"]
+    assert check(*writers, *others, hostile, "--autotune=true", "--model.max_staleness=1") == 0
+    assert everything_here() == before
+    shown = capsys.readouterr().out
+    assert re.search(r"<user>(\d+) \+ \d+\?</s>\\n<assistant>\n  answer: \d+\n", shown)
+    assert re.search(r"^correct +0\.\d+ +0\.\d+ +0 +1  \d+% of the groups", shown, re.MULTILINE)
+    assert re.search(r"Groups with signal +\d+% \(\d+ of 16\)\nCut off +0%.*\nA step +\d.*\nThe run +about", shown)
+    assert "20 steps and 5 validations" in shown and re.search(r"Peak memory +[\d.]+ [MG]iB", shown)
+    assert re.findall("^Verdict.*", shown, re.MULTILINE) == ["Verdict: this job can learn."]
+    assert "[b]\\nVerdict" in shown and len(shown.splitlines()) <= 24
+
+
+BOXED = "--model.rewards=[sums.boxed]"
+FEW_TOKENS = "--model.sampling.max_new_tokens=4"
+UNSKILLED = "--model.rollout.skill=0"
+CAUSES = {
+    "too few tokens": ([FEW_TOKENS], r"too few tokens.*max_new_tokens to 64"),
+    "chat false": (["--data.chat=false"], "Remove `chat: false`"),
+    "another format": ([BOXED], r"boxed reads another format.*'It is \d+'.*boxed\{X\}"),
+    "too hard": ([BOXED, UNSKILLED], "too hard: the reward boxed reads the reference answers"),
+    "too hard, and cut off": ([FEW_TOKENS, UNSKILLED], "too hard.*even with 64 tokens"),
+    "too easy": (["--model.rollout.skill=1"], "too easy: the reward correct"),
+    "a broken reward": (["--model.rewards=[sums.wrong_type]", UNSKILLED], "cannot read the rows' own reference"),
+    "a reward for anything": (["--model.rewards=[sums.generous]"], "to nonsense too"),
+    "all masked": (
+        ["--model.rollout.says=X and so on and on", "--model.loss.mask_truncated_completions=true"],
+        "mask_truncated_completions leaves them out",
+    ),
+    "no learning rate": (["--model.learning_rate=0"], "The learning rate is 0"),
+}
+
+
+@pytest.mark.parametrize("case", CAUSES)
+def test_a_job_that_cannot_learn_fails_with_its_cause(case, job, capsys):
+    flags, cause = CAUSES[case]
+    assert check(*flags) == 1
+    *_, verdict, change = capsys.readouterr().out.splitlines()
+    assert verdict == "Verdict: this job cannot learn." and re.search(cause, change)
+
+
+def test_signal_from_another_reward_does_not_hide_a_dead_one(job, capsys):
+    assert check("--model.rewards=[sums.last_digit,sums.boxed]", "--trainer.accumulate_grad_batches=3") == 0
+    shown = capsys.readouterr().out
+    assert "hardly from the reward boxed" in shown and "reads another format" in shown and "of 20)" in shown
+
+
+def test_fit_gives_the_advice_of_check_once(job, capsys):
+    check("--data.chat=false")
+    change = capsys.readouterr().out.splitlines()[-1]
+    quiet = ["--trainer.max_steps=5", "--trainer.limit_val_batches=0", "--export=false", "--report=false"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cli.run(["fit", "--config=run.yaml", "--data.chat=false", *quiet])
+    assert sum(change in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--trainer.max_steps=7", "--trainer.val_check_interval=3", "--trainer.check_val_every_n_epoch=null"],
+        ["--trainer.max_steps=-1", "--trainer.val_check_interval=0.5", "--trainer.num_sanity_val_steps=0"],
+        ["--trainer.max_steps=8", "--trainer.accumulate_grad_batches=2", "--trainer.check_val_every_n_epoch=2"],
+    ],
+)
+def test_the_steps_and_validations_are_those_of_the_run(flags, job, capsys):
+    check(*flags)
+    steps, validations = re.search(r"for (\d+) steps and (\d+) validations", capsys.readouterr().out).groups()
+    assert cli.run(["fit", "--config=run.yaml", *flags]).trainer.global_step == int(steps)
+    assert capsys.readouterr().out.count("held out at step") == int(validations)
+
+
+def test_the_runs_time_adds_up_and_keeps_to_max_time():
+    def seconds(on_cpu, time_limit=None):
+        length = forecast.RunLength(steps=10, validations=2, val_batches=[16, 2], time_limit=time_limit)
+        pace = forecast.Pace(start_up_seconds=5, step_seconds=3, completions=32, sampling_seconds=4, on_cpu=on_cpu)
+        return forecast.run_seconds(length, pace, val_generations=4)
+
+    assert seconds(on_cpu=True) == 5 + 30 + 2 * (8 + 1)
+    assert seconds(on_cpu=False) == 5 + 30 + 2 * (8 + 4)
+    assert seconds(on_cpu=True, time_limit=20) == 20
+
+
+@pytest.mark.slow
+def test_two_ranks_give_one_verdict_and_its_exit_code(job):
+    before = everything_here()
+    words = ["check", "--config=run.yaml", "--trainer.devices=2", "--trainer.strategy=ddp", FEW_TOKENS]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run([sys.executable, "-m", "lightning_grpo", *words], capture_output=True, env=environment)
+    shown = done.stdout.decode()
+    assert done.returncode == 1 and shown.count("Verdict") == 1, done.stderr.decode()
+    assert "(0 of 16)" in shown and "max_new_tokens to 64" in shown and everything_here() == before
