@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 
 from lightning_grpo import files
-from lightning_grpo.errors import require_counts
+from lightning_grpo.errors import require, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.loops import is_fitting
@@ -56,6 +56,7 @@ class CompletionLogger(L.Callback):
         self._found_report = False  # in the folder, before this call of the Trainer
 
     def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
+        require(isinstance(pl_module, GRPOModule), "Only GRPOModule writes completions. Remove CompletionLogger.")
         self.folder = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked), self.dirpath)
         self._found_report = (self.folder / "report.html").exists()
         if trainer.num_sanity_val_steps:  # in full, the sanity check is the score before training

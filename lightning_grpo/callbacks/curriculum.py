@@ -21,6 +21,7 @@ class Curriculum(L.Callback):
         data = prompt_data(trainer)
         if data is None:
             raise SettingError("Curriculum needs a PromptDataModule. Pass one to fit.")
+        require(isinstance(pl_module, GRPOModule), "Curriculum needs the rewards of a GRPOModule. Remove it.")
         compares = pl_module.step_settings.compares_rewards
         require(compares, "Curriculum compares a group's rewards. Give a reward, and num_generations of at least 2.")
         for name in data.start_curriculum():

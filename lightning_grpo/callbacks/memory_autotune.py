@@ -55,7 +55,7 @@ class MemoryAutotune(Sizing):
         kept = f"{in_words(forecast.kept)} of it for gradients and optimizer state"
         if forecast.needed > forecast.free:
             pinned = "".join(f"unset {name}; " for name in sorted(forecast.sizes.chosen_by_user))
-            pinned += "" if isinstance(run.rollout, TransformersRollout) else "give the engine less memory; "
+            pinned += "" if isinstance(run.rollout, TransformersRollout | None) else "give the engine less memory; "
             shortage = (
                 f"A prompt of {work.prompt} tokens with {work.completion} new ones needs {needed} ({kept}), and {free} "
                 f"is free. What would help: {pinned}lower max_new_tokens or max_prompt_length; use lora, 4-bit weights "

@@ -11,6 +11,7 @@ from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults
 from lightning_grpo.command.forecast import run_seconds
 from lightning_grpo.command.job import JobSettings
 from lightning_grpo.command.trial import Findings, Trial
+from lightning_grpo.command.warm_start import read_warm_start
 from lightning_grpo.errors import require, visible
 from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.module import GRPOModule
@@ -98,6 +99,9 @@ def _figure_lines(findings: Findings, module: GRPOModule, overlaps: bool) -> lis
         "The run": _run_line(findings, module),
         "Peak memory": f"{in_words(findings.peak_bytes)} on {module.device.type}",
     }
+    if findings.worked is not None:
+        figures["The run"] += ", without the warm start"
+        figures["Warm start"] = str(findings.worked)
     return [f"{label:<20}{text}" for label, text in figures.items()]
 
 
@@ -118,7 +122,11 @@ def _verdict(findings: Findings, trainer: L.Trainer) -> tuple[bool, list[str]]:
         return False, ["Verdict: this job cannot learn.", fault]
     evidence = findings.evidence
     found = advice.advice_for(evidence, findings.trials)
+    if findings.worked is not None:
+        found = findings.worked.advice(found)
     change = "Nothing needs to change." if found is None else found.text
+    if findings.worked is not None and advice.lacks_signal(evidence):
+        return True, ["Verdict: this job can learn, if the warm start brings the signal that it lacks so far.", change]
     if not advice.can_learn(evidence):
         return False, ["Verdict: this job cannot learn.", change]
     if not advice.lacks_signal(evidence):
@@ -167,7 +175,10 @@ def check(job: JobSettings) -> bool:
         changes["trainer.max_epochs"] = RunDefaults.max_epochs
     built = job.build(changes)
     trainer = built.trainer
-    trial = Trial(validates_first=settings["trainer.num_sanity_val_steps"] != 0)
+    examples = None
+    if built.warm_start is not None:
+        examples = read_warm_start(built.warm_start, built.data, has_episodes=built.module.episodes is not None)
+    trial = Trial(settings["trainer.num_sanity_val_steps"] != 0, examples)
     all_callbacks(trainer).extend([EarlyDataCheck(), trial, _Screen(trial, settings["model.max_staleness"] > 0)])
     trainer.fit(built.module, built.data)
     require(_CAN_LEARN in trainer.callback_metrics, "The Trainer's settings allow no step. Raise max_steps.")

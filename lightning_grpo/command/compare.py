@@ -20,7 +20,9 @@ from lightning_grpo.checkpoint import format as checkpoints
 from lightning_grpo.command.job import BuiltJob, JobSettings
 from lightning_grpo.command.served import Server, is_url
 from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.feed import Loader
 from lightning_grpo.data.module import PromptDataModule
+from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import SettingError, require, require_count, visible
 from lightning_grpo.log import log
 from lightning_grpo.memory.free import empty_cache
@@ -187,9 +189,10 @@ def _score_server(server: Server, terms: _Terms) -> Scored:
     processor = load_processor(module.processor, outline, module.source)
     encoder = PromptEncoder(processor, anatomy.transformer_of(outline), stop_ids=frozenset())
     scorer.place(built.trainer.strategy.root_device, ranks=1)
+    batches = Loader(built.data.feeds["val"], built.data.val_batch_size or built.data.batch_size, Ranks(), restart=True)
     groups = []
     try:
-        for batch in built.data.val_dataloader():
+        for batch in batches:
             for row in batch.rows:
                 scorer.check_columns(row, with_metrics=False)
             prompts = [encoder(row, sampling.max_new_tokens) for row in batch.rows]

@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_grpo.command.defaults import add_callbacks
 from lightning_grpo.command.mistakes import shortened
+from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import SettingError
 from lightning_grpo.module import GRPOModule
@@ -39,6 +40,7 @@ class BuiltJob:
     module: GRPOModule
     data: PromptDataModule
     trainer: L.Trainer
+    warm_start: WarmStart | None
 
 
 @dataclass(frozen=True)
@@ -64,4 +66,4 @@ class JobSettings:
             raise SettingError("\n  ".join(shortened(str(error)))) from None
         trainer = L.Trainer(**built["trainer"])
         add_callbacks(trainer, autotune=settings["autotune"] is not False, report=False, export=False)
-        return BuiltJob(built["model"], built["data"], trainer)
+        return BuiltJob(built["model"], built["data"], trainer, built["warm_start"])

@@ -8,8 +8,10 @@ from typing import Any
 
 import lightning as L
 
+from lightning_grpo.command.check_warm_start import WorkedFindings, examine
 from lightning_grpo.command.forecast import Pace, RunLength, peak_bytes, run_length
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.worked import WorkedExamples
 from lightning_grpo.errors import RewardError, visible
 from lightning_grpo.log import log
 from lightning_grpo.metrics import Metrics
@@ -36,6 +38,7 @@ class Findings:
     groups: list[Group]  # this rank's
     evidence: Evidence
     trials: advice.Trials
+    worked: WorkedFindings | None  # of a warm start
     logged: dict[str, float]  # the step's metrics
     has_gradient: bool  # whether the timed step had anything to train on
     length: RunLength
@@ -62,10 +65,13 @@ class Trial(L.Callback):
 
     Args:
         validates_first: Whether the real run would score the held-out rows before its first step.
+        examples: The rows of the job's warm start, if it has one.
     """
 
-    def __init__(self, validates_first: bool) -> None:
+    def __init__(self, validates_first: bool, examples: WorkedExamples | None) -> None:
         self.validates_first = validates_first
+        self.examples = examples
+        self._worked: WorkedFindings | None = None
         self.findings: Findings | None = None
         self._sampled: list[Group] = []
         self._stepped: list[Group] = []
@@ -96,7 +102,11 @@ class Trial(L.Callback):
         probe = self._probe(trainer, pl_module, evidence)
         self._trials = advice.Trials(probe)
         found = advice.advice_for(evidence, self._trials)
-        if advice.lacks_signal(evidence) and found is not None and found.cause == "tokens":
+        if self.examples is not None:
+            encoder = _step_of(trainer).collector.encoder
+            worked = examine(self.examples, pl_module, encoder, evidence.main_reward)
+            self._worked = pl_module.ranks.gather(worked)[0]
+        elif advice.lacks_signal(evidence) and found is not None and found.cause == "tokens":
             self._trials = advice.Trials(probe, self._with_more_tokens(trainer, pl_module, rows))
         self._step_start = time.perf_counter()
 
@@ -117,7 +127,7 @@ class Trial(L.Callback):
             prompts = [group.prompt for group in self._sampled]
             tokenizer = _step_of(trainer).collector.encoder.tokenizer
             try:
-                probe = references.probe(reward, prompts, module.scorer, loops.trainer_state(trainer), tokenizer)
+                probe = references.probe(reward, prompts, module.scorer, tokenizer)
             except RewardError as error:
                 log.warning("A reward fails on a made-up completion, and might in a run: %s", visible(str(error), 300))
         return module.ranks.gather(probe)[0]
@@ -148,6 +158,7 @@ class Trial(L.Callback):
             groups=groups,
             evidence=_step_of(trainer).evidence(groups),
             trials=self._trials,
+            worked=self._worked,
             logged=pl_module.logged,
             has_gradient=_step_of(trainer).updater.has_gradient,
             length=self._length,

@@ -13,6 +13,7 @@ from lightning_grpo.reporting.intervals import prompt_key
 ROWS_EACH_WAY = 3
 _KEPT_CHARACTERS = 2_000_000  # of the first validation, which every checkpoint carries
 _FEWEST_CHARACTERS = 200  # for one row
+_OF_THE_COMPLETION = ("stage", "step", "reward", "truncated", "error")
 _OF_THE_ROW = ("row", "prompt", "expected")  # alike in both validations, so they are not kept
 
 
@@ -42,7 +43,7 @@ def _within(entries: list[Entry], characters: int) -> list[Entry]:
     count = min(max(characters // (longest + _FEWEST_CHARACTERS), 1), COMPLETIONS_ON_PAGE)
     kept = []
     for entry in entries[:count]:
-        short = {name: entry[name] for name in ("stage", "step", "reward", "truncated", "error") if name in entry}
+        short: Entry = {name: entry[name] for name in _OF_THE_COMPLETION if name in entry}
         short["completion"] = visible(entry["completion"], characters)
         if "turns" in entry and longest <= characters:
             short["turns"] = entry["turns"]

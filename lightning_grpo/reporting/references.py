@@ -22,7 +22,7 @@ _ANSWER_COLUMN = re.compile(
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _CLOSING_WORDS = 60  # characters that may follow a final answer
 _PROBED_ROWS = 4
-_NONSENSE = "Purple, sideways."
+NONSENSE = "Purple, sideways."
 # The usual ways to give a final answer. X stands for it.
 _FORMS = (
     "X",
@@ -72,6 +72,16 @@ def completion_of(text: str, tokenizer: "PreTrainedTokenizerBase", truncated: bo
     return Completion(ids, [0.0] * len(ids), truncated, text=text)
 
 
+def mean_scores(reward: str, groups: list[Group], scorer: Scorer) -> list[float]:
+    """Scores made-up groups. Returns one reward's mean for each place in a group, or minus infinity for no score."""
+    Scoring(scorer, TrainerState(max_steps=1), with_metrics=False).finish(groups, check=lambda: None)
+    means = []
+    for scores in zip(*(group.scores[reward] for group in groups), strict=True):
+        known = [score for score in scores if not math.isnan(score)]
+        means.append(fmean(known) if known else -math.inf)
+    return means
+
+
 @dataclass(frozen=True)
 class Probe:
     """What a reward gives to completions that are made up. A missing score is minus infinity."""
@@ -89,24 +99,18 @@ class Probe:
         return [form for form, score in self.by_form.items() if score == self.best and score > self.nonsense]
 
 
-def probe(
-    name: str, prompts: list[Prompt], scorer: Scorer, state: TrainerState, tokenizer: "PreTrainedTokenizerBase"
-) -> Probe:
+def probe(name: str, prompts: list[Prompt], scorer: Scorer, tokenizer: "PreTrainedTokenizerBase") -> Probe:
     """Has the reward of this name score nonsense for a few prompts, and their reference answers in the usual forms."""
     reward = next(function for function in scorer.functions if function.name == name)
     with_reference = [prompt for prompt in prompts if reference_of(prompt.row, reward)]
     groups = []
     for prompt in (with_reference or prompts)[:_PROBED_ROWS]:
-        texts = [_NONSENSE]
+        texts = [NONSENSE]
         reference = reference_of(prompt.row, reward)
         if reference is not None:
             texts += [form.replace("X", _final(reference)) for form in _FORMS]
             texts.append(reference)
         groups.append(Group(prompt, [completion_of(text, tokenizer) for text in texts]))
-    Scoring(scorer, state, with_metrics=False).finish(groups, check=lambda: None)
-    means = []
-    for scores in zip(*(group.scores[name] for group in groups), strict=True):
-        known = [score for score in scores if not math.isnan(score)]
-        means.append(fmean(known) if known else -math.inf)
+    means = mean_scores(name, groups, scorer)
     forms = [*_FORMS, "the whole cell"] if with_reference else []
     return Probe(means[0], dict(zip(forms, means[1:], strict=True)))

@@ -1,5 +1,6 @@
 """`lightning-grpo check`, on a tiny model whose engine writes what each case needs."""
 
+import contextlib
 import json
 import os
 import random
@@ -14,7 +15,7 @@ import yaml
 from talking import characters
 from tiny_models import tiny_model
 
-from lightning_grpo import cli
+from lightning_grpo import DataError, cli
 from lightning_grpo.command import forecast
 
 JOB = '''
@@ -166,6 +167,21 @@ def test_signal_from_another_reward_does_not_hide_a_dead_one(job, capsys):
     assert "hardly from the reward boxed" in shown and "reads another format" in shown and "of 20)" in shown
 
 
+@pytest.mark.parametrize(
+    ("reply", "change"),
+    [("boxed{X}", "Nothing needs to change"), ("X", "no more than nonsense"), ("So it is boxed{X}", "Raise it to 19")],
+)
+def test_with_a_warm_start_its_rows_are_checked_and_no_signal_is_no_failure(reply, change, job, capsys):
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
+    worked = [row | {"worked": reply.replace("X", str(row["answer"]))} for row in rows]
+    Path("worked.jsonl").write_text("".join(json.dumps(row) + "\n" for row in worked))
+    assert check(BOXED, UNSKILLED, "--warm_start={train: worked.jsonl, reply_column: worked}") == 0
+    shown = capsys.readouterr().out
+    assert "24 rows, and 6 removed" in shown and "(0 of 16)" in shown and change in shown.splitlines()[-1]
+    with pytest.raises(DataError, match="no reply to train on"):
+        check("--warm_start={train: worked.jsonl, reply_column: wroked}", "--model.model=never/loaded")
+
+
 def test_fit_gives_the_advice_of_check_once(job, capsys):
     check("--data.chat=false")
     change = capsys.readouterr().out.splitlines()[-1]
@@ -212,3 +228,18 @@ def test_two_ranks_give_one_verdict_and_its_exit_code(job):
     shown = done.stdout.decode()
     assert done.returncode == 1 and shown.count("Verdict") == 1, done.stderr.decode()
     assert "(0 of 16)" in shown and "max_new_tokens to 64" in shown and everything_here() == before
+
+
+@pytest.mark.slow
+def test_the_tutorials_check_and_compare_run(tiny_folder, job, capsys, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text().replace("Qwen/Qwen3-0.6B", tiny_folder)
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.replace(": 256", ": 6"), re.DOTALL | re.MULTILINE)
+    for name, language in (("questions.csv", "csv"), ("my_rewards.py", "python"), ("run.yaml", "yaml")):
+        Path(name).write_text(dict(blocks)[language])
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    for language, command in blocks:
+        if language in ("sh", "bash"):
+            with contextlib.suppress(SystemExit):  # a tiny model cannot learn this
+                cli.run([*command.split()[1:], "--trainer.max_steps=2", "--trainer.accelerator=cpu"])
+    assert "Verdict" in capsys.readouterr().out
+    assert [model["name"] for model in json.loads(Path("compare.json").read_text())["models"]][1] == "trained"

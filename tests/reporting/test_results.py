@@ -44,7 +44,7 @@ def test_the_report_is_there_after_each_validation_with_the_rows_that_changed_mo
     page = Path("again/report.html").read_text()
     assert re.findall(r"Early · step 0 · val, row (\d)", page) == ["7", "3", "5"]
     assert "went from 0 to 4." in page and "went from 0 to -1." in page
-    assert "From step 0 to step 4, the held-out reward changed by +0.625 (95% interval -0.71 to +1.96)" in page
+    assert "From step 0 to step 4, the held-out reward changed by +0.625 (95% interval -0.711 to +1.96)" in page
     assert "within noise. It rose on 2 of 8 prompts, and fell on 1." in page
     assert "num_generations: 4" in page and "<b>" not in page and 'class="error"' in page
     assert "hunter" not in pages[1]
