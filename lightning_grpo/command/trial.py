@@ -88,7 +88,7 @@ class Trial(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: GRPOModule, batch: PromptBatch, *_: Any) -> None:  # type: ignore[override]
         if self._step_start is not None:  # a later batch of an accumulated step
             return
-        wanted = max(GROUPS - batch.count * trainer.accumulate_grad_batches, _FEWEST_SAMPLED)
+        wanted = max(GROUPS - len(batch.row_ids) * trainer.accumulate_grad_batches, _FEWEST_SAMPLED)
         wanted = math.ceil(wanted / trainer.world_size)
         rows: list[Row] = []
         for following, _ends_pass in islice(batch.following(), wanted):

@@ -73,8 +73,8 @@ def table_of(models: list[Scored]) -> list[list[str]]:
 def notes_of(models: list[Scored]) -> list[str]:
     first = models[0]
     completions = max(len(entries) for entries in first.entries.values())
-    counts = f"{len(first.entries):,} held-out prompts, with {completions} for each."
-    notes = [f"Completions for {counts} Each difference is from the first model, prompt by prompt."]
+    counts = f"Held-out prompts: {len(first.entries):,}. Completions for each: {completions}."
+    notes = [f"{counts} Each difference is from the first model, prompt by prompt."]
     for model in models:
         if model.unscored:
             notes.append(f"{model.unscored:,} completions of {visible(model.name)} have no score, and are left out.")

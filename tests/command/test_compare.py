@@ -1,14 +1,20 @@
 """`lightning-grpo compare`, on tiny models and on a server that the test starts on loopback."""
 
+import base64
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean
 
+import harness
 import launch
 import pytest
 import torch
+from pictures import noise
+from PIL import Image
+from tiny_vlms import tiny_vlm
 
 from lightning_grpo import EngineError, cli
 from lightning_grpo.errors import SettingError
@@ -77,8 +83,9 @@ class Answers(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.path, self.headers["Authorization"], body))
         prompt = body.get("prompt") or body["messages"][-1]["content"]
-        text = written(body["model"], prompt)
-        choice = {"text": text} if "prompt" in body else {"message": {"content": text}}
+        text = written(body["model"], prompt if isinstance(prompt, str) else prompt[-1]["text"])
+        message = {"content": text, "reasoning_content": self.server.reasoning}
+        choice = {"text": text} if "prompt" in body else {"message": message}
         self.reply(200, {"choices": [choice | {"finish_reason": "stop"}]})
 
 
@@ -94,6 +101,7 @@ def server():
         running.server_bind()
         running.server_activate()
         running.seen = []
+        running.reasoning = None
         running.address = f"127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
@@ -142,3 +150,20 @@ def test_a_mistake_is_refused_before_any_model_is_scored(words, message, compare
     with pytest.raises((SettingError, EngineError), match=message) as caught:
         compare(*flags, f"http://{server.address}#short", name)
     assert not server.seen and "hunter" not in str(caught.value)
+
+
+def test_a_server_gets_a_rows_images_and_its_reasoning_is_put_back(compare, server):
+    model, processor, placeholder = tiny_vlm("llava")
+    processor.chat_template = harness.CHAT_TEMPLATE.replace("IMAGE", placeholder)
+    model.save_pretrained("vlm")
+    processor.save_pretrained("vlm")
+    noise((24, 24)).save("a.png")
+    Path("seen.csv").write_text("prompt,image\nw10,a.png\nw12,a.png\n")
+    server.reasoning = "hm"
+    (scored,) = compare(
+        "--model.model=vlm", "--data.val_size=null", "--data.val=seen.csv", f"http://{server.address}#short"
+    )
+    image, text = server.seen[0][2]["messages"][0]["content"]
+    sent = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].removeprefix("data:image/png;base64,"))))
+    assert sent.tobytes() == Image.open("a.png").tobytes() and text["text"] in ("w10", "w12")
+    assert scored["reward"] == sum(map(ord, "<think>hm</think>ab"))
