@@ -6,7 +6,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit, urlunsplit
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
@@ -109,7 +109,7 @@ class Server:
     def _send(self, route: str, body: dict[str, object] | None = None) -> requests.Response:
         parts = urlsplit(self.url)
         root = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        url = parts._replace(path=root + route, fragment="").geturl()
+        url = urlunsplit((parts.scheme, parts.netloc, root + route, parts.query, ""))
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         with requests.Session() as session:
             session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=_RETRY))
