@@ -6,6 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import fmean
 from typing import Any
 
@@ -68,8 +69,8 @@ class _Terms:
         common: dict[str, object] = {**_ON_ONE_DEVICE, "model.seed": self.seed, "model.val_metrics": []}
         common |= {f"model.{name}": None for name in _FOR_TRAINING_ONLY if f"model.{name}" in settings}
         rollout = settings["model.rollout"]
-        if rollout is not None and "VLLM" in rollout["class_path"]:  # a server's weights are not ours to replace
-            common["model.rollout"] = None
+        if rollout is not None and resolve_name(rollout["class_path"]).separate_weights:
+            common["model.rollout"] = None  # it may be a server, whose weights are not ours to replace
         built = self.job.build(common | changes)
         require(bool(built.module.scorer.weights), "compare scores by the job's rewards, and it has none. Add one.")
         built.data.read_for(built.module.instance_id, has_episodes=built.module.episodes is not None)

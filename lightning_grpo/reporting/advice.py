@@ -12,7 +12,7 @@ from lightning_grpo.reporting.references import Probe
 LEAST_SIGNAL = 1 / 8  # of the groups; with less, a job counts as one that cannot learn
 WEAK_SIGNAL = 1 / 4
 _MOST = 3 / 4
-_SOLVED = 0.9  # of the completions
+_NEARLY_ALL = 0.9
 _OVERLOOKED = 0.1  # of the finished completions
 _FEWEST_OVERLOOKED = 3
 
@@ -133,7 +133,7 @@ def _too_few_tokens(evidence: Evidence, reward: str, longer: Evidence | None) ->
     if (longer.signal_share >= WEAK_SIGNAL and longer.varying_share(reward) >= WEAK_SIGNAL) or is_better >= _MOST:
         found = f"With {limit} tokens, {longer.signal_share:.0%} of the groups have signal."
         return _token_limit(evidence, f"{found} Raise sampling.max_new_tokens to {limit}.")
-    if longer.truncated_share > _MOST:
+    if longer.truncated_share > _NEARLY_ALL:  # else enough have finished to show that they are wrong
         found = f"With {limit} tokens, {longer.truncated_share:.0%} still are."
         change = "Raise sampling.max_new_tokens further, turn thinking off, or give the model a stop string."
         return _token_limit(evidence, f"{found} {change}")
@@ -191,5 +191,5 @@ def advice_for(evidence: Evidence, trials: Trials) -> Advice | None:
         change = "Raise sampling.max_new_tokens, unless the model is meant to learn to be brief."
         found = Advice("tokens", f"{cut_off} at {evidence.max_new_tokens} tokens. {change}")
     if found is None and evidence.main_reward is not None:
-        found = _too_easy(evidence, evidence.main_reward, trials.probe, least=_SOLVED)
+        found = _too_easy(evidence, evidence.main_reward, trials.probe, least=_NEARLY_ALL)
     return found

@@ -17,6 +17,8 @@ from lightning_grpo.reporting.settings import Settings, as_yaml, shareable
 NAME = "README.md"
 _LAST_LINE = "<!-- lightning-grpo {}: once you edit this file, no export replaces it. -->\n"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# All but what is harmless in a name: an underscore inside a word, and the @ of pass@8.
+_MARKUP = re.compile(r"[^\w .,/()@-]|(?<![^\W_])_|_(?![^\W_])|@(?!\d+$)|(?<=www)\.|^[-.]")
 _HOLD_PROSE = ("system_prompt", "prompt_template", "teacher_hint", "stop", "pattern")  # such as "/no_think"
 
 
@@ -35,7 +37,7 @@ class CardFacts:
 def _as_text(text: str) -> str:
     """One line in which Markdown finds no markup, no HTML and no link."""
     line = " ".join(visible(text).split())
-    return re.sub(r"[^\w .,/()-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|^[-.]", lambda match: f"&#{ord(match[0])};", line)
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", line)
 
 
 def _without_folders(value: Any) -> Any:

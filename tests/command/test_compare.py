@@ -45,7 +45,9 @@ def test_a_checkpoint_and_its_exports_score_what_the_run_claimed(config, compare
     Path("many.csv").write_text(Path("many.csv").read_text() + "".join(f"w{30 + n} w6\n" for n in range(40)))
     files = set(Path().rglob("*"))
 
-    models = compare(tiny_folder, checkpoint, adapter, "merged")
+    engine = {"class_path": "lightning_grpo.rollout.VLLMServerRollout", "init_args": {"url": "http://127.0.0.1:PORT"}}
+    unused_engine = f"--model.rollout={json.dumps(engine)}".replace("PORT", str(launch.free_port()))
+    models = compare(unused_engine, tiny_folder, checkpoint, adapter, "merged")
     assert [model["name"] for model in models] == [tiny_folder, checkpoint, adapter, "merged"]
     assert [model["reward"] for model in models] == pytest.approx([before, after, after, after]) and before != after
     assert [model["difference"] for model in models] == pytest.approx([0, *[after - before] * 3])
