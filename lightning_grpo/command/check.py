@@ -129,6 +129,8 @@ def _verdict(findings: Findings, trainer: L.Trainer) -> tuple[bool, list[str]]:
         return True, ["Verdict: this job can learn, if the warm start brings the signal that it lacks so far.", change]
     if not advice.can_learn(evidence):
         return False, ["Verdict: this job cannot learn.", change]
+    if found is not None and found.cause == "easy" and not advice.lacks_signal(evidence):
+        return True, ["Verdict: this job can learn, but not much.", change]
     if not advice.lacks_signal(evidence):
         return True, ["Verdict: this job can learn.", change]
     if evidence.signal_share < advice.WEAK_SIGNAL:
