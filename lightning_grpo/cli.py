@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,9 @@ from jsonargparse import auto_cli
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_grpo.checkpoint import folders, storage
+from lightning_grpo.command import check, compare
 from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults, add_callbacks, precision_for
+from lightning_grpo.command.job import JobSettings
 from lightning_grpo.command.last import LastCheckpoint, record_finish, save_beside, why_finished
 from lightning_grpo.command.mistakes import BriefParser, shortened
 from lightning_grpo.command.noise import silence
@@ -65,10 +69,11 @@ class GRPOCommand(LightningCLI):
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
-        """`run` hands `export` to a parser of its own. This entry lists it in the help."""
+        """`run` hands the other commands to parsers of their own. These entries list them in the help."""
         super()._add_subcommands(parser, **kwargs)
-        summary = str(export.__doc__).splitlines()[0]
-        parser._subcommands_action.add_subcommand("export", LightningArgumentParser(), help=summary)  # type: ignore[union-attr]
+        for command in (check.check, compare.compare, export):
+            summary = str(command.__doc__).splitlines()[0]
+            parser._subcommands_action.add_subcommand(command.__name__, LightningArgumentParser(), help=summary)  # type: ignore[union-attr]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--export", type=bool, default=True, help="Add ExportModel, unless there is one.")
@@ -183,6 +188,26 @@ class GRPOCommand(LightningCLI):
                 folders.check_writable(Path(logger.save_dir, logger.name or ""), "the Trainer's default_root_dir")
 
 
+class _JobReader(GRPOCommand):
+    """Reads a job's settings as `fit` does, for a command that builds its own module and Trainer."""
+
+    def __init__(self, words: list[str], add_arguments: Callable[[LightningArgumentParser], None]) -> None:
+        self._add_own_arguments = add_arguments
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # they are the command line's
+            super().__init__(words, run=False)
+        self.job = JobSettings(self.parser, self.config)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--ckpt_path", type=str | None, help="For fit. This command does not use it.")
+        parser.add_argument("--weights_only", type=bool | None, help="Likewise.")
+        self._add_own_arguments(parser)
+
+    def instantiate_classes(self) -> None:
+        """`JobSettings.build` does this."""
+
+
 def export(
     ckpt_path: str,
     output_dir: str,
@@ -217,6 +242,13 @@ def run(args: list[str] | None = None) -> GRPOCommand | None:
             for word, after in zip(words, [*words[1:], ""], strict=True)
         ]
         return auto_cli(export, flags[1:], as_positional=False, prog="lightning-grpo export")
+    if words[:1] == ["check"]:
+        if not check.check(_JobReader(words[1:], check.add_arguments).job):
+            sys.exit(1)
+        return None
+    if words[:1] == ["compare"]:
+        compare.compare(_JobReader(words[1:], compare.add_arguments).job)
+        return None
     return GRPOCommand(args)
 
 

@@ -292,7 +292,8 @@ class GRPOModule(TrainingModule[Run]):
 
     def _settings_in_force(self) -> dict[str, Any]:
         own = {"loss": self.loss, "sampling": self.sampling, "val_sampling": self.val_sampling}
-        return super()._settings_in_force() | own
+        warm_start = {"warm_start": self.warm_start_paths} if self.warm_start_paths else {}
+        return super()._settings_in_force() | own | warm_start
 
     def configure_model(self) -> None:
         policy = self._load_policy(router_loss=self.loss.router_aux_loss_coef > 0)
@@ -375,7 +376,7 @@ class GRPOModule(TrainingModule[Run]):
     def on_validation_epoch_end(self) -> None:
         values = self._run.step.end_validation()
         scored = sum(self.ranks.gather(self._scored), Counter[str]())
-        self._log_validation(values, dict(scored))
+        self._log_validation(values, dict(scored), self._run.step.scores_by_prompt())
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)

@@ -140,4 +140,4 @@ class SFTModule(TrainingModule[SFTRun]):
             self._run.validate(self._rows(batch, batch_idx))
 
     def on_validation_epoch_end(self) -> None:
-        self._log_validation(self._run.end_validation(), scored={})
+        self._log_validation(self._run.end_validation(), scored={}, by_prompt={})

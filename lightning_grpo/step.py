@@ -17,6 +17,8 @@ from lightning_grpo.objective.advantages import attach_advantages, trajectories_
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.records import Group, Prompt, Row, RowId, Trajectory
 from lightning_grpo.reporting.diagnostics import Diagnostics
+from lightning_grpo.reporting.evidence import Evidence, facts_of
+from lightning_grpo.reporting.intervals import PromptScores
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout import Rollout
 from lightning_grpo.rollout.sampling import Sampling
@@ -95,7 +97,9 @@ class Step:
         for group in groups:
             self._prompts[group.prompt.row.row_id] = group.prompts
             self._trajectories += trajectories_of(group, loss)
-        self._diagnostics.note(groups, self.ranks)
+        evidence = self.evidence(groups)
+        if self.ranks.rank == 0:
+            self._diagnostics.note(evidence)
         return groups
 
     def _scored_groups(self, batch: Batch) -> list[Group]:
@@ -164,10 +168,23 @@ class Step:
         if self._feed is not None and self._feed.has_curriculum:
             values |= self._feed.learn([outcome for some in self.ranks.gather(outcomes) for outcome in some])
         if self.ranks.rank == 0:
-            compared = list(self.settings.scorer.weights) if self.settings.compares_rewards else []
-            self._diagnostics.observe(values, compared)
+            self._diagnostics.observe(values)
             self._diagnostics.advise(self.lookahead.max_staleness if self.lookahead else 0, self.rollout.concurrent)
         return values
+
+    def evidence(self, groups: list[Group]) -> Evidence:
+        """What all ranks' groups show about whether the job can learn."""
+        settings = self.settings
+        own = [facts_of(group, settings.scorer, settings.loss, self.collector.encoder) for group in groups]
+        facts = [one for some in self.ranks.gather(own) for one in some]
+        weights = dict(settings.scorer.weights) if settings.compares_rewards else {}
+        return Evidence(facts, weights, settings.sampling.max_new_tokens, self.updater.teacher is not None)
+
+    def sample(self, batch: Batch, sampling: Sampling, metrics: Metrics) -> list[Group]:
+        """Scored groups of training rows, on which nothing trains."""
+        groups = self.collector.collect(batch.rows, self._context(batch, "train", sampling, metrics))
+        self.collector.rest()
+        return groups
 
     # Validation
 
@@ -194,6 +211,10 @@ class Step:
         for metric in self.settings.scorer.held_out_metrics:
             values |= metric.compute()
         return values
+
+    def scores_by_prompt(self) -> dict[str, PromptScores]:
+        """The scores of the validation that has just ended, by their logged names."""
+        return self._val_metrics.drain_by_prompt(self.ranks)
 
     # What each part is given
 

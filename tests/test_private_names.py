@@ -81,13 +81,14 @@ COUNTERS = [
     "training",
     "should_stop",
     "num_sanity_val_steps",
+    "limit_val_batches",
     "gradient_clip_val",
 ]
 
 
 @pytest.mark.parametrize("path", COUNTERS)
 def test_counter(path):
-    assert isinstance(attrgetter(path)(L.Trainer(logger=False, max_epochs=1, gradient_clip_val=1)), int)
+    assert isinstance(attrgetter(path)(L.Trainer(logger=False, max_epochs=1, gradient_clip_val=1)), int | float)
 
 
 def test_counters_in_a_checkpoint():

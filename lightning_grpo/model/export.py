@@ -111,6 +111,7 @@ def export(
     *,
     edited: bool = False,
     options: dict[str, Any] | None = None,
+    card: str | None = None,
 ) -> None:
     """All ranks must call it; those with `write` do.
 
@@ -144,8 +145,7 @@ def export(
         if adapter_only:
             model.save_pretrained(str(draft), state_dict=dict(state), save_embedding_layers=resized)
             _save_generation_config(base, draft)
-            if (path / "README.md").exists():  # it may be the user's
-                files.remove(draft / "README.md")
+            files.remove(draft / "README.md")  # peft's
             if own_base:
                 _add_base(model, state, processor, draft, path, options)
         else:
@@ -154,3 +154,5 @@ def export(
                 state = model.state_dict()
             _save_whole(model, state, draft, dtype, options)
         processor.save_pretrained(draft)
+        if card is not None:
+            (draft / "README.md").write_text(card, encoding="utf-8")

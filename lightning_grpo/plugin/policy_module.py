@@ -26,8 +26,11 @@ from lightning_grpo.plugin import loops, ownership
 from lightning_grpo.plugin.checkpoint_io import guard_checkpoints
 from lightning_grpo.plugin.models import build_policy
 from lightning_grpo.plugin.optimization import Optimization
+from lightning_grpo.plugin.results import Results
 from lightning_grpo.plugin.strategies import check_strategy
+from lightning_grpo.plugin.summary import model_card
 from lightning_grpo.policy.policy import Policy
+from lightning_grpo.reporting.model_card import may_write_card
 from lightning_grpo.settings import Paths, Sizes
 
 
@@ -61,6 +64,7 @@ class PolicyModule(L.LightningModule):
         self.paths = paths
         self.policy: Policy | None = None
         self.ranks = Ranks()
+        self.latest_results = Results()
         self.job = Job.of(self.source, reward_names, [])
         self.began_unmarked: bool | None = None  # its checkpoint records no job; None until that is known
         self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
@@ -192,8 +196,11 @@ class PolicyModule(L.LightningModule):
         if writes and folders.export_owner(folder) != self.job.digest:
             folders.mark_export(folder, self.job)
         model = self.model  # which loads it, if no Trainer has
-        options = self.source.options
-        export(model, self.processor, folder, merge, dtype, self._resized, writes, edited=self._edited, options=options)
+        card = None
+        if writes and may_write_card(folder):
+            card = model_card(self.loaded_policy(), merge, self.steps_trained, self.job.rewards, self.latest_results)
+        extras: dict[str, Any] = {"edited": self._edited, "options": self.source.options, "card": card}
+        export(model, self.processor, folder, merge, dtype, self._resized, writes, **extras)
         if writes:
             folders.mark_export(folder, self.job, self.steps_trained)
         self._exported.add(folder.resolve())

@@ -2,10 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_grpo.records import Group
+from lightning_grpo.reporting.intervals import Gain, PromptScores
+from lightning_grpo.reporting.settings import Settings
 
 MOST_UNSCORED = 0.2  # the share of a validation that may be missing before the rest misleads
 
@@ -26,6 +29,13 @@ class Validation:
     step: int
     values: dict[str, float]
     scored: dict[str, int]  # as `count_scored` gives it, over all ranks
+    by_prompt: dict[str, PromptScores] = field(default_factory=dict)  # of the values that have error bars
+
+    def gain_since(self, earlier: "Validation | None", name: str) -> Gain | None:
+        """The paired difference in a logged value. None where no earlier step has it for the same prompts."""
+        if earlier is None or earlier.step >= self.step:
+            return None
+        return Gain.between(earlier.by_prompt.get(name, {}), self.by_prompt.get(name, {}))
 
     def coverage(self, name: str) -> int:
         """The completions behind a logged value."""
@@ -53,3 +63,15 @@ class Results:
     groups: list[Group] = field(default_factory=list)  # this rank's, from the latest batch
     logged: dict[str, float] = field(default_factory=dict)  # the metrics of the latest step or validation
     validation: Validation | None = None  # the latest that covered all held-out rows
+    first_validation: Validation | None = None  # from which gains are counted
+    settings: Settings = field(default_factory=dict)  # of the run, for its report and its model card
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps."""
+        validations = {"validation": self.validation, "first_validation": self.first_validation}
+        state = {name: None if one is None else dict(vars(one)) for name, one in validations.items()}
+        return state | {"settings": self.settings}
+
+    def load_validations(self, saved: Mapping[str, Any]) -> None:
+        self.validation = Validation(**saved["validation"]) if saved.get("validation") else None
+        self.first_validation = Validation(**saved["first_validation"]) if saved.get("first_validation") else None

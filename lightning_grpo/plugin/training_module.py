@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any, ClassVar, Generic, TypeVar
 
 import lightning as L
@@ -18,11 +17,12 @@ from lightning_grpo.plugin import logged, loops
 from lightning_grpo.plugin.last_checkpoint import keeper_of_last
 from lightning_grpo.plugin.policy_module import PolicyModule
 from lightning_grpo.plugin.progress import replace_default_bar
-from lightning_grpo.plugin.results import Results, Validation
+from lightning_grpo.plugin.results import Validation
 from lightning_grpo.plugin.sizing import Sizing
 from lightning_grpo.plugin.strategies import FailureWatch
 from lightning_grpo.plugin.trainer_call import TrainerCall
-from lightning_grpo.reporting.settings import described, log_settings
+from lightning_grpo.reporting.intervals import PromptScores, standard_errors
+from lightning_grpo.reporting.settings import described, log_settings, settings_of
 
 R = TypeVar("R", bound=TrainerCall)
 T = TypeVar("T")
@@ -49,7 +49,6 @@ class TrainingModule(PolicyModule, Generic[R]):
 
     def __init__(self, given: dict[str, Any], **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.latest_results = Results()
         self.non_finite_steps = 0
         self._given_settings = described(given)
         self._row_maker = RowMaker()  # for a user's own DataLoader
@@ -79,6 +78,8 @@ class TrainingModule(PolicyModule, Generic[R]):
         warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('(val/|step|epoch)")
         if loops.is_fitting(self.trainer):
             self.latest_results.validation = None
+            if self._steps_trained != self.global_step:  # a new Trainer counts its steps from 0
+                self.latest_results.first_validation = None
         else:
             self._log_settings()
 
@@ -91,7 +92,10 @@ class TrainingModule(PolicyModule, Generic[R]):
         return {"learning_rate": rate, "lora": self._kept.lora or self.source.lora}
 
     def _log_settings(self) -> None:
-        log_settings(self.trainer, self._given_settings | self._settings_in_force())
+        settings = settings_of(self.trainer, self._given_settings | self._settings_in_force())
+        log_settings(self.trainer, settings)
+        if loops.is_fitting(self.trainer) or not self.latest_results.settings:
+            self.latest_results.settings = settings
 
     def _drop_policy(self) -> None:
         super()._drop_policy()
@@ -159,12 +163,17 @@ class TrainingModule(PolicyModule, Generic[R]):
         super().on_validation_model_eval()
         self._start()
 
-    def _log_validation(self, values: dict[str, float], scored: dict[str, int]) -> None:
+    def _log_validation(
+        self, values: dict[str, float], scored: dict[str, int], by_prompt: dict[str, PromptScores]
+    ) -> None:
+        values = values | standard_errors(by_prompt)
         self.latest_results.logged = values
-        validation = Validation(self.steps_trained, values, scored)
+        validation = Validation(self.steps_trained, values, scored, by_prompt)
         logged.log_validation(self, validation)
         if loops.validates_all_rows(self.trainer):
             self.latest_results.validation = validation
+            if self.latest_results.first_validation is None or validation.step == 0:
+                self.latest_results.first_validation = validation
             if self.trainer.sanity_checking and values:  # Lightning logs no sanity check
                 logged.log_directly(self.trainer, values, self.global_step)
 
@@ -176,13 +185,12 @@ class TrainingModule(PolicyModule, Generic[R]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._run.boundary.rewind(checkpoint)
         super().on_save_checkpoint(checkpoint)
-        validation = self.latest_results.validation
         saved = checkpoint[checkpoints.KEY]
         saved["stage"] = self.stage
         saved["seed"] = self._seed
         saved["prompts"] = self._row_maker.choices
         saved["non_finite_steps"] = self.non_finite_steps
-        saved["validation"] = None if validation is None else asdict(validation)
+        saved |= self.latest_results.state_dict()
 
     def _fit_to_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """The other module's steps, optimizer and learning rate mean nothing to this one."""
@@ -201,9 +209,12 @@ class TrainingModule(PolicyModule, Generic[R]):
             self._seed = saved["seed"]
         self.non_finite_steps = saved["non_finite_steps"]
         self._row_maker = RowMaker().resumed(saved.get("prompts"))
+        if self._trainer is None:  # for the model card of an export
+            self.latest_results.load_validations(saved)
+            self.latest_results.settings = saved.get("settings", {})
         if not loops.is_fitting(self._trainer):
             return
-        if self._job_of(checkpoint) == self.job and saved.get("validation"):
-            self.latest_results.validation = Validation(**saved["validation"])
+        if self._job_of(checkpoint) == self.job:
+            self.latest_results.load_validations(saved)
         if self.trainer.strategy.restore_checkpoint_after_setup:  # the policy may have been built again since
             self._start()
