@@ -26,7 +26,7 @@ BUILT_IN = """
     sampler/gap sampler/weight sampler/weight_max sampler/capped
     episode/turns episode/tool_calls episode/malformed_calls episode/tool_errors episode/timeouts episode/failed
     episode/branches retried_rewards failed_rewards failed_share learning_rate teacher_kl time/teacher
-    curriculum/skipped curriculum/resting reward_stderr
+    curriculum/skipped curriculum/resting reward_stderr decoding/steps decoding/fill decoding/tokens time/tail
 """.split()  # noqa: SIM905
 
 _AGGREGATORS = {"mean": MeanMetric, "max": MaxMetric, "sum": SumMetric}
@@ -115,5 +115,6 @@ class Metrics:
             states = merged.states()
         values = {name: value for name, _, value, _ in sorted(states)}
         if values.get("time/rollout"):
-            values["tokens_per_second"] = values.get("tokens", 0.0) / values["time/rollout"]
+            drawn = values.get("decoding/tokens", values.get("tokens", 0.0))  # a full batch draws other steps' tokens
+            values["tokens_per_second"] = drawn / values["time/rollout"]
         return values

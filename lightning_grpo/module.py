@@ -76,6 +76,7 @@ class GRPOModule(TrainingModule[Run]):
         seed: Of the sampling; by default torch's, as set by `seed_everything`.
         pass_at_k_reward: The name of the reward that counts for pass@k. By default the first that applies to a row.
         max_staleness: Draw each rollout this many steps ahead, so that rewards and generation overlap with the update.
+            From 2 on, the default engine also fills a rollout's tail with the next steps' prompts.
         lr_scheduler_type: One of transformers' schedules, such as "cosine" or "linear", over the Trainer's steps.
         warmup_steps: Steps, or below 1 a share of the run, in which the learning rate rises from 0.
         lr_scheduler_kwargs: For that schedule, such as min_lr_rate.

@@ -11,6 +11,7 @@ from lightning_grpo.reporting.evidence import Evidence
 
 WINDOW = 3  # the latest steps, on which a warning rests
 _NOTICEABLE = 0.05  # seconds
+_FULL_BATCH_LAG = 3
 _OF_A_STEP = ("wait_rollout", "wait_reward", "sync", "reference", "teacher", "update")
 
 
@@ -77,17 +78,39 @@ class Diagnostics:
             )
 
     def advise(self, max_staleness: int, concurrent: bool) -> None:
+        """Says, once each, where a longer lag would save over a third of a step."""
+        if self._steps >= WINDOW:
+            self._advise_overlap(max_staleness, concurrent)
+            self._advise_full_batch(max_staleness)
+
+    def _seconds(self, phase: str) -> float:
+        return sum(step.get(f"time/{phase}", 0.0) for step in self._recent) / WINDOW
+
+    def _share_worth_saving(self, seconds: float) -> float | None:
+        step = sum(map(self._seconds, _OF_A_STEP))
+        return seconds / step if seconds > max(step / 3, _NOTICEABLE) else None
+
+    def _advise_overlap(self, max_staleness: int, concurrent: bool) -> None:
         """Each stage beside the update needs one step of lag. Past that, the slowest stage sets the pace."""
         enough = 1 + concurrent
-        if self._steps < WINDOW or max_staleness >= enough or "overlap" in self._said:
-            return
-        seconds = {name: sum(step.get(f"time/{name}", 0.0) for step in self._recent) / WINDOW for name in _OF_A_STEP}
-        stages = {"the rewards": seconds["wait_reward"]}
+        stages = {"the rewards": self._seconds("wait_reward")}
         if concurrent and not max_staleness:
-            stages["generation"] = seconds["wait_rollout"]
-        if (waited := sum(stages.values())) > max(sum(seconds.values()) / 3, _NOTICEABLE):
+            stages["generation"] = self._seconds("wait_rollout")
+        share = self._share_worth_saving(sum(stages.values()))
+        if share is not None and max_staleness < enough and "overlap" not in self._said:
             self._said.add("overlap")
-            share = waited / sum(seconds.values())
             most = max(stages, key=stages.__getitem__)
-            advice = "The trainer waits %.0f%% of a step, mostly for %s. Set max_staleness=%d to update meanwhile."
-            log.warning(advice, 100 * share, most, enough)
+            message = "The trainer waits %.0f%% of a step, mostly for %s. Set max_staleness=%d to update meanwhile."
+            log.warning(message, 100 * share, most, enough)
+
+    def _advise_full_batch(self, max_staleness: int) -> None:
+        """Only an engine that could fill its tail measures one."""
+        share = self._share_worth_saving(self._seconds("tail"))
+        if share is not None and max_staleness < _FULL_BATCH_LAG and "tail" not in self._said:
+            self._said.add("tail")
+            log.warning(
+                "%.0f%% of a step goes to a rollout's few longest completions. Set max_staleness=%d to fill the free "
+                "rows with later steps' prompts.",
+                100 * share,
+                _FULL_BATCH_LAG,
+            )

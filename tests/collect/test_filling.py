@@ -3,6 +3,8 @@
 import signal
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import dense
 import harness
@@ -18,7 +20,7 @@ from tiny_vlms import tiny_vlm
 from lightning_grpo import PromptDataModule, Sampling
 from lightning_grpo.callbacks import Curriculum, MemoryAutotune
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local import shared
+from lightning_grpo.rollout.local import shared, stream
 
 ROWS = harness.rows(*range(3, 10))
 GEOMETRIC = Sampling(4, 20, stop_token_ids=list(range(10, 30)))  # a random model stops at about one token in eight
@@ -158,6 +160,16 @@ def test_a_paused_row_keeps_the_sizes_of_its_filtered_sets_and_its_experts():
     assert recorded(3, callbacks=[saver()]) == plain
     step = next(filter(holds_paused_tokens, (1, 2, 3)))
     assert recorded(3, ckpt_path=f"saved/step={step}.ckpt") == plain
+
+
+@pytest.mark.parametrize(("k", "lengths", "advised"), [(0, "unequal", 1), (0, "equal", 0), (3, "unequal", 0)])
+def test_a_long_tail_is_named_once_with_the_setting_that_fills_it(k, lengths, advised, monkeypatch, caplog):
+    clock = SimpleNamespace(perf_counter=partial(next, count(step=1000)))  # decoding then outlasts all else
+    monkeypatch.setattr(stream, "time", clock)
+    sampling = Sampling(16, 100, stop_token_ids=list(range(10, 60))) if lengths == "unequal" else Sampling(4, 2)
+    run = train(k, steps=4, sampling=sampling, optimizer=partial(torch.optim.SGD, lr=0))
+    assert caplog.text.count("Set max_staleness=3 to fill") == advised
+    assert (run.seen.logged[0]["decoding/fill"] > 0.9) == (lengths == "equal")
 
 
 class Cooling(L.Callback):

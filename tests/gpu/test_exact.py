@@ -7,26 +7,16 @@ import pytest
 import torch
 from decoding import validated
 from harness import adapted, fit
-from recorded import as_on_a_gpu
 from routed import Watch
 from tiny_models import tiny_model
 
 from lightning_grpo import Sampling, token_logprobs
-from lightning_grpo.model import fusion
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.ops import matmul
 from lightning_grpo.ops.tiles import Transform
 from lightning_grpo.rollout import TransformersRollout
 
 BF16 = {"precision": "bf16-mixed"}
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fusion, "FUSED_DEVICES", ())
-    if harness.DEVICE == "cpu":
-        as_on_a_gpu(monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
