@@ -159,7 +159,7 @@ class Collector:
     def _fill(
         self, groups: list[Unfinished], due: set[Unfinished], context: CollectContext
     ) -> dict[Unfinished, Unfinished]:
-        advanced = {}
+        advanced: dict[Unfinished, Unfinished] = {}
         for sampling, run in groupby(groups, key=lambda one: one.sampling):
             alike = list(run)
             if due.isdisjoint(alike):
