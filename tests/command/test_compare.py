@@ -34,6 +34,7 @@ def compare(config):
     return run
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_its_exports_score_what_the_run_claimed(config, compare, tiny_folder, capsys):
     run = cli.run(["fit", config, *HELD_OUT, "--seed_everything=7"])
     before = run.model.latest_results.first_validation.values["reward"]
