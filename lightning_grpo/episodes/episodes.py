@@ -32,7 +32,7 @@ class Episodes:
     def __init__(
         self,
         tools: Sequence[Callable[..., Any]] = (),
-        environment: Callable[..., Any] | None = None,
+        environment: type | Callable[..., Any] | None = None,  # without `type`, a YAML could not name a class
         max_turns: int = 8,
         call_timeout: float = 60.0,
         timeout: float | None = None,
