@@ -60,6 +60,14 @@ def _scratch(x: Tensor) -> Tensor:
     return x.clone() if torch.compiler.is_compiling() else x
 
 
+def _put_at_targets(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
+    """Gives each row's target its value, [rows, 1], if it lies in this tile. It may overwrite `tile`."""
+    if torch.compiler.is_compiling():  # a scatter would end the fused kernel, and the tile would be stored once more
+        return torch.where(torch.arange(tile.shape[1], device=tile.device) == targets[:, None], values, tile)
+    column = targets.clamp(0, tile.shape[1] - 1)[:, None]
+    return tile.scatter_(1, column, torch.where(column == targets[:, None], values, tile.gather(1, column)))
+
+
 def _fold(
     x: Tensor,
     targets: Tensor,
@@ -88,10 +96,10 @@ def _fold(
     weights = z.exp() if entropy else z.exp_()
     if entropy:
         moment = rescale * (moment + (peak - new_peak) * total) + z.mul_(weights).sum(1)
-    at_column = weights.gather(1, column)[:, 0]
-    weights.scatter_(1, column, torch.where(inside, 0.0, at_column)[:, None])
+    at_target = (chosen - new_peak).clamp(min=LOG_FLOOR).exp()
+    weights = _put_at_targets(weights, targets, torch.zeros_like(peak)[:, None])
     mass = weights.sum(1)
-    total = rescale * total + mass + torch.where(inside, at_column, 0.0)
+    total = rescale * total + mass + torch.where(inside, at_target, 0.0)
     if is_kept is not None:
         mass = weights.mul_(is_kept).sum(1)
     others = rescale * others + mass
@@ -121,8 +129,7 @@ def _logit_gradient(
     gradient = logprobs.exp_().mul_(-by_logprob)
     if from_filtered is not None:
         gradient.sub_(from_filtered)
-    column = targets.clamp(0, z.shape[1] - 1)[:, None]
-    gradient.scatter_(1, column, torch.where(column == targets[:, None], at_target, gradient.gather(1, column)))
+    gradient = _put_at_targets(gradient, targets, at_target)
     if from_entropy is not None:
         gradient.sub_(from_entropy)
     return (gradient if damping is None else gradient.mul_(damping)).to(dtype)

@@ -1,6 +1,7 @@
 """The default engine, set up by a real Trainer and then called directly."""
 
 import dense
+import filtered
 import harness
 import pytest
 import torch
@@ -30,7 +31,10 @@ def request(ids, seeds=(0, 1), new=6, prefix=(), chats=0):
 def assert_plain(model, asked, completions, tolerance=1e-4):
     for completion in completions:
         with torch.no_grad():
-            plain = dense.scores(model, dense.Line(asked.ids, completion.ids, 0))[0]
+            logits, targets = filtered.logits_of(model, dense.Line(asked.ids, completion.ids, 0))
+        counts = torch.tensor(completion.kept or [logits.shape[1]])  # under a filter, the ids that it kept
+        mask = filtered.of_same_size(logits, targets, torch.arange(logits.shape[1]) < counts[:, None])
+        plain = filtered.within(logits, targets, mask)
         assert completion.logprobs == pytest.approx(plain.tolist(), abs=tolerance)
 
 
