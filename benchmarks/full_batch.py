@@ -22,11 +22,13 @@ from examples.arithmetic import ROWS, correct
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAGS = (0, 3)
 
+Steps = list[dict[str, float]]
+
 
 class Watch(L.Callback):
     def __init__(self, device: str = "cpu") -> None:
         self.device = device
-        self.steps: list[dict[str, float]] = []
+        self.steps: Steps = []
         self.lengths: list[int] = []
         self.held_out: list[float] = []
 
@@ -42,8 +44,9 @@ class Watch(L.Callback):
     def on_validation_end(self, trainer, module) -> None:
         self.held_out.append(module.logged["reward"])
 
-    def total(self, name: str) -> float:
-        return sum(step.get(name, 0.0) for step in self.steps)
+
+def total(steps: Steps, name: str) -> float:
+    return sum(step.get(name, 0.0) for step in steps)
 
 
 def by_place(completions: list[str]) -> list[float]:
@@ -51,12 +54,12 @@ def by_place(completions: list[str]) -> list[float]:
     return list(range(len(completions)))
 
 
-def timed(lag: int, options: argparse.Namespace) -> Watch:
+def timed(lag: int, options: argparse.Namespace) -> tuple[Steps, list[int]]:
     sampling = Sampling(8, options.cap, stop="\n")
     settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=sampling, max_staleness=lag, seed=0)
     trainer = L.Trainer(max_steps=options.steps, accelerator="cpu", callbacks=[watch := Watch()], **QUIET)
     trainer.fit(GRPOModule(MODEL, rewards=[by_place], **settings), PromptDataModule(ROWS, batch_size=4, seed=0))
-    return watch
+    return watch.steps, watch.lengths
 
 
 def geometric(loader: Callable, lag: int, mean: int, steps: int, device: str) -> list[float]:
@@ -76,8 +79,8 @@ def geometric(loader: Callable, lag: int, mean: int, steps: int, device: str) ->
         max_steps=steps + 2 * margin, accelerator=device, devices=1, precision="bf16-mixed", callbacks=[watch], **QUIET
     )
     trainer.fit(module, PromptDataModule(rows, batch_size=16, chat=False))
-    watch.steps = watch.steps[margin:-margin]
-    return [watch.total(name) / steps for name in ("decoding/steps", "time/rollout", "time/update", "seconds")]
+    middle = watch.steps[margin:-margin]
+    return [total(middle, name) / steps for name in ("decoding/steps", "time/rollout", "time/update", "seconds")]
 
 
 def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
@@ -93,16 +96,18 @@ def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
 
 
 def speed(options: argparse.Namespace) -> None:
-    runs = {}
-    columns = "median length", "longest", "tokens", "decoding steps", "fill", "rollout, s", "update, s", "CPU, s"
+    columns = "median length", "longest", "tokens", "decoding steps", "fill", "rollout, s", "update, s", "step, CPU s"
     print_row("`max_staleness`", *columns, header=True)
+    cpu_seconds = []
     for lag in LAGS:
-        run = runs[lag] = apart(timed, lag, options)
-        fill = fmean(step["decoding/fill"] for step in run.steps if "decoding/fill" in step)
-        lengths = median(run.lengths), max(run.lengths), sum(run.lengths)
-        seconds = (f"{run.total(name) / options.steps:.1f}" for name in ("time/rollout", "time/update", "cpu_seconds"))
-        print_row(lag, *lengths, f"{run.total('decoding/steps'):.0f}", f"{fill:.2f}", *seconds)
-    print(f"\nA step is {runs[0].total('cpu_seconds') / runs[3].total('cpu_seconds'):.2f} times as fast.")
+        steps, lengths = apart(timed, lag, options)
+        decoded = [step for step in steps if "decoding/steps" in step]
+        fill = fmean([step["decoding/fill"] for step in decoded], [step["decoding/steps"] for step in decoded])
+        counts = median(lengths), max(lengths), sum(lengths), round(total(steps, "decoding/steps"))
+        seconds = [total(steps, name) / len(steps) for name in ("time/rollout", "time/update", "cpu_seconds")]
+        print_row(lag, *counts, f"{fill:.2f}", *(f"{figure:.1f}" for figure in seconds))
+        cpu_seconds.append(seconds[-1])
+    print(f"\nA step is {cpu_seconds[0] / cpu_seconds[1]:.2f} times as fast.")
 
 
 def curve(options: argparse.Namespace) -> None:
@@ -115,10 +120,10 @@ def curve(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "curve"])
-    parser.add_argument("--steps", type=int, help="by default 10 for the speed, and 24 for the curve")
+    parser.add_argument("--steps", type=int, help="by default 8 for the speed, and 24 for the curve")
     parser.add_argument("--cap", type=int, default=160, help="max_new_tokens, for the speed")
     parser.add_argument("--every", type=int, default=6, help="steps between two held-out scores")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
-    options.steps = options.steps or (10 if options.what == "speed" else 24)
+    options.steps = options.steps or (8 if options.what == "speed" else 24)
     speed(options) if options.what == "speed" else curve(options)
