@@ -21,6 +21,6 @@ warm_start:
   max_epochs: 2
 trainer:
   default_root_dir: runs/dates
-  max_steps: 10
+  max_steps: 30
   val_check_interval: 10
   check_val_every_n_epoch: null
