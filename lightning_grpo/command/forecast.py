@@ -67,7 +67,7 @@ class Pace:
 
     start_up_seconds: float  # to read the data and to load and check the model
     step_seconds: float
-    completions: int  # in the batch that was sampled before the step
+    completions: int  # in one batch that was sampled
     sampling_seconds: float  # to generate and score that batch
     on_cpu: bool
 

@@ -179,11 +179,13 @@ class Trial(L.Callback):
             typical_tokens = all_tokens * stepped_groups / all_groups
             training_seconds = sum(module.logged.get(name, 0.0) for name in _TRAINING_STAGES)
             seconds += training_seconds * (typical_tokens / stepped_tokens - 1)
-        values = self._sampled_values
+        on_cpu = module.device.type == "cpu"
+        # The earlier sample is the wider one, but on an accelerator it also compiled the layers.
+        values, groups = (self._sampled_values, self._sampled) if on_cpu else (module.logged, self._stepped)
         return Pace(
             start_up_seconds=self._start_up_seconds,
             step_seconds=seconds,
-            completions=ranks.most(len(self._sampled)) * module.sampling.num_generations,
+            completions=ranks.most(len(groups)) * module.sampling.num_generations,
             sampling_seconds=values.get("time/rollout", 0.0) + values.get("time/reward", 0.0),
-            on_cpu=module.device.type == "cpu",
+            on_cpu=on_cpu,
         )
