@@ -15,8 +15,8 @@ from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.plugin.loops import is_fitting, prompt_data, ranks_of, validates_all_rows
 from lightning_grpo.plugin.ownership import Locks, on_first_rank, results_folder
-from lightning_grpo.plugin.policy_module import PolicyModule
 from lightning_grpo.plugin.results import MOST_UNSCORED, Validation
+from lightning_grpo.plugin.training_module import TrainingModule
 from lightning_grpo.reporting.intervals import STDERR, Gain
 
 _RECORD = "best.json"
@@ -84,7 +84,7 @@ class ExportModel(L.Callback):
     def state_key(self) -> str:
         return f"ExportModel({self.dirpath})"
 
-    def setup(self, trainer: L.Trainer, pl_module: PolicyModule, stage: str) -> None:
+    def setup(self, trainer: L.Trainer, pl_module: TrainingModule, stage: str) -> None:
         if stage != "fit":
             return
         if self.monitor is not None:
@@ -104,7 +104,7 @@ class ExportModel(L.Callback):
         assert self.folder is not None
         return [self.folder, *sorted(self.folder.glob("step-*"))] if self.every_n_steps else [self.folder]
 
-    def _refuse_early(self, module: PolicyModule) -> None:
+    def _refuse_early(self, module: TrainingModule) -> None:
         """Before the model loads. A checkpoint that is still to be read may show an unmarked export to be ours."""
         for folder in self._targets():
             folders.check_writable(folder, _SETTING)
@@ -112,14 +112,14 @@ class ExportModel(L.Callback):
                 refusal = exports.refusal(folder, module.job)
                 require(refusal is None, str(refusal))
 
-    def _adopt_or_refuse(self, module: PolicyModule) -> None:
+    def _adopt_or_refuse(self, module: TrainingModule) -> None:
         for folder in self._targets():
             if (refusal := exports.refusal(folder, module.job)) is not None:
                 is_ours = module.began_unmarked and exports.could_be_from(folder, module.model, self.merge)
                 require(bool(is_ours), refusal)
                 folders.mark_export(folder, module.job)
 
-    def _claim(self, module: PolicyModule) -> None:
+    def _claim(self, module: TrainingModule) -> None:
         """At the first hook that follows the loading of a checkpoint, under every strategy."""
         assert self.folder is not None
         if not self._has_claimed:
@@ -127,10 +127,10 @@ class ExportModel(L.Callback):
             self._locks.take(module.ranks, self.folder, "export", _SETTING)
             self._has_claimed = True
 
-    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: PolicyModule) -> None:
+    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
         self._claim(pl_module)
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: PolicyModule) -> None:
+    def on_train_start(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
         """A resume makes up for an export of its step that was cut short."""
         self._claim(pl_module)
         self._last_step = step = trainer.global_step
@@ -157,16 +157,16 @@ class ExportModel(L.Callback):
         is_due = self.every_n_steps and step > 0 and step % self.every_n_steps == 0
         return self.folder / f"step-{step}" if is_due else None
 
-    def _export(self, module: PolicyModule, folder: Path) -> None:
+    def _export(self, module: TrainingModule, folder: Path) -> None:
         module.save_pretrained(folder, self.merge, getattr(torch, self.dtype))
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: PolicyModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: TrainingModule, *_: Any, **__: Any) -> None:
         step = trainer.global_step
         if step != self._last_step and (periodic := self._periodic_folder(step)) is not None:
             self._export(pl_module, periodic)
         self._last_step = step
 
-    def on_validation_end(self, trainer: L.Trainer, pl_module: PolicyModule) -> None:
+    def on_validation_end(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
         validation = pl_module.latest_results.validation
         if self.monitor is None or validation is None or not (is_fitting(trainer) and validates_all_rows(trainer)):
             return
@@ -175,7 +175,7 @@ class ExportModel(L.Callback):
         if not trainer.sanity_checking:
             self._export_if_best(pl_module, validation)
 
-    def _export_if_best(self, module: PolicyModule, validation: Validation) -> None:
+    def _export_if_best(self, module: TrainingModule, validation: Validation) -> None:
         if self.monitor is None:
             return
         name = self.monitor.removeprefix("val/")
@@ -195,7 +195,7 @@ class ExportModel(L.Callback):
             best = {"monitor": self.monitor, "value": value, "step": validation.step, "scored": scored}
             self._keep_best(module, best | _error_bars(validation, module.latest_results.first_validation, name))
 
-    def _keep_best(self, module: PolicyModule, best: dict[str, Any]) -> None:
+    def _keep_best(self, module: TrainingModule, best: dict[str, Any]) -> None:
         assert self.folder is not None
         self._export(module, self.folder)
         self.best = best
@@ -203,7 +203,7 @@ class ExportModel(L.Callback):
             with files.replacing(self.folder / _RECORD) as draft:
                 draft.write_text(json.dumps(best))
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: PolicyModule) -> None:
+    def on_train_end(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
         assert self.folder is not None
         what = f"The model of step {trainer.global_step}"
         if self.best is None:
@@ -216,10 +216,10 @@ class ExportModel(L.Callback):
                 files.remove(self.folder / _RECORD)
             log.info("%s is in %s.", what, self.folder)
 
-    def teardown(self, trainer: L.Trainer, pl_module: PolicyModule, stage: str) -> None:
+    def teardown(self, trainer: L.Trainer, pl_module: TrainingModule, stage: str) -> None:
         self._locks.release()
 
-    def on_exception(self, trainer: L.Trainer, pl_module: PolicyModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, pl_module: TrainingModule, exception: BaseException) -> None:
         self._locks.release()
 
     def state_dict(self) -> dict[str, Any]:
