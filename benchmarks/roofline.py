@@ -66,6 +66,7 @@ class Schedule:
 
     steps: list[tuple[int, int]] = field(default_factory=list)  # the rows, and the stored tokens that they read
     reads: list[tuple[int, int]] = field(default_factory=list)  # from which token, and up to which
+    reading_passes: int = 0
     host_seconds: float = 0.0
 
     @contextmanager
@@ -77,6 +78,7 @@ class Schedule:
             tokens_left -= tokens_left > 0
 
         def read(network: Network, cache: Cache, reads: list[Read], *_: object) -> torch.Tensor:
+            self.reading_passes += 1
             self.reads += [(one.start, len(one.ids)) for one in reads]
             slots = [slot for one in reads for slot in one.slots]
             for slot in slots:
@@ -172,6 +174,7 @@ def print_steps(prices: dict[str, dict[str, Cost]], rollouts: list[float]) -> No
 def decoding_seconds(shape: dict, noted: Schedule, prices: dict, fused: bool = True) -> float:
     rows, tokens = np.array(noted.steps, dtype=float).T
     by_rows = [step_seconds(shape, prices[count, fused]) for count in ROWS]
+    rows = np.append(rows, [ROWS[0]] * noted.reading_passes)  # however short, such a pass also reads the weights
     return tokens.sum() * token_bytes(shape) / BYTES_A_SECOND + np.interp(rows, ROWS, by_rows).sum()
 
 

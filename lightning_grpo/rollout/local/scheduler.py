@@ -107,8 +107,10 @@ class Scheduler:
         path = self._cached_path(first, ids)
         nearest = islice(self.waiting, self.limits.rows + 1)
         twins = sum(1 for _ in takewhile(lambda other: _have_same_tokens(first, other), nearest))
-        members = min(twins, self.limits.rows - len(self.running), self._members_that_fit(first, path))
-        if members <= 0:
+        free = self.limits.rows - len(self.running)
+        members = min(twins, free, self._members_that_fit(first, path))
+        # Each read is a pass over the weights. So a group waits until it can start together, or many rows are idle.
+        if members <= 0 or free < min(twins, self.limits.rows // 4):
             return None
         tables = [[pool.share(page) for page in self._cached_pages(pool, path)] for pool in self.pools]
         taken = {slot.index for slot in self.running}

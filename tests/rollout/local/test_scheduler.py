@@ -143,3 +143,15 @@ def test_pages_follow_the_tokens_that_are_alive_and_not_the_limit_on_new_ones():
     lengths = [len(ids) for group in groups for ids in group]
     alive = max(step * sum(length >= step for length in lengths) for step in range(max(lengths)))
     assert engine.scheduler.pools[0].size <= (8 * 16 + alive) // 4 + 64
+
+
+def test_a_group_waits_for_rows_so_that_one_read_starts_it_whole():
+    scheduler = Scheduler(Limits(page_size=4, ticks=1, rows=16, cache_tokens=None), Traits(windows=(None,)))
+    scheduler.submit([one for first in range(5) for one in Sequence.group(request([first, 9], seeds=range(4)))])
+    assert len(scheduler.admit()) == 4
+    started = []
+    for slot in scheduler.running[:4]:
+        slot.sequence.stopped = True
+        scheduler.retire()
+        started.append([len(read.slots) for read in scheduler.admit()])
+    assert started == [[], [], [], [4]]
