@@ -8,8 +8,12 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing import Manager
 from pathlib import Path
 from statistics import fmean, median
+from threading import Semaphore
 
 import lightning as L
 from measure import QUIET, apart, clock, print_row
@@ -45,6 +49,24 @@ class Watch(L.Callback):
         self.held_out.append(module.logged["reward"])
 
 
+class TakeTurns(L.Callback):
+    """Two runs alternate step by step, so that a machine whose speed drifts treats them alike."""
+
+    def __init__(self, own: Semaphore, other: Semaphore) -> None:
+        self.own = own
+        self.other = other
+
+    def on_train_batch_start(self, *_) -> None:
+        self.own.acquire()
+
+    def on_train_batch_end(self, *_) -> None:
+        self.other.release()
+
+    def on_exception(self, trainer, *_) -> None:
+        for _ in range(trainer.max_steps):
+            self.other.release()
+
+
 def total(steps: Steps, name: str) -> float:
     return sum(step.get(name, 0.0) for step in steps)
 
@@ -54,10 +76,10 @@ def by_place(completions: list[str]) -> list[float]:
     return list(range(len(completions)))
 
 
-def timed(lag: int, options: argparse.Namespace) -> tuple[Steps, list[int]]:
+def timed(lag: int, turns: TakeTurns, options: argparse.Namespace) -> tuple[Steps, list[int]]:
     sampling = Sampling(8, options.cap, stop="\n")
     settings = dict(lora={"r": 16}, learning_rate=0.0, sampling=sampling, max_staleness=lag, seed=0)
-    trainer = L.Trainer(max_steps=options.steps, accelerator="cpu", callbacks=[watch := Watch()], **QUIET)
+    trainer = L.Trainer(max_steps=options.steps, accelerator="cpu", callbacks=[turns, watch := Watch()], **QUIET)
     trainer.fit(GRPOModule(MODEL, rewards=[by_place], **settings), PromptDataModule(ROWS, batch_size=4, seed=0))
     return watch.steps, watch.lengths
 
@@ -98,9 +120,13 @@ def trained(lag: int, seed: int, options: argparse.Namespace) -> list[float]:
 def speed(options: argparse.Namespace) -> None:
     columns = "median length", "longest", "tokens", "decoding steps", "fill", "rollout, s", "update, s", "step, CPU s"
     print_row("`max_staleness`", *columns, header=True)
+    with Manager() as manager, ThreadPoolExecutor() as pool:
+        first = manager.Semaphore(1)
+        second = manager.Semaphore(0)
+        turns = TakeTurns(first, second), TakeTurns(second, first)
+        runs = list(pool.map(partial(apart, timed), LAGS, turns, [options] * 2))
     cpu_seconds = []
-    for lag in LAGS:
-        steps, lengths = apart(timed, lag, options)
+    for lag, (steps, lengths) in zip(LAGS, runs, strict=True):
         decoded = [step for step in steps if "decoding/steps" in step]
         fill = fmean([step["decoding/fill"] for step in decoded], [step["decoding/steps"] for step in decoded])
         counts = median(lengths), max(lengths), sum(lengths), round(total(steps, "decoding/steps"))
