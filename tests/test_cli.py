@@ -129,6 +129,7 @@ def test_a_data_error_is_one_line_without_a_traceback(config, monkeypatch):
         cli.main()
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_is_saved_and_last_finds_it_for_fit_and_validate(config, monkeypatch, capsys):
     def run(verb, *more):
         return cli.run([verb, config, "--trainer.max_steps=4", "--ckpt_path=last", *more])

@@ -210,6 +210,7 @@ def test_a_run_repeats_and_so_does_one_that_is_resumed_with_paused_rows(name, ca
     assert "bit for bit" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_after_its_rollout_is_resumed_from_the_rows_as_they_were_before():
     class Fail(L.Callback):
         def on_after_backward(self, trainer, module):

@@ -29,6 +29,7 @@ def contents():
 @pytest.mark.crossed
 @pytest.mark.parametrize("place", [[], ["--trainer.logger=false"], [f"--trainer.callbacks={json.dumps([SHARED])}"]])
 @pytest.mark.parametrize("change", ["--data.train=other.csv", "--model.rewards=[harness.varied]", "--model.lora.r=2"])
+@pytest.mark.slow
 def test_another_job_starts_afresh_and_harms_nothing(config, place, change):
     Path("other.csv").write_text("prompt\nw8\nw9\n")
     fit(config, *place)
@@ -40,6 +41,7 @@ def test_another_job_starts_afresh_and_harms_nothing(config, place, change):
     ]
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_goes_on_with_new_data_and_is_left_as_it_was(config):
     Path("other.csv").write_text("prompt\nw8\nw9\n")
     place = f"--trainer.callbacks={json.dumps([SHARED])}"
@@ -87,6 +89,7 @@ def test_a_finished_run_says_so_and_changes_nothing(config, length, reason, capl
     assert contents() == before and "is finished" in caplog.text and reason in caplog.text
 
 
+@pytest.mark.slow
 def test_validate_scores_the_untrained_model_unless_the_flag_asks(config):
     Path("run.yaml").write_text(Path("run.yaml").read_text() + "ckpt_path: last\nautotune: false\n")
     with pytest.raises(SettingError, match="no checkpoint here"):

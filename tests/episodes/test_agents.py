@@ -284,6 +284,7 @@ async def dawdling(prompt, base_url, api_key):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.slow
 def test_a_deterministic_run_repeats_and_resumes_bit_for_bit(lag, deterministic):
     def run(**options):
         engine = Remote(tiny_model("llama", max_position_embeddings=512, num_hidden_layers=2)) if lag else Watched()

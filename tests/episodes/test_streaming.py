@@ -82,6 +82,7 @@ def play(reward=harness.varied, **trainer):
     return harness.fit(model, data, rewards=[reward], episodes=episodes, sampling=sampling, trainer=trainer)
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_repeats_bit_for_bit_however_long_the_environment_takes():
     first, second = (play(deterministic=True, max_steps=2) for _ in range(2))
     logprobs = [[c.logprobs for group in run.groups[1] for c in group.completions] for run in (first, second)]

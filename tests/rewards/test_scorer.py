@@ -125,6 +125,7 @@ def test_each_reward_and_environment_has_its_own_copy_of_a_column():
     assert groups[0].rewards == [6] * 4 and data == before
 
 
+@pytest.mark.slow
 def test_an_async_reward_that_blocks_is_named():
     over = threading.Event()
 

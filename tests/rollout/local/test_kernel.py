@@ -51,10 +51,11 @@ def calls(monkeypatch):
         ("mistral", FEW_HEADS | {"sliding_window": 150}, lambda *args: args[-1].window == 150),
         ("gemma2", FEW_HEADS | {"attn_logit_softcapping": 0.5}, lambda *args: args[-1].softcap == 0.5),
         ("gpt_oss", FEW_HEADS, lambda *args: args[-2] is not None),
-        pytest.param("gemma4_text", FEW_HEADS, lambda *args: not args[-1].writes, marks=pytest.mark.slow),
+        ("gemma4_text", FEW_HEADS, lambda *args: not args[-1].writes),
     ],
     ids=["grouped heads", "a window", "softcap", "sinks", "borrowed keys"],
 )
+@pytest.mark.slow
 def test_the_kernel_gives_a_plain_forward_passs_log_probs(family, overrides, has_feature, calls):
     model = tiny_model(family, **overrides)
     if "attn_logit_softcapping" in overrides:
