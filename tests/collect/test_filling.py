@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import dense
@@ -63,7 +64,8 @@ def saver(**options):
 
 
 def holds_paused_tokens(step):
-    header = torch.load(f"saved/step={step}.ckpt", weights_only=True)["lightning_grpo"]
+    path = Path(f"saved/step={step}.ckpt")
+    header = torch.load(path / "meta.pt" if path.is_dir() else path, weights_only=True)["lightning_grpo"]
     assert header["format"] == 3
     return any(entry["lengths"][index] for entry in header["in_flight"].values() for index in entry.get("paused", ()))
 

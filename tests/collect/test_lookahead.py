@@ -383,23 +383,23 @@ def test_a_second_fit_after_an_early_stop_takes_the_prompts_that_were_in_flight(
     assert in_order(run.seen.row_ids() + later.row_ids()) and len(run.seen.groups) == 2
 
 
-def on_two_ranks(strategy, engine):
+def on_two_ranks(strategy, engine, k):
     def run(**options):
         trainer = launch.spread(strategy)
-        return train(engine, batch_size=1, delay=0.05, rewards=[slow_and_logging], trainer=trainer, **options)
+        return train(engine, k, batch_size=1, delay=0.05, rewards=[slow_and_logging], trainer=trainer, **options)
 
     whole = run(callbacks=[saver()])
-    assert_drawn_by(whole, lambda step, _: max(0, step - 2))
-    assert lagged_error(whole, 2, 4) < 1e-4
+    assert_drawn_by(whole, lambda step, _: max(0, step - k))
+    assert lagged_error(whole, k, 4) < 1e-4
     assert_equal(whole.end, run(ckpt_path="saved/step=2.ckpt").end)
     return whole.seen.row_ids(), whole.end
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "engine"), [("ddp", "default"), ("fsdp", "remote")])
-def test_two_ranks_and_a_resume_on_one(strategy, engine, tmp_path, caplog):
-    (first, weights), (second, _) = launch.results(on_two_ranks, tmp_path, strategy, engine)
-    alone = train(engine, ckpt_path="saved/step=2.ckpt")
+@pytest.mark.parametrize(("strategy", "engine", "k"), [("ddp", "default", 1), ("fsdp", "remote", 2)])
+def test_two_ranks_and_a_resume_on_one(strategy, engine, k, tmp_path, caplog):
+    (first, weights), (second, _) = launch.results(on_two_ranks, tmp_path, strategy, engine, k)
+    alone = train(engine, k, ckpt_path="saved/step=2.ckpt")
     assert in_order(first[:2] + second[:2] + alone.seen.row_ids()) and "bit for bit" not in caplog.text
     assert dense.relative_error(alone.end, weights) < 1e-5
 
