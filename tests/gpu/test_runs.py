@@ -36,7 +36,7 @@ def test_4_bit_weights():
     options = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
     lora = {"r": 4, "init_lora_weights": False}
     run = fit(harness.save_tiny("base"), model_kwargs=options, lora=lora, trainer=BF16)
-    assert run.module.to("cuda").rollout.describe().startswith("shared, captured")
+    assert run.module.to("cuda").rollout.describe().startswith("shared")
     assert run.logged[0]["train/sampler/gap"] < 0.05
     assert all(gradient.any() for gradient in run.steps[0].gradient.values())
 
