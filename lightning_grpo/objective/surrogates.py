@@ -37,7 +37,10 @@ def vespo(loss: Loss, tokens: Tokens) -> Tensor:
     steps = tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     kept = torch.ones_like(tokens.advantages)
     if (correction := loss.sampler_weights(tokens)) is not None:
-        steps = steps + correction.log().clamp(floor, MAX_LOG_RATIO)
+        log_correction = correction.log().clamp(floor, MAX_LOG_RATIO)
+        if loss.vllm_importance_sampling_mode.startswith("sequence"):  # each token holds the whole sequence's
+            log_correction = log_correction / tokens.lengths[tokens.sequence]
+        steps = steps + log_correction
         kept = (correction > 0).float()
     log_weight = tokens.sequence_sum(steps * kept).clamp(floor, MAX_LOG_RATIO)
     shape = torch.where(tokens.advantages >= 0, loss.vespo_k_pos, loss.vespo_k_neg)

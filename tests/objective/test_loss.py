@@ -110,6 +110,15 @@ def test_the_forms_of_the_samplers_correction(mode, expected):
     assert GRPOLoss(vllm_importance_sampling_mode=mode).sampler_weights(tokens).tolist() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+def test_vespo_counts_the_samplers_correction_once(mode):
+    tokens, totals = tokens_with(torch.zeros(3), 1.0, sampler_logprobs=-torch.tensor([1.2, 1.1, 1.25]).log())
+    loss = GRPOLoss("vespo", vllm_importance_sampling_mode=mode)(tokens, totals)
+    ratio = 1.2 * 1.1 * 1.25
+    kernel = ratio**2 * math.exp(3 * (1 - ratio))
+    assert torch.autograd.grad(loss, tokens.logprobs)[0].tolist() == pytest.approx([-kernel / 3] * 3)
+
+
 @pytest.mark.filterwarnings("error")
 def test_cispo_caps_the_weight_at_5_unless_it_is_told_otherwise():
     def weights(loss):
