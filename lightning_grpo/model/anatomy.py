@@ -18,6 +18,15 @@ def transformer_of(model: Any) -> Any:
     return uncompiled(model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
+def architectures_of(model: Any) -> list[str]:
+    """What a saved config is to name. A server goes by this, and expects that family's names for the weights.
+
+    EXAONE and others run as another family's class, but are saved in their own form.
+    """
+    borrows_class = model.config_class is not None and not isinstance(model.config, model.config_class)
+    return list(model.config.architectures) if borrows_class and model.config.architectures else [type(model).__name__]
+
+
 def vocabulary_of(model: Any) -> int:
     return len(model.get_input_embeddings().weight)
 

@@ -14,7 +14,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from lightning_grpo import files
 from lightning_grpo.errors import require
 from lightning_grpo.model import draft_layers, origin, quantisation
-from lightning_grpo.model.anatomy import transformer_of
+from lightning_grpo.model.anatomy import architectures_of, transformer_of
 from lightning_grpo.model.dtypes import default_float32, never_narrowed
 from lightning_grpo.model.loading import OWN_BASE
 from lightning_grpo.model.weights import host_state
@@ -81,7 +81,7 @@ def _save_whole(
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype or torch.float32
-    config.architectures = [type(model).__name__]
+    config.architectures = architectures_of(model)
     config.save_pretrained(path)
 
 

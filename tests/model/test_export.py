@@ -2,16 +2,19 @@ import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import harness
 import pytest
 import torch
 from harness import fit
 from pictures import picture_rows
-from tiny_vlms import tiny_vlm
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from safetensors.torch import load_file
+from tiny_models import tiny_model
+from tiny_vlms import tiny_vlm, word_tokenizer
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, AutoProcessor
 
-from lightning_grpo import cli
+from lightning_grpo import GRPOModule, cli
 from lightning_grpo.callbacks import ExportModel
 
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -63,6 +66,19 @@ def test_a_merged_vision_language_model_comes_with_its_processor():
     inputs = AutoProcessor.from_pretrained("out")(text=rows[1]["prompt"], images=rows[1]["images"], return_tensors="pt")
     exported = AutoModelForImageTextToText.from_pretrained("out")
     torch.testing.assert_close(exported(**inputs).logits, run.module.model(**inputs).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif("exaone" not in CONFIG_MAPPING, reason="this transformers lacks it")
+@pytest.mark.parametrize("lora", [None, LORA])
+@pytest.mark.parametrize(("family", "named"), [("exaone", "ExaoneForCausalLM"), ("llama", "LlamaForCausalLM")])
+def test_an_export_names_the_architecture_whose_weights_it_holds(family, named, lora):
+    tiny_model(family).save_pretrained("base")
+    word_tokenizer().save_pretrained("base")
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"architectures": [named]}))
+    GRPOModule("base", lora=lora).save_pretrained("out", merge=True)
+    assert json.loads(Path("out/config.json").read_text())["architectures"] == [named]
+    assert load_file("out/model.safetensors").keys() == load_file("base/model.safetensors").keys()
 
 
 def test_a_merged_qlora_model_is_dequantised(tiny_folder):

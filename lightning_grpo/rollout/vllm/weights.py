@@ -78,6 +78,6 @@ def write_base_model(model: Any, processor: Any, folder: Path) -> None:
     write_weights(in_checkpoint_form(base, bare), folder, True, None)
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
-    config.architectures = [type(base).__name__]
+    config.architectures = anatomy.architectures_of(base)
     config.save_pretrained(folder)
     processor.save_pretrained(folder)
