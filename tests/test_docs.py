@@ -1,5 +1,6 @@
 """Runs the Python and the YAML in the README and the docs, with a tiny model and a small job put in."""
 
+import os
 import re
 import sys
 from dataclasses import replace
@@ -115,18 +116,27 @@ def test_the_tutorial_leads_from_a_file_to_a_model_that_transformers_opens(tiny_
     for name, language in (("questions.csv", "csv"), ("my_rewards.py", "python"), ("run.yaml", "yaml")):
         Path(name).write_text(blocks(page, language)[0].replace("Qwen/Qwen3-0.6B", tiny_folder).replace(": 256", ": 6"))
     smaller = ["--trainer.max_steps=2", "--trainer.val_check_interval=1", "--trainer.accelerator=cpu"]
-    for command in blocks(page, "bash"):
-        cli.run([*command.split()[1:], *smaller])
+    check, fit, compare = (
+        [*text.replace(MODELS[0], tiny_folder).split()[1:], *smaller] for text in blocks(page, "bash")
+    )
+    with pytest.raises(SystemExit, match="1"):  # a random model is never right
+        cli.run(check)
+    cli.run(fit)
+    cli.run(compare)
+    assert Path("compare.html").exists()
     exec(blocks(page, "py")[0].replace("=256", "=2"), names := {})
     assert names["model"].model.name_or_path == "trained" and Path("trained/best.json").exists()
 
 
 @pytest.mark.slow
-def test_the_notebook_runs_in_a_kernel(tiny_folder):
+def test_the_notebook_runs_in_a_kernel(tiny_folder, monkeypatch):
     """tests/install covers its first cell."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     notebook = nbformat.read(ROOT / "examples" / "quickstart.ipynb", as_version=4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    parameters.source = f"MODEL, STEPS = {tiny_folder!r}, 2"
+    parameters.source = f"MODEL, STEPS, HELD_OUT = {tiny_folder!r}, 2, 4"
     nbclient.NotebookClient(notebook, timeout=300, skip_cells_with_tag="install").execute()
-    shown = "".join(str(output.get("data", "")) for cell in notebook.cells for output in cell.get("outputs", ()))
-    assert "before training, and" in shown and "Late · step 2" in shown and Path("trained/model.safetensors").exists()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    for sign in ("this job cannot learn", "before the warm start, and", "From step 0 to step 2", "within noise"):
+        assert sign in shown
+    assert Path("runs/quickstart/trained/model.safetensors").exists()
