@@ -7,7 +7,7 @@ from measure import print_row
 
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards import PythonTests
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 PROGRAM = "Here it is:\n```python\nimport math\n\ndef scaled(xs):\n    return [math.floor(x * {}) for x in xs]\n```"

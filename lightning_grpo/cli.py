@@ -19,7 +19,7 @@ from lightning_grpo.command import check, compare
 from lightning_grpo.command.defaults import EarlyDataCheck, RunDefaults, add_callbacks, precision_for
 from lightning_grpo.command.job import JobSettings
 from lightning_grpo.command.last import LastCheckpoint, record_finish, save_beside, why_finished
-from lightning_grpo.command.mistakes import BriefParser, shortened
+from lightning_grpo.command.mistakes import BriefParser, brief_refusals
 from lightning_grpo.command.noise import silence
 from lightning_grpo.command.saved_config import SavedConfig
 from lightning_grpo.command.warm_stage import WarmStage
@@ -92,10 +92,8 @@ class GRPOCommand(LightningCLI):
         self.settings["trainer"]["precision"] = precision_for(self.settings["trainer"])
 
     def instantiate_classes(self) -> None:
-        try:
+        with brief_refusals():
             super().instantiate_classes()
-        except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
-            raise SettingError("\n  ".join(shortened(str(error)))) from None
         instances = self.config_init.get(str(self.subcommand), self.config_init)
         self.warm_start: WarmStart | None = instances.get("warm_start")
         if self.warm_start is not None:

@@ -33,7 +33,7 @@ from lightning_grpo.policy.policy import Policy
 from lightning_grpo.policy.reference import Reference
 from lightning_grpo.policy.teacher import SelfTeacher, Teacher, check_same_ids
 from lightning_grpo.records import Group
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.sampling import Sampling

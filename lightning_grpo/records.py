@@ -1,5 +1,6 @@
 """What moves through a step: row → prompt → request → group of completions → trajectories → samples."""
 
+import hashlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -44,6 +45,11 @@ class Row:
     def image_columns(self) -> dict[str, Callable[[], Any]]:
         """What a user's code gets for these two columns, opened when it is called."""
         return {"image": self.images[0], "images": lambda: [load() for load in self.images]} if self.images else {}
+
+
+def stable_hash(*parts: object) -> int:
+    """56 bits that are the same in every process, for a seed or a key. Checkpoints depend on them."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 def own_copy(value: Any) -> Any:

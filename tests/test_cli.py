@@ -91,6 +91,15 @@ def test_the_printed_config_runs(config, capsys):
     assert cli.run(["fit", config]).model.loss.epsilon_high == 0.28
 
 
+def test_the_printed_config_holds_no_secret(config, capsys):
+    server = ["--model.rollout=VLLMServerRollout", "--model.rollout.api_key=sk-second"]
+    with pytest.raises(SystemExit):
+        cli.run(["fit", config, "--model.model_kwargs={token: hf_first, revision: v2}", *server, "--print_config"])
+    printed = capsys.readouterr().out
+    assert "hf_first" not in printed and "sk-second" not in printed
+    assert yaml.safe_load(printed)["model"]["model_kwargs"] == {"token": None, "revision": "v2"}
+
+
 @pytest.mark.parametrize(
     ("mistake", "hint"),
     [

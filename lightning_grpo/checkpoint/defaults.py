@@ -60,7 +60,7 @@ def saved_cap(checkpoint: Mapping[str, Any], loss: GRPOLoss) -> float:
 
 
 @dataclass(frozen=True)
-class Kept:
+class Resumed:
     """What a resumed run began with. None in a new run."""
 
     learning_rate: float | None = None

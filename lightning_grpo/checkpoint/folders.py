@@ -82,7 +82,7 @@ def claim_for_results(folder: Path, job: Job, trains: bool, adopt: bool) -> Path
 
 def check_writable(folder: Path, setting: str) -> None:
     """Tries the nearest folder that exists, and leaves nothing behind."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = files.nearest_existing(folder)
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

@@ -26,14 +26,14 @@ from lightning_grpo.objective.advantages import rewards_of
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Group, Request, Row, RowId
 from lightning_grpo.recovery import Recovery
-from lightning_grpo.rewards.calls import first_failures
+from lightning_grpo.rewards.call import first_failures
 from lightning_grpo.rewards.scorer import Scoring, TrainerState
 from lightning_grpo.rollout import Rollout
 from lightning_grpo.rollout.sampling import Sampling
 
 
 @dataclass(eq=False)
-class Job:
+class PendingBatch:
     """This rank's share of one batch, on its way through generation and the rewards."""
 
     state: TrainerState  # of the step that it is for
@@ -49,7 +49,7 @@ class Job:
     reward_metrics: Metrics = field(default_factory=Metrics)
 
     @classmethod
-    def of(cls, context: CollectContext, state: TrainerState) -> "Job":
+    def of(cls, context: CollectContext, state: TrainerState) -> "PendingBatch":
         return cls(state, Scoring(context.scorer, state, with_metrics=context.split == "val"))
 
     @property
@@ -57,7 +57,7 @@ class Job:
         """Waits for generation."""
         return sorted([*self.ready, *self.drawn.result()], key=lambda group: group.prompt.row.row_id)
 
-    def snapshot(self) -> "Job":
+    def snapshot(self) -> "PendingBatch":
         """As it is now. Once it is with the rewards, only its futures change."""
         if self.scored is not None:
             return self
@@ -84,12 +84,12 @@ class Collector:
 
     def collect(self, rows: list[Row], context: CollectContext) -> list[Group]:
         """Generates with the weights of this moment, and scores."""
-        job = Job.of(context, context.state)
-        self.generate(job, rows, context)
+        pending = PendingBatch.of(context, context.state)
+        self.generate(pending, rows, context)
         if context.scorer.reward_models:  # they need the room that generation holds
             self.rest()
-        self.score(job, context)
-        return self.finish(job, context)
+        self.score(pending, context)
+        return self.finish(pending, context)
 
     def replace_flat_groups(self, groups: list[Group], batch: PromptBatch, context: CollectContext) -> list[Group]:
         """Dynamic sampling. Every choice is made on all ranks' groups, so the number of ranks changes nothing."""
@@ -119,42 +119,44 @@ class Collector:
             self.rollout.sync()
         self._synced_version = version
 
-    def generate(self, job: Job, rows: list[Row], context: CollectContext) -> None:
+    def generate(self, pending: PendingBatch, rows: list[Row], context: CollectContext) -> None:
         self.sync(context.metrics)
         self._is_resting = False
-        requests, starts = self._requests(job, rows, context)
+        requests, starts = self._requests(pending, rows, context)
 
         def begin() -> Future[list[Group]]:
             prompts = [request.prompt for request in requests]
             self.recovery.attempt("generation", partial(self.policy.check_images, prompts))
-            return self.stages.generation.submit(partial(self._roll_out, job, requests, starts, context))
+            return self.stages.generation.submit(partial(self._roll_out, pending, requests, starts, context))
 
         run = self.policy.inference if self.stages.generation.threaded else self.policy.generation
         with context.metrics.timing("wait_rollout"):
-            job.drawn = run(begin)
+            pending.drawn = run(begin)
 
-    def enqueue(self, job: Job, rows: list[Row], context: CollectContext) -> None:
+    def enqueue(self, pending: PendingBatch, rows: list[Row], context: CollectContext) -> None:
         """Leaves the rows for `fill` to draw."""
-        requests, _ = self._requests(job, rows, context)
-        job.unfinished += [Unfinished.of(request, context.sampling, context.state.global_step) for request in requests]
-        job.unfinished.sort(key=lambda one: one.group.prompt.row.row_id)
+        requests, _ = self._requests(pending, rows, context)
+        pending.unfinished += [
+            Unfinished.of(request, context.sampling, context.state.global_step) for request in requests
+        ]
+        pending.unfinished.sort(key=lambda one: one.group.prompt.row.row_id)
 
-    def fill(self, jobs: list[Job], due: list[Job], context: CollectContext) -> None:
-        """Generates until the `due` jobs are whole. The other jobs take the spare rows, and pause at the end."""
-        if not any(self.ranks.gather(any(job.unfinished for job in due))):
+    def fill(self, batches: list[PendingBatch], due: list[PendingBatch], context: CollectContext) -> None:
+        """Generates until the `due` batches are whole. The other batches take the spare rows, and pause at the end."""
+        if not any(self.ranks.gather(any(pending.unfinished for pending in due))):
             context.metrics.add("time/rollout", 0.0, "sum")
             return
         self.sync(context.metrics)
         self._is_resting = False
-        groups = [one for job in jobs for one in job.unfinished]
-        due_groups = {one for job in due for one in job.unfinished}
+        groups = [one for pending in batches for one in pending.unfinished]
+        due_groups = {one for pending in due for one in pending.unfinished}
         with context.metrics.timing("wait_rollout"), context.metrics.timing("rollout"):
             advanced = self.policy.generation(partial(self._fill, groups, due_groups, context))
         context.metrics.add("decoding/tokens", sum(new.tokens - old.tokens for old, new in advanced.items()), "sum")
-        for job in jobs:
-            now = [advanced.get(one, one) for one in job.unfinished]
-            job.unfinished = [one for one in now if one.paused]
-            job.ready += [self._with_text(one.group, one.sampling) for one in now if not one.paused]
+        for pending in batches:
+            now = [advanced.get(one, one) for one in pending.unfinished]
+            pending.unfinished = [one for one in now if one.paused]
+            pending.ready += [self._with_text(one.group, one.sampling) for one in now if not one.paused]
 
     def _fill(
         self, groups: list[Unfinished], due: set[Unfinished], context: CollectContext
@@ -169,8 +171,10 @@ class Collector:
             measure_usage(stream.usage, context.metrics)
         return advanced
 
-    def _requests(self, job: Job, rows: list[Row], context: CollectContext) -> tuple[list[Request], list[list[Start]]]:
-        """Also notes in the job which rows have one."""
+    def _requests(
+        self, pending: PendingBatch, rows: list[Row], context: CollectContext
+    ) -> tuple[list[Request], list[list[Start]]]:
+        """Also notes in `pending` which rows have one."""
         self.encoder.announce(rows)  # a user's own DataLoader has no preview
         count = context.sampling.num_generations
         max_new_tokens = context.sampling.max_new_tokens
@@ -181,30 +185,30 @@ class Collector:
             starts = [some for some in self.runner.begin(rows, count, max_new_tokens) if some]
             prompts = [some[0].prompt for some in starts]
         requests = [Request(prompt, context.seeds(prompt.row.row_id), max_new_tokens) for prompt in prompts if prompt]
-        job.row_ids += [request.prompt.row.row_id for request in requests]
-        job.skipped = len(rows) - len(requests)
+        pending.row_ids += [request.prompt.row.row_id for request in requests]
+        pending.skipped = len(rows) - len(requests)
         return requests, starts
 
     def _roll_out(
-        self, job: Job, requests: list[Request], starts: list[list[Start]], context: CollectContext
+        self, pending: PendingBatch, requests: list[Request], starts: list[list[Start]], context: CollectContext
     ) -> list[Group]:
         # A stage of rewards overlaps with generation anyway, and a deterministic run leaves nothing to timing.
         scores_early = not (self.stages.rewards.threaded or torch.are_deterministic_algorithms_enabled())
         groups = []
         self.stages.generation.check()
-        with job.rollout_metrics.timing("rollout"), self._stream(context.sampling) as stream:
+        with pending.rollout_metrics.timing("rollout"), self._stream(context.sampling) as stream:
             if self.runner is None:
                 arriving = self._single_turns(stream, requests, context)
             else:
-                arriving = self._episodes(self.runner, stream, requests, starts, context, job.rollout_metrics)
-            with closing(arriving), job.scoring.cancelled_on_failure():
+                arriving = self._episodes(self.runner, stream, requests, starts, context, pending.rollout_metrics)
+            with closing(arriving), pending.scoring.cancelled_on_failure():
                 for group in arriving:
                     group.policy_version = context.state.global_step
                     groups.append(group)
                     if scores_early:
-                        job.scoring.start(group)
+                        pending.scoring.start(group)
         if self.runner is None:  # an episode's rows are also empty while its tools run
-            measure_usage(stream.usage, job.rollout_metrics)
+            measure_usage(stream.usage, pending.rollout_metrics)
         return groups
 
     def _stream(self, sampling: Sampling) -> CheckedStream:
@@ -252,37 +256,37 @@ class Collector:
 
     # Rewards
 
-    def score(self, job: Job, context: CollectContext) -> None:
+    def score(self, pending: PendingBatch, context: CollectContext) -> None:
         with context.metrics.timing("wait_reward"):
-            job.scored = self.stages.score(partial(self._score, job, context))
+            pending.scored = self.stages.score(partial(self._score, pending, context))
 
-    def _score(self, job: Job, context: CollectContext) -> None:
-        groups = [group for group in job.groups if not group.scores]
-        with job.reward_metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
-            calls = job.scoring.finish(groups, self.stages.rewards.check)
-        job.failures = first_failures(calls)
-        measure_calls(calls, groups, context, job.reward_metrics)
+    def _score(self, pending: PendingBatch, context: CollectContext) -> None:
+        groups = [group for group in pending.groups if not group.scores]
+        with pending.reward_metrics.timing("reward"), torch.inference_mode(False):  # in validation as in training
+            calls = pending.scoring.finish(groups, self.stages.rewards.check)
+        pending.failures = first_failures(calls)
+        measure_calls(calls, groups, context, pending.reward_metrics)
         if self.runner is not None:
             completions = [completion for group in groups for completion in group.completions]
             self.runner.environments.close(completion.environment for completion in completions)
 
-    def finish(self, job: Job, context: CollectContext) -> list[Group]:
-        """Waits for the job, and logs its groups."""
-        assert job.scored is not None
+    def finish(self, pending: PendingBatch, context: CollectContext) -> list[Group]:
+        """Waits for the batch, and logs its groups."""
+        assert pending.scored is not None
         metrics = context.metrics
         with metrics.timing("wait_rollout"):
-            self.stages.wait(job.drawn)
+            self.stages.wait(pending.drawn)
         with metrics.timing("wait_reward"):
-            self.stages.wait(job.scored)
+            self.stages.wait(pending.scored)
             self.stages.agree()
-        metrics.merge(job.rollout_metrics)
-        metrics.merge(job.reward_metrics)
-        if job.skipped:
-            metrics.add("skipped_prompts", job.skipped, "sum")
-        groups = job.groups
+        metrics.merge(pending.rollout_metrics)
+        metrics.merge(pending.reward_metrics)
+        if pending.skipped:
+            metrics.add("skipped_prompts", pending.skipped, "sum")
+        groups = pending.groups
         for group in groups:  # by the weights of now, which a callback may have changed
             group.rewards = rewards_of(group, context.scorer.weights)
-        self._failures.observe(groups, job.failures, self.ranks, job.state.global_step)
+        self._failures.observe(groups, pending.failures, self.ranks, pending.state.global_step)
         for group in groups:
             measure_group(group, context)
             if context.split == "train" and sum(not math.isnan(reward) for reward in group.rewards) > 1:

@@ -1,21 +1,16 @@
 """What one call of the collector works with."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.advantages import has_signal
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Group, RowId
+from lightning_grpo.records import Group, RowId, stable_hash
 from lightning_grpo.rewards.scorer import Scorer, TrainerState
 from lightning_grpo.rollout.sampling import Sampling
 
 Split = Literal["train", "val"]
-
-
-def _seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True)
@@ -31,7 +26,7 @@ class CollectContext:
 
     def seeds(self, row_id: RowId) -> list[int]:
         """For a row's completions. They come from its place in the data, not from its rank."""
-        return [_seed(self.seed, self.split, row_id, index) for index in range(self.sampling.num_generations)]
+        return [stable_hash(self.seed, self.split, row_id, index) for index in range(self.sampling.num_generations)]
 
     def has_signal(self, group: Group) -> bool:
         return has_signal(group, self.loss, self.scorer.weights)

@@ -11,7 +11,7 @@ from lightning_grpo.metrics import BUILT_IN, Metrics
 from lightning_grpo.objective.advantages import failed_completions
 from lightning_grpo.records import Group
 from lightning_grpo.reporting.intervals import prompt_key
-from lightning_grpo.rewards.calls import Call
+from lightning_grpo.rewards.call import Call
 from lightning_grpo.rewards.scorer import Scorer
 
 _HAS_ERROR_BARS = re.compile(r"reward|(rewards|metrics)/.+|pass@\d+")

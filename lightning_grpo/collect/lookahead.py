@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_grpo.checkpoint import rollouts
-from lightning_grpo.collect.collector import Collector, Job
+from lightning_grpo.collect.collector import Collector, PendingBatch
 from lightning_grpo.collect.context import CollectContext
 from lightning_grpo.collect.filling import Unfinished
 from lightning_grpo.data.feed import PromptBatch
@@ -39,9 +39,9 @@ class Lookahead:
     max_staleness: int
     episodes: Episodes | None
     fills_batch: bool = field(init=False)  # only the next step's rollout must be whole; later ones take spare rows
-    _jobs: dict[RowId, Job] = field(default_factory=dict)  # the same keys on all ranks
+    _pending: dict[RowId, PendingBatch] = field(default_factory=dict)  # the same keys on all ranks
     _trained: set[RowId] = field(default_factory=set)  # those of the step under way
-    _between_steps: list[Job] = field(default_factory=list)  # as they were when the last whole step ended
+    _between_steps: list[PendingBatch] = field(default_factory=list)  # as they were when the last whole step ended
     _saved: InFlight = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
     _has_warned: bool = False
 
@@ -53,8 +53,8 @@ class Lookahead:
         collector = self.collector
         # A replacement would wait behind all that is drawn ahead, so with dynamic sampling that comes last.
         self._draw(upcoming.this_step if context.dynamic_sampling_rounds else upcoming.within_lag, context)
-        jobs = dict.fromkeys(self._jobs[row_id] for row_id in batch.row_ids)
-        finished = [group for job in jobs for group in collector.finish(job, context)]
+        of_this_batch = dict.fromkeys(self._pending[row_id] for row_id in batch.row_ids)
+        finished = [group for pending in of_this_batch for group in collector.finish(pending, context)]
         groups = [group for group in finished if group.prompt.row.row_id in batch.row_ids]
         self._trained.update(batch.row_ids)
         groups = collector.replace_flat_groups(groups, batch, context)
@@ -71,33 +71,33 @@ class Lookahead:
             if state.global_step <= context.state.global_step + 1:
                 due_rows += batch.row_ids
         if self.fills_batch:
-            self._fill({self._jobs[row_id] for row_id in due_rows}, context)
+            self._fill({self._pending[row_id] for row_id in due_rows}, context)
 
     def _start(self, batch: PromptBatch, state: TrainerState, context: CollectContext) -> None:
-        new = set(batch.row_ids) - self._jobs.keys()
+        new = set(batch.row_ids) - self._pending.keys()
         if not new:
             return
-        job = Job.of(context, state)
-        rows = [row for row in batch.rows if row.row_id in new and not self._restore(row, job, context)]
+        pending = PendingBatch.of(context, state)
+        rows = [row for row in batch.rows if row.row_id in new and not self._restore(row, pending, context)]
         if self.fills_batch:
-            self.collector.enqueue(job, rows, context)
+            self.collector.enqueue(pending, rows, context)
         else:
             if any(self.collector.ranks.gather(bool(rows))):
-                self.collector.generate(job, rows, context)
-            self.collector.score(job, context)
-        self._jobs |= dict.fromkeys(sorted(new), job)
+                self.collector.generate(pending, rows, context)
+            self.collector.score(pending, context)
+        self._pending |= dict.fromkeys(sorted(new), pending)
 
-    def _fill(self, needed: set[Job], context: CollectContext) -> None:
-        unscored = [job for job in dict.fromkeys(self._jobs.values()) if job.scored is None]
-        due = [job for job in unscored if job in needed]
+    def _fill(self, needed: set[PendingBatch], context: CollectContext) -> None:
+        unscored = [pending for pending in dict.fromkeys(self._pending.values()) if pending.scored is None]
+        due = [pending for pending in unscored if pending in needed]
         if due:
             self.collector.fill(unscored, due, context)
-        for job in due:
-            self.collector.score(job, context)
+        for pending in due:
+            self.collector.score(pending, context)
 
     def end_step(self) -> None:
-        self._jobs = {row_id: job for row_id, job in self._jobs.items() if row_id not in self._trained}
-        self._between_steps = [job.snapshot() for job in dict.fromkeys(self._jobs.values())]
+        self._pending = {row_id: pending for row_id, pending in self._pending.items() if row_id not in self._trained}
+        self._between_steps = [pending.snapshot() for pending in dict.fromkeys(self._pending.values())]
         self._trained = set()
         self._saved = {}
 
@@ -105,30 +105,30 @@ class Lookahead:
 
     def wait_until_storable(self) -> None:
         """Waits for the rollouts that a checkpoint would hold. An environment cannot be stored: it must be scored."""
-        for job in self._between_steps:
-            job.drawn.exception()
-            if self._has_environments and job.scored is not None:
-                job.scored.exception()
+        for pending in self._between_steps:
+            pending.drawn.exception()
+            if self._has_environments and pending.scored is not None:
+                pending.scored.exception()
 
     def state_dict(self) -> InFlight:
         """All ranks' groups, once they are generated."""
         self.wait_until_storable()
         own: InFlight = {}
-        for job in self._between_steps:
-            own |= self._stored(job)
+        for pending in self._between_steps:
+            own |= self._stored(pending)
         return self._saved | {row_id: one for some in self.collector.ranks.gather(own) for row_id, one in some.items()}
 
-    def _stored(self, job: Job) -> InFlight:
-        stored: InFlight = dict.fromkeys(job.row_ids)
-        is_scored = job.scored is not None and job.scored.done() and job.scored.exception() is None
+    def _stored(self, pending: PendingBatch) -> InFlight:
+        stored: InFlight = dict.fromkeys(pending.row_ids)
+        is_scored = pending.scored is not None and pending.scored.done() and pending.scored.exception() is None
         if self._has_environments and not is_scored:
             return stored
-        groups = job.groups if job.drawn.exception() is None else job.ready
-        metrics = job.rollout_metrics.states(), job.reward_metrics.states() if is_scored else []
+        groups = pending.groups if pending.drawn.exception() is None else pending.ready
+        metrics = pending.rollout_metrics.states(), pending.reward_metrics.states() if is_scored else []
         for group in groups:
             stored[group.prompt.row.row_id] = rollouts.stored(group, is_scored) | {"metrics": metrics}
             metrics = [], []  # the first group carries the batch's
-        for one in job.unfinished:
+        for one in pending.unfinished:
             stored[one.group.prompt.row.row_id] = rollouts.stored_paused(one.group, one.paused, one.sampling)
         return stored
 
@@ -139,27 +139,27 @@ class Lookahead:
     def _has_environments(self) -> bool:
         return self.episodes is not None and self.episodes.environment is not None
 
-    def _restore(self, row: Row, job: Job, context: CollectContext) -> bool:
-        """Gives the job this row's group from the checkpoint. Returns whether there was one to give."""
+    def _restore(self, row: Row, pending: PendingBatch, context: CollectContext) -> bool:
+        """Gives `pending` this row's group from the checkpoint. Returns whether there was one to give."""
         if row.row_id not in self._saved:
             return False
         entry = self._saved[row.row_id]
-        group = None if entry is None else self._still_valid(row, entry, job.state.global_step, context)
+        group = None if entry is None else self._still_valid(row, entry, pending.state.global_step, context)
         if entry is None or group is None:
             if not self._has_warned:
                 log.warning(_DRAWN_AGAIN, "had failed or was stopped" if entry is None else "no longer fits the run")
             self._has_warned = True
             return False
-        job.row_ids.append(row.row_id)
+        pending.row_ids.append(row.row_id)
         if "paused" in entry:
             sampling = rollouts.sampling_of(entry, context.sampling)
-            job.unfinished.append(Unfinished(group, context.seeds(row.row_id), entry["paused"], sampling))
+            pending.unfinished.append(Unfinished(group, context.seeds(row.row_id), entry["paused"], sampling))
             return True
-        job.ready.append(group)
+        pending.ready.append(group)
         rollout_metrics, reward_metrics = entry["metrics"]
-        job.rollout_metrics.load(rollout_metrics)
+        pending.rollout_metrics.load(rollout_metrics)
         if group.scores:
-            job.reward_metrics.load(reward_metrics)
+            pending.reward_metrics.load(reward_metrics)
         return True
 
     def _still_valid(self, row: Row, entry: StoredGroup, step: int, context: CollectContext) -> Group | None:

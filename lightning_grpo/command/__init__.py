@@ -1,1 +1,1 @@
-"""What the command prints: a mistake in its settings, and no noise from other libraries."""
+"""The parts of `lightning-grpo`: its defaults and messages, resuming, the warm start, `check` and `compare`."""

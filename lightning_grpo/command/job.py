@@ -10,11 +10,11 @@ from jsonargparse import Namespace
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_grpo import files
 from lightning_grpo.command.defaults import add_callbacks
-from lightning_grpo.command.mistakes import shortened
+from lightning_grpo.command.mistakes import brief_refusals
 from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.errors import SettingError
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.callback import GRPOCallback
 
@@ -32,7 +32,7 @@ _WRITES_NOTHING = {
 def _existing_folder(path: str | None) -> str:
     """The folder, or the nearest one above it that exists. Temporary files may go there."""
     folder = Path() if path is None or "://" in str(path) else Path(path)
-    return str(next(one for one in (folder, *folder.absolute().parents) if one.is_dir()))
+    return str(files.nearest_existing(folder))
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,8 @@ class JobSettings:
             settings[f"trainer.{name}"] = value
         for name, change in changes.items():
             settings[name] = change
-        try:
+        with brief_refusals():
             built = self.parser.instantiate(settings)
-        except ValueError as error:  # the parser wraps a class's refusal in an account of every type that it tried
-            raise SettingError("\n  ".join(shortened(str(error)))) from None
         trainer = L.Trainer(**built["trainer"])
         add_callbacks(trainer, autotune=settings["autotune"] is not False, report=False, export=False)
         return BuiltJob(built["model"], built["data"], trainer, built["warm_start"])

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,10 +16,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.episodes.episodes import Episodes
-from lightning_grpo.errors import visible
+from lightning_grpo.errors import SettingError, visible
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.redaction import masked
+from lightning_grpo.redaction import masked, without_secrets
 from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.settings import Memory, Paths
 
@@ -195,7 +196,7 @@ def syntax_error(words: list[str]) -> str | None:
     return None
 
 
-def shortened(message: str) -> list[str]:
+def _shortened(message: str) -> list[str]:
     """The lines of the parser's message, without its account of each type that it tried."""
     lines = []
     for line in masked(message).splitlines():
@@ -208,6 +209,15 @@ def shortened(message: str) -> list[str]:
     return [line[:_MAX_LINE_LENGTH] for line in distinct[:_MAX_LINES]]
 
 
+@contextmanager
+def brief_refusals() -> Iterator[None]:
+    """Around building the classes. The parser wraps a class's refusal in an account of every type that it tried."""
+    try:
+        yield
+    except ValueError as error:
+        raise SettingError("\n  ".join(_shortened(str(error)))) from None
+
+
 def _explains(mistake: str, parser_message: str) -> bool:
     """Whether the parser failed on this mistake. A subclass may have settings that `_SECTIONS` does not know."""
     setting, is_unknown, _ = mistake.partition(_UNKNOWN)
@@ -215,11 +225,18 @@ def _explains(mistake: str, parser_message: str) -> bool:
 
 
 class BriefParser(LightningArgumentParser):
-    """A parser whose errors are a few lines, without the usage text. `words` are the command line."""
+    """A parser whose errors are a few lines, and which writes out no secret. `words` are the command line."""
 
     def __init__(self, *args: Any, words: list[str] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.words = words or []
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """For `--print_config` and the saved config."""
+        text = super().dump(*args, **kwargs)
+        settings = yaml.safe_load(text)
+        shown = without_secrets(settings)
+        return text if shown == settings else yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
@@ -229,6 +246,6 @@ class BriefParser(LightningArgumentParser):
             self.exit(2, f"Error: {visible(yaml_error)}\n")
         lines = unknown_settings(self.words)
         if not any(_explains(line, message) for line in lines):
-            lines = shortened(message)
+            lines = _shortened(message)
         lines.append("For all settings: lightning-grpo fit --help")
         self.exit(2, "Error: " + "\n  ".join(map(visible, lines)) + "\n")

@@ -10,7 +10,6 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning_grpo import files
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.ownership import results_folder
-from lightning_grpo.redaction import without_secrets
 
 NAME = "config.yaml"
 _FIRST_LINE = "# lightning.pytorch=="
@@ -22,13 +21,13 @@ def is_saved_config(path: Path) -> bool:
 
 
 class SavedConfig(SaveConfigCallback):
-    """Holds no secret, and is written only once the run's folders are known to be its own."""
+    """`BriefParser` leaves the secrets out. It is written only once the run's folders are known to be its own."""
 
     def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:  # type: ignore[override]
         self._path = results_folder(trainer, pl_module.job, bool(pl_module.began_unmarked)) / NAME
 
     def settings(self) -> dict[str, Any]:
-        return without_secrets(yaml.safe_load(self.parser.dump(self.config, skip_unset=False, format="yaml")))
+        return yaml.safe_load(self.parser.dump(self.config, skip_unset=False, format="yaml"))
 
     def _write(self, trainer: L.Trainer) -> None:
         if trainer.is_global_zero:

@@ -1,8 +1,5 @@
 """A model behind a server that speaks OpenAI's chat completions, as `compare` asks it."""
 
-import base64
-import hashlib
-import io
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +9,10 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.images import data_url
 from lightning_grpo.data.messages import ends_with_reply, is_image, parts_of, text_of
 from lightning_grpo.errors import EngineError, SettingError, require
-from lightning_grpo.records import Completion, Group, Messages, Prompt, Row
+from lightning_grpo.records import Completion, Group, Messages, Prompt, Row, stable_hash
 from lightning_grpo.reporting.references import completion_of
 from lightning_grpo.reporting.settings import shareable
 from lightning_grpo.rollout.sampling import Sampling
@@ -28,6 +26,7 @@ _RETRY = Retry(
     allowed_methods=None,
     raise_on_status=False,
 )
+_SEEDS = 2**31  # every server takes these
 _SHORTEST_SECRET = 4  # characters
 
 
@@ -35,21 +34,11 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def _image_parts(row: Row) -> list[dict[str, Any]]:
-    parts = []
-    for load in row.images:
-        file = io.BytesIO()
-        load().save(file, "PNG")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        parts.append({"type": "image_url", "image_url": {"url": url}})
-    return parts
-
-
 def _messages(row: Row, chat: Messages) -> Messages:
     """A chat in OpenAI's form. Images that have no part of their own open the first message of the user's."""
     if not row.images:
         return [message | {"content": text_of(message)} for message in chat]
-    images = _image_parts(row)
+    images = [{"type": "image_url", "image_url": {"url": data_url(load())}} for load in row.images]
     has_places = any(is_image(part) for message in chat for part in parts_of(message))
     messages = []
     for message in chat:
@@ -177,7 +166,8 @@ class Server:
             for prompt in prompts:
                 route, fields = self._request(prompt, encoder)
                 body = {"model": self._model} | fields | _sampling_fields(sampling)
-                seeds = [_request_seed(seed, prompt.row, index) for index in range(sampling.num_generations)]
+                members = range(sampling.num_generations)
+                seeds = [stable_hash(seed, prompt.row.row_id, index) % _SEEDS for index in members]
                 replies.append([pool.submit(self._complete, route, body | {"seed": one}, prompt) for one in seeds])
             texts = [[reply.result() for reply in some] for some in replies]
         finally:
@@ -186,12 +176,6 @@ class Server:
             Group(prompt, [_completion(text, truncated, sampling, encoder) for text, truncated in some])
             for prompt, some in zip(prompts, texts, strict=True)
         ]
-
-
-def _request_seed(seed: int, row: Row, index: int) -> int:
-    """Of 31 bits, which every server takes."""
-    digest = hashlib.blake2b(repr((seed, row.row_id, index)).encode(), digest_size=4).digest()
-    return int.from_bytes(digest) >> 1
 
 
 def _completion(text: str, truncated: bool, sampling: Sampling, encoder: PromptEncoder) -> Completion:

@@ -1,13 +1,12 @@
 """The `warm_start` section of a YAML: its settings, and its rows less those that are held out."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.sources import source_paths
 from lightning_grpo.data.worked import HeldOutPrompts, WorkedExamples
-from lightning_grpo.errors import require, require_counts
+from lightning_grpo.errors import require, require_counts, require_number
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,7 @@ class WarmStart:
         require(self.train is not None, "warm_start has no rows. Set warm_start.train to a file of worked examples.")
         counts = {"max_epochs": self.max_epochs, "max_steps": self.max_steps, "batch_size": self.batch_size}
         require_counts(1, **{f"warm_start.{name}": count for name, count in counts.items()})
-        usable_rate = self.learning_rate is None or 0 <= self.learning_rate < math.inf
-        require(usable_rate, f"warm_start.learning_rate={self.learning_rate} must be finite, and not below 0.")
+        require_number("warm_start.learning_rate", self.learning_rate, at_least=0, optional=True)
 
     def paths(self) -> list[str]:
         """What the stage adds to its job's data. It reads none."""

@@ -1,5 +1,6 @@
 """Opens images so that they look to the model as they do to a person."""
 
+import base64
 import hashlib
 import io
 import warnings
@@ -36,6 +37,13 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def data_url(image: Image.Image) -> str:
+    """The image as a server takes it in a request."""
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from lightning_grpo.data.rows import Record, RowMaker, unsupported_media
 from lightning_grpo.data.tables import read_table
 from lightning_grpo.data.text import open_text
 from lightning_grpo.errors import DataError
+from lightning_grpo.files import nearest_existing
 
 if TYPE_CHECKING:
     from datasets import IterableDataset
@@ -141,10 +142,9 @@ class Stream:
 
 
 def scratch_folder(run_folder: str) -> Path | None:
-    """The run's folder, or the nearest one above it that exists. None if it is read-only."""
-    path = Path(run_folder).absolute()
-    folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    return folder if os.access(folder, os.W_OK) else None
+    """The run's folder, or the nearest one above it that exists. None if nothing can be written there."""
+    folder = nearest_existing(Path(run_folder).absolute())
+    return folder if folder.is_dir() and os.access(folder, os.W_OK) else None
 
 
 def _from_file(path: Path, options: ReadOptions) -> Table:

@@ -1,1 +1,1 @@
-"""Several ranks: who they are, what they exchange, and which strategies can run them."""
+"""Several ranks: who they are, what they exchange, and their shards of a tensor."""

@@ -9,6 +9,7 @@ from transformers.utils import get_json_schema
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException
 
 from lightning_grpo.records import own_copy
+from lightning_grpo.rewards.function import Parameters
 
 
 class Environment(ABC):
@@ -51,9 +52,10 @@ def schemas_of(tools: Mapping[str, Callable[..., Any]]) -> list[dict[str, Any]]:
 
 
 def named_arguments(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return own_copy({name: value for name, value in offered.items() if takes_all or name in parameters})
+    parameters = Parameters.of(function)
+    if parameters.takes_all:
+        return own_copy(dict(offered))
+    return own_copy({name: offered[name] for name in parameters.named if name in offered})
 
 
 def environment(completion: str, environment: Any) -> Any:

@@ -10,7 +10,7 @@ from lightning_grpo.episodes import environment as environments
 from lightning_grpo.episodes.tools import ToolCall, parse_tool_calls
 from lightning_grpo.errors import RewardError, require, require_counts
 from lightning_grpo.records import Row
-from lightning_grpo.rewards.function import resolve
+from lightning_grpo.rewards.function import Parameters, resolve
 
 
 class Episodes:
@@ -79,10 +79,9 @@ class Episodes:
 
     def check_columns(self, row: Row) -> None:
         if self.agent:
-            for parameter in inspect.signature(self.agent).parameters.values():
-                needed = parameter.default is parameter.empty and not parameter.kind.name.startswith("VAR_")
-                if needed and parameter.name not in (*row.columns, "prompt", "base_url", "api_key"):
+            for name in Parameters.of(self.agent).required:
+                if name not in (*row.columns, "prompt", "base_url", "api_key"):
                     raise RewardError(
-                        f"The agent needs {parameter.name!r}, but {row.where} has no such column (it has: "
+                        f"The agent needs {name!r}, but {row.where} has no such column (it has: "
                         f"{', '.join(row.columns) or 'none'}). It can also take prompt, base_url and api_key."
                     )

@@ -11,7 +11,6 @@ from lightning_grpo.model import lean
 from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.ops.compiling import CompiledModules, own_forward, tensors_in
 
-FUSED_DEVICES = ("cuda",)
 _TRACING = {
     "recompile_limit": 12,  # a graph with gradients and one without, for each kind of layer
     "specialize_float": True,  # the attention operator takes its scale as a constant

@@ -1,1 +1,1 @@
-"""Tensor code that knows no model: the tiled head, packed attention and matmuls."""
+"""Tensor code that knows no model: the tiled head, attention over packs and pages, filters and matmuls."""

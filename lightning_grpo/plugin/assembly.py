@@ -168,6 +168,7 @@ def assemble(
     if trainer.is_global_zero:
         announce(trainer, policy, models.teacher, run.rollout)
 
+    corrects_sampler = run.max_staleness > 0 or run.rollout.differs_from_trainer
     generation = Stage("generation", device, threaded=overlapped)
     rewards = Stage("reward", device, threaded=lags)
     collector = Collector(
@@ -179,7 +180,7 @@ def assemble(
         recovery=recovery,
         stages=Stages(generation, rewards, ranks, fail_together=saves_on_failure(trainer)),
         runner=runner,
-        needs_finite_logprobs=run.corrects_sampler,
+        needs_finite_logprobs=corrects_sampler,
     )
     metrics = Metrics()
     updater = Updater(policy, models.reference, models.teacher, ranks, recovery, metrics)
@@ -192,7 +193,7 @@ def assemble(
         gap=SamplerGap(updater.passes, ranks, longest_lag=run.max_staleness if run.rollout.separate_weights else 0),
         ranks=ranks,
         metrics=metrics,
-        corrects_sampler=run.corrects_sampler or run.rollout.differs_from_trainer,
+        corrects_sampler=corrects_sampler,
         banned_ids=context.banned_ids,
     )
     return GRPOParts(policy, models.teacher, recovery, encoder, [one.prompt for one in previewed], step)

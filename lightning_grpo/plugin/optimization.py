@@ -1,6 +1,5 @@
 """The optimizer and its scheduler, as Lightning takes them and as a checkpoint brings them back."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_grpo.errors import require
+from lightning_grpo.errors import require, require_number
 from lightning_grpo.plugin.loops import schedule_length
 from lightning_grpo.update.schedule import NamedSchedule, Schedule, adamw
 
@@ -41,8 +40,7 @@ class Optimization:
         lr_scheduler_kwargs: dict[str, Any] | None,
     ) -> Self:
         """From a module's arguments, of which it refuses those that contradict each other."""
-        usable_rate = learning_rate is None or 0 <= learning_rate < math.inf
-        require(usable_rate, f"learning_rate={learning_rate} must be a finite number, and not below 0.")
+        require_number("learning_rate", learning_rate, at_least=0, optional=True)
         require(optimizer is None or learning_rate is None, "Set the learning rate in optimizer, not as learning_rate.")
         if lr_scheduler_type == "constant" and not warmup_steps and not lr_scheduler_kwargs:
             return cls(optimizer, scheduler)

@@ -72,7 +72,7 @@ class PolicyModule(L.LightningModule):
         self._optimization = optimization
         self._first_sizes = sizes
         self._processor_name = str(processor) if isinstance(processor, str | PathLike) else None
-        self._kept = defaults.Kept()
+        self._resumed = defaults.Resumed()
         self._knows_next_checkpoint = True  # so `began_unmarked` is not left over from the Trainer's last call
         self._exported: set[Path] = set()
         self._steps_trained = 0
@@ -120,7 +120,7 @@ class PolicyModule(L.LightningModule):
 
     def _load_policy(self, router_loss: bool) -> Policy:
         user_had_it = self.source.name is None or self.policy is not None
-        source = self._kept.applied_to(self.source)
+        source = self._resumed.applied_to(self.source)
         self.policy = build_policy(source, self.policy, self._trainer, self.sizes, self.paths, router_loss)
         self.processor = load_processor(self.processor, self.policy.model, self.source)
         self._resized = was_resized(self.policy.model, self.source.options)
@@ -153,7 +153,7 @@ class PolicyModule(L.LightningModule):
         return defaults.learning_rate(self.model)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        rates = self.learning_rate, self._kept.learning_rate, self._default_rate()
+        rates = self.learning_rate, self._resumed.learning_rate, self._default_rate()
         rate = next(rate for rate in rates if rate is not None)
         return self._optimization.build(self._trainer, list(self.loaded_policy().trainable().values()), rate)
 
@@ -218,18 +218,18 @@ class PolicyModule(L.LightningModule):
         """Names what the Trainer's next call resumes from, so that the model is built once, with its defaults."""
         self._knows_next_checkpoint = True
         self.began_unmarked = False
-        self._kept = defaults.Kept()
+        self._resumed = defaults.Resumed()
         if checkpoint is not None:
             self._keep_defaults_of(checkpoint)
 
     def _keep_defaults_of(self, checkpoint: Mapping[str, Any]) -> None:
         """Wherever the user has set nothing, takes what the checkpoint's run began with."""
         self.began_unmarked = not checkpoints.has_job(checkpoint)
-        self._kept = defaults.Kept.of(checkpoint, self.source.lora if self._has_default_targets else None)
+        self._resumed = defaults.Resumed.of(checkpoint, self.source.lora if self._has_default_targets else None)
 
     def _needs_rebuilding(self, checkpoint: Mapping[str, Any]) -> bool:
         policy = self.loaded_policy()
-        can_rebuild = self._kept.lora is not None and (self.source.name is not None or not policy.sharded)
+        can_rebuild = self._resumed.lora is not None and (self.source.name is not None or not policy.sharded)
         saved_weights = checkpoints.header(checkpoint)["identity"]["trainable"].keys()
         return can_rebuild and saved_weights != policy.trainable().keys()
 

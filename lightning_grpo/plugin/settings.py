@@ -32,11 +32,6 @@ class RunSettings:
     def has_agent(self) -> bool:
         return self.episodes is not None and self.episodes.agent is not None
 
-    @property
-    def corrects_sampler(self) -> bool:
-        """Whether the sampler's log-probs may differ from the trainer's, so that the loss needs them."""
-        return self.rollout.separate_weights or self.max_staleness > 0
-
     def check_unchanged(self, now: "RunSettings") -> None:
         for name, value in vars(now).items():
             require(value is vars(self)[name], f"module.{name} cannot be replaced during a run. Set it before fit.")

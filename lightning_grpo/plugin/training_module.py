@@ -89,7 +89,7 @@ class TrainingModule(PolicyModule, Generic[R]):
             return {}
         group = self.trainer.optimizers[0].param_groups[0]
         rate = float(group.get("initial_lr", group["lr"]))
-        return {"learning_rate": rate, "lora": self._kept.lora or self.source.lora}
+        return {"learning_rate": rate, "lora": self._resumed.lora or self.source.lora}
 
     def _log_settings(self) -> None:
         settings = settings_of(self.trainer, self._given_settings | self._settings_in_force())

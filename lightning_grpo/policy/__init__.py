@@ -1,1 +1,1 @@
-"""The log-probs of samples: layouts and their checks, the reference, and the sharded form."""
+"""The log-probs of samples: layouts and their checks, the reference, the teacher, and the sharded form."""

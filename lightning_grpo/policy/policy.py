@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.log import log
-from lightning_grpo.model import anatomy, fusion
+from lightning_grpo.model import anatomy
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
 from lightning_grpo.model.head import FusedHead, Head
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops import varlen_attention
+from lightning_grpo.ops.compiling import fuses_layers
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy import checks
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, require_everywhere, voting
@@ -102,8 +103,7 @@ class Policy(Uncast):
     def choose_fusion(self, ranks: Ranks) -> None:
         """After `choose_paths`, for a run that trains."""
         network = self.network
-        wanted = self.paths.compile_layers
-        if not (network.device.type in fusion.FUSED_DEVICES if wanted is None else wanted):
+        if not fuses_layers(network.device, self.paths.compile_layers):
             return
         if ranks.rank == 0:
             log.info("Compiling the layers, in a minute or two. To skip that, set paths.compile_layers=False.")

@@ -1,1 +1,1 @@
-"""Completions for people to read: in a terminal, a file, a logger or a report. A model's text stays text in each."""
+"""What people read of a run: advice, error bars, tables and pages. A model's text stays text in each."""

@@ -1,12 +1,11 @@
 """How sure a held-out score is. A prompt's completions resemble each other, so every figure here counts prompts."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 
-from lightning_grpo.records import Row
+from lightning_grpo.records import Row, stable_hash
 
 PromptScores = dict[int, tuple[float, int]]  # by a prompt's key: its mean score, and the completions behind that
 Interval = tuple[float, float]
@@ -20,8 +19,7 @@ def prompt_key(row: Row) -> int:
     """Equal for the same held-out row in two validations, and different for another row in its place."""
     cells = sorted((name, cell) for name, cell in row.columns.items() if isinstance(cell, str | int | float))
     text = row.prompt if isinstance(row.prompt, str) else None  # an episode's chat may open differently each time
-    content = repr((row.row_id, cells, text))
-    return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=7).digest())
+    return stable_hash(row.row_id, cells, text)
 
 
 def t_quantile(degrees: int) -> float:

@@ -6,9 +6,10 @@ import numbers
 import pkgutil
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from torch import Tensor
@@ -59,6 +60,22 @@ def unique_name(function: object, taken_names: Collection[str]) -> str:
     return next(name for name in names if name not in taken_names)
 
 
+@dataclass(frozen=True)
+class Parameters:
+    """What a user's function asks for."""
+
+    named: list[str]
+    required: list[str]  # those of `named` that have no default
+    takes_all: bool  # it has **kwargs
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        every = inspect.signature(function).parameters.values()
+        named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        required = [one.name for one in named if one.default is one.empty]
+        return cls([one.name for one in named], required, any(one.kind is one.VAR_KEYWORD for one in every))
+
+
 def _scope_of(parameters: Collection[str]) -> Scope:
     if "completions" in parameters:
         return "batch"
@@ -71,12 +88,11 @@ class RewardFunction:
     def __init__(self, given: Any, taken_names: Collection[str] = ()) -> None:
         self.function = function = resolve(given)
         self.name = unique_name(function, taken_names)
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.named = [p.name for p in named]
-        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        parameters = Parameters.of(getattr(function, "forward", function))
+        self.named = parameters.named
+        self.takes_all = parameters.takes_all
         self.scope = _scope_of(self.named)
-        self.required = [p.name for p in named if p.default is p.empty] + list(getattr(function, "needs_columns", ()))
+        self.required = [*parameters.required, *getattr(function, "needs_columns", ())]
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("lightning_grpo.")
         self.is_self_limiting = str(getattr(function, "__module__", "")).startswith("lightning_grpo.rewards.")

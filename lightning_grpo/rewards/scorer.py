@@ -12,7 +12,8 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_grpo.errors import require, require_choice, require_number, visible
 from lightning_grpo.records import Completion, Group, Messages, Row
-from lightning_grpo.rewards.calls import Call, Caller, Entry
+from lightning_grpo.rewards.call import Call, Entry
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.function import PLURALS, RewardFunction, resolve
 from lightning_grpo.rewards.model import RewardModel
 from lightning_grpo.rewards.torch_metrics import HeldOutMetric

@@ -1,6 +1,5 @@
 """A user's `torchmetrics.Metric` in `val_metrics`: it sees every held-out completion, and is computed at the end."""
 
-import inspect
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +12,7 @@ from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.errors import Blame, RewardError
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.records import Group, Row, own_copy
-from lightning_grpo.rewards.function import unique_name
+from lightning_grpo.rewards.function import Parameters, unique_name
 
 _OF_A_COMPLETION = ("completion", "completions", "preds", "completion_ids", "prompt", "prompts")
 
@@ -32,11 +31,8 @@ class HeldOutMetric:
     def __init__(self, metric: Metric, taken_names: Collection[str]) -> None:
         self.metric = metric
         self.name = unique_name(metric, taken_names)
-        parameters = inspect.signature(metric.update).parameters.values()
-        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        self.named = [one.name for one in named]
-        self.required = [one.name for one in named if one.default is one.empty]
-        self.per_sample = "completion" in self.named
+        self.parameters = Parameters.of(metric.update)
+        self.per_sample = "completion" in self.parameters.named
 
     @staticmethod
     def _columns(row: Row) -> dict[str, Any]:
@@ -46,7 +42,7 @@ class HeldOutMetric:
 
     def check_columns(self, row: Row) -> None:
         columns = self._columns(row)
-        for name in self.required:
+        for name in self.parameters.required:
             if name not in columns and name not in _OF_A_COMPLETION:
                 raise RewardError(
                     f"The metric {self.name} needs {name!r}, but {row.where} has no such column (it has: "
@@ -62,7 +58,7 @@ class HeldOutMetric:
                 texts = dict.fromkeys(("completion", "completions", "preds"), completion.text)
                 prompts = dict.fromkeys(("prompt", "prompts"), row.prompt)
                 offered = self._columns(row) | texts | prompts | {"completion_ids": completion.ids}
-                samples.append({name: own_copy(offered[name]) for name in self.named if name in offered})
+                samples.append({name: own_copy(offered[name]) for name in self.parameters.named if name in offered})
         return samples
 
     def reset(self) -> None:

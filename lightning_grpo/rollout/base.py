@@ -51,7 +51,7 @@ class Rollout(ABC):
     _first_mismatch: float | None = None
 
     def check(self, sampling: Sampling, corrected: bool) -> None:  # noqa: B027
-        """Refuses what this engine cannot do, before the model loads."""
+        """Refuses what this engine cannot do, before the model loads. `corrected`: the loss may use its log-probs."""
 
     def check_model(self, outline: Callable[[], Any]) -> None:  # noqa: B027
         """Called before a named model loads. `outline` builds its modules, without weights."""

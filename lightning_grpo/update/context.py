@@ -6,8 +6,7 @@ from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.records import Filter, Sample
 
-Episode = list[Sample]  # a trajectory's branches; a completion of one turn has one
-MiniBatch = list[Episode]  # for one optimizer step
+MiniBatch = list[list[Sample]]  # for one optimizer step: each trajectory's branches, of which a single turn has one
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,13 @@ import pytest
 import varlen
 from recorded import as_on_a_gpu
 
-from lightning_grpo.model import fusion
-from lightning_grpo.rollout.local import fusion as decoding_fusion
+from lightning_grpo.ops import compiling
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in (fusion, decoding_fusion):  # compiling takes a while, so the tests of it ask for it
-        monkeypatch.setattr(module, "FUSED_DEVICES", ())
+    monkeypatch.setattr(compiling, "FUSED_DEVICES", ())  # compiling takes a while, so the tests of it ask for it
     if harness.DEVICE == "cpu":
         as_on_a_gpu(monkeypatch)
         varlen.on_the_cpu(monkeypatch.setattr)

@@ -18,7 +18,6 @@ from tiny_vlms import tiny_vlm
 
 from lightning_grpo import GRPOLoss, Memory, Paths, PromptDataModule, Sampling
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.model import fusion
 from lightning_grpo.ops import compiling, low_rank
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="tests/gpu has those of a GPU")
@@ -62,7 +61,7 @@ def fused_fit(model, data=None, callbacks=(), **options):
 def test_layers_are_fused_by_default_only_on_the_devices_for_it(monkeypatch):
     monkeypatch.setattr(compiling, "repeatable_compile", lambda function, *_, **__: function)
     assert "layers" not in fit(tiny_model("llama"), rollout=Scripted()).module.policy.chosen
-    monkeypatch.setattr(fusion, "FUSED_DEVICES", ("cpu",))
+    monkeypatch.setattr(compiling, "FUSED_DEVICES", ("cpu",))
     assert fit(tiny_model("llama"), rollout=Scripted()).module.policy.chosen["layers"] == "fused"
     run = fit(tiny_model("llama"), rollout=Scripted(), paths=Paths(compile_layers=False))
     assert "layers" not in run.module.policy.chosen

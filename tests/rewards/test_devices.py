@@ -15,7 +15,7 @@ from lightning_grpo import PromptDataModule
 from lightning_grpo.plugin import sizing
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards import RewardModel
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 

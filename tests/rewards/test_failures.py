@@ -21,8 +21,7 @@ from lightning_grpo import GRPOLoss, PromptDataModule, RewardError
 from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.objective.advantages import attach_advantages, rewards_of
 from lightning_grpo.records import Completion, Group, Prompt, Row
-from lightning_grpo.rewards import calls
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*took over reward_timeout")
@@ -194,7 +193,7 @@ def test_a_long_silence_is_named_while_it_lasts(monkeypatch, caplog):
         while not caplog.text and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    monkeypatch.setattr(calls, "LONG_SILENCE", 0.1)
+    monkeypatch.setattr("lightning_grpo.rewards.caller.LONG_SILENCE", 0.1)
     assert scored(stuck_on_one(wait_until_named)).rewards == [1] * 4
     assert re.search("On row 1, the reward reward has been running for .* set reward_timeout", caplog.text)
 
@@ -208,7 +207,7 @@ def test_so_is_one_in_which_no_other_thread_could_run(monkeypatch, caplog):
         signal.signal(signal.SIGVTALRM, end_once_named)  # the trainer's timer calls it
         backtracks()
 
-    monkeypatch.setattr(calls, "LONG_SILENCE", 0.1)
+    monkeypatch.setattr("lightning_grpo.rewards.caller.LONG_SILENCE", 0.1)
     try:
         with pytest.raises(RewardError, match="raised Abort"):
             scored(stuck_on_one(hang))

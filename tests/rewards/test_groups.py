@@ -16,8 +16,7 @@ from tiny_models import tiny_model
 
 from examples import ranking_judge
 from lightning_grpo import PromptDataModule, RewardError
-from lightning_grpo.rewards import calls
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer, Scoring, TrainerState
 
 FORMS = ["in turn", "threads", "async"]
@@ -25,7 +24,7 @@ FORMS = ["in turn", "threads", "async"]
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(calls, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lightning_grpo.rewards.caller.FIRST_PAUSE", 0.01)
 
 
 def train(*rewards, **options):

@@ -18,12 +18,11 @@ from tiny_models import tiny_model
 
 from examples import judge
 from lightning_grpo import PromptDataModule, RewardError
-from lightning_grpo.rewards import calls
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(calls, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lightning_grpo.rewards.caller.FIRST_PAUSE", 0.01)
 
 
 def train(*rewards, steps=1, **options):

@@ -19,8 +19,8 @@ from scoring import ends, group_of, score
 from tiny_models import tiny_model
 
 from lightning_grpo import RewardError
-from lightning_grpo.rewards import RegexMatch, calls
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards import RegexMatch
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.pool import close_pool
 from lightning_grpo.rewards.scorer import Scorer
 
@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:On row 1, the
 
 @pytest.fixture
 def scorer_of(monkeypatch):
-    monkeypatch.setattr(calls, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lightning_grpo.rewards.caller.FIRST_PAUSE", 0.01)
     close_pool()
     scorers = []
 
@@ -231,7 +231,7 @@ import os, sys
 from pathlib import Path
 from scoring import group_of, score
 from lightning_grpo.rewards import PythonTests
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer
 
 with open("starts", "a") as file:

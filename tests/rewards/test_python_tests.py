@@ -20,7 +20,7 @@ from tiny_models import tiny_model
 
 from lightning_grpo import DataError, RewardError
 from lightning_grpo.rewards import PythonTests
-from lightning_grpo.rewards.calls import Caller
+from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.python_tests import code_of
 from lightning_grpo.rewards.sandbox import check, rules
 from lightning_grpo.rewards.sandbox.process import run_program

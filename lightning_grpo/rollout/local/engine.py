@@ -14,6 +14,7 @@ from lightning_grpo.errors import UnsupportedModelError, require_choice, require
 from lightning_grpo.log import log
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops.compiling import fuses_layers
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy.fallbacks import Fallbacks, first_that_passes, voting
 from lightning_grpo.policy.layouts import SharedLayout
@@ -96,7 +97,7 @@ class TransformersRollout(Rollout):
     def differs_from_trainer(self) -> bool:
         """Half precision rounds by the shape of a pass, and a row that outgrows RoPE's threshold keeps its old keys."""
         network = self.context.policy.network
-        return network.has_half_precision or bool(network.rope.scalings)
+        return super().differs_from_trainer or network.has_half_precision or bool(network.rope.scalings)
 
     def setup(self, context: RolloutContext) -> None:
         super().setup(context)
@@ -157,7 +158,7 @@ class TransformersRollout(Rollout):
 
     def _add_fusion(self, decoder: SharedDecoder) -> None:
         network = self.context.policy.network
-        if network.device.type in fusion.FUSED_DEVICES if self.compile is None else self.compile:
+        if fuses_layers(network.device, self.compile):
             # A recurrent layer finds its state by its own number, so each would need a graph of its own.
             modules = network.mlps if decoder.layers(network).traits.recurrent else network.layers
             self.speedups.fused = fusion.FusedLayers(modules)

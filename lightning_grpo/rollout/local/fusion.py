@@ -7,8 +7,6 @@ from torch import nn
 
 from lightning_grpo.ops.compiling import CompiledModules, tensors_in
 
-FUSED_DEVICES = ("cuda",)
-
 
 class FusedLayers(CompiledModules):
     """Layers of one kind share a graph, for any number of rows above one."""

@@ -1,7 +1,5 @@
 """Stock vLLM servers, by URL."""
 
-import base64
-import io
 import json
 import shlex
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from lightning_grpo.data.images import data_url
 from lightning_grpo.errors import EngineError, require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
@@ -24,12 +23,6 @@ from lightning_grpo.rollout.vllm.common import FLOAT32_HEAD, INSTALL, Output, VL
 from lightning_grpo.rollout.vllm.weight_sync import AdapterSync, FolderSync, NCCLSync, WeightSync
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
-
-
-def _as_url(image: Any) -> dict[str, str]:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1)
-    return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
 def _output(choice: dict[str, Any]) -> Output:
@@ -232,7 +225,7 @@ class VLLMServerRollout(VLLMBase):
             if listed(sampling.filter):  # the listed ids are a dictionary's keys, and two may have the same text
                 body["return_tokens_as_token_ids"] = True
         else:
-            images = [_as_url(load()) for load in request.prompt.row.images]
+            images = [{"type": "image_url", "url": data_url(load())} for load in request.prompt.row.images]
             route = "/inference/v1/generate"
             body |= {"token_ids": ids, "content_parts": images, "sampling_params": settings}
         reply = server.call(route, body)

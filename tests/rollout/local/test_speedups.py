@@ -9,6 +9,7 @@ from recorded import as_on_a_gpu
 from tiny_models import tiny_model
 
 from lightning_grpo import Sampling
+from lightning_grpo.ops import compiling
 from lightning_grpo.ops.compiling import own_forward, tensors_in
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import experts, fusion, weights
@@ -115,7 +116,7 @@ def test_prompts_are_read_by_the_decoding_steps_layers(family, monkeypatch):
 
 
 def test_layers_that_do_not_compile_run_as_they_are(monkeypatch):
-    monkeypatch.setattr(fusion, "FUSED_DEVICES", ("cpu",))
+    monkeypatch.setattr(compiling, "FUSED_DEVICES", ("cpu",))
     model = tiny_model("llama")
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     engine = validated(model).rollout

@@ -1,0 +1,96 @@
+"""One call of a reward: its attempts, and what it returns and logs."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_grpo.errors import RewardError, require
+from lightning_grpo.records import Group, own_copy
+from lightning_grpo.rewards import remote
+from lightning_grpo.rewards.function import RewardFunction
+from lightning_grpo.rewards.pool import Task
+
+Entry = tuple[Group, int]  # a completion, by its group and its place there
+
+
+@dataclass(eq=False)
+class Call:
+    reward: RewardFunction
+    entries: list[Entry]
+    arguments: dict[str, Any]
+    values: list[float] = field(default_factory=list)  # one for each entry, once it has succeeded
+    metrics: list[tuple[str, Any]] = field(default_factory=list)  # what its last attempt logged
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    retries: int = 0
+    failure: str | None = None
+    started: float | None = None  # when the attempt under way began
+    thread: threading.Thread | None = None  # of its last attempt in a thread of its own
+
+    @property
+    def rows(self) -> list[str]:
+        return [group.prompt.row.where for group, _ in self.entries]
+
+    @property
+    def title(self) -> str:
+        rows = list(dict.fromkeys(self.rows))
+        return f"On {'; '.join(rows[:4])}{'; …' if len(rows) > 4 else ''}, the reward {self.reward.name}"
+
+    @property
+    def can_leave_trainer(self) -> bool:
+        """An episode's environment is a live object, so a call that gets one stays beside it."""
+        given = self.reward.select(self.arguments)
+        return self.reward.can_leave_trainer and not {"environment", "environments"}.intersection(given)
+
+    def attempt(self) -> Any:
+        return self.reward.function(**own_copy(self.reward.select(self.arguments | self._new_loggers())))
+
+    async def attempt_in_process(self, task: Task, seconds: float | None) -> Any:
+        arguments = self.reward.select(self.arguments | self._new_loggers())
+        return await remote.call(self.title, task, arguments, seconds)
+
+    def _new_loggers(self) -> dict[str, Callable[[str, Any], None]]:
+        # An earlier attempt that timed out may still be running, and must not write into these.
+        metrics = self.metrics = []
+        extras = self.extras = {}
+
+        def log_extra(column: str, values: Any) -> None:
+            extras[column] = [values] if self.reward.scope == "completion" else list(values)
+            count = len(self.entries)
+            require(
+                len(extras[column]) == count,
+                f"log_extra({column!r}) got {len(extras[column])} values for {count} rows.",
+            )
+
+        return {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": log_extra}
+
+    async def awaited_attempt(self) -> Any:
+        return await self.attempt()
+
+    def threaded_attempt(self) -> Any:
+        self.thread = threading.current_thread()
+        return self.attempt()
+
+    def accept(self, result: Any) -> None:
+        """Takes what an attempt returned and logged. What cannot be used is a bug, so it is never tried again."""
+        self.started = None
+        self.values = self.reward.values(result, self.rows)
+        self.metrics = [(name, self._logged_numbers(name, value)) for name, value in self.metrics]
+
+    def _logged_numbers(self, name: Any, value: Any) -> list[float]:
+        if not (isinstance(name, str) and name):
+            raise RewardError(f"{self.title} called log_metric with {name!r:.80} for a name. Give a text.")
+        items = np.array(value.tolist() if hasattr(value, "tolist") else value, object).flat
+        try:
+            return [float(item) for item in items]
+        except (TypeError, ValueError, OverflowError) as error:
+            raise RewardError(f"{self.title} gave log_metric({name!r}) no usable number: {error}.") from error
+
+
+def first_failures(calls: Sequence[Call]) -> dict[str, str | None]:
+    """By reward: None if it gave a number, or else its first failure. One that did neither is left out."""
+    outcomes = {call.reward.name: call.failure for call in reversed(calls) if call.failure}
+    return outcomes | {call.reward.name: None for call in calls if not all(map(math.isnan, call.values))}
