@@ -134,7 +134,8 @@ def describe_machine(device: str) -> None:
 
 def time_steps(attempt: Callable, speed: float, small: bool, device: str) -> None:
     shape, prompt, new, prompts = (SMALL, 12, 8, 2) if small else (QWEN3_0_6B, 128, 256, 16)
-    print(f"\nQwen3-0.6B's shape, bf16, LoRA r=16: {8 * prompts} completions of {new} tokens. The third step.\n")
+    model = "A tiny model" if small else "Qwen3-0.6B's shape"
+    print(f"\n{model}, bf16, LoRA r=16: {8 * prompts} completions of {new} tokens. The third step.\n")
     if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         print("This card emulates bf16, so a real run in 16-mixed is faster than these figures.\n")
     print_row("trainer", "ms a token", "update, completion tokens a second", "step, s", "peak, GiB", header=True)

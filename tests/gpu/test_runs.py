@@ -1,9 +1,11 @@
-"""Whole runs on the device: each precision and kind of model, an exact resume, NCCL, and the command."""
+"""Whole runs on the device: each precision and kind of model, an exact resume, NCCL, vLLM, and the command."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import harness
@@ -14,9 +16,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from pictures import inputs_from, picture_rows
 from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
+from transformers import AutoModelForSequenceClassification
 
 from lightning_grpo import Paths, PromptDataModule, Sampling
 from lightning_grpo.callbacks import DtypeAlignment
+from lightning_grpo.rewards import RewardModel
 from lightning_grpo.rollout import TransformersRollout
 
 BF16 = {"precision": "bf16-mixed"}
@@ -80,29 +84,103 @@ def test_a_deterministic_run_with_paused_rows_and_every_kernel_resumes_bit_for_b
     assert all(torch.equal(weight, resumed[name]) for name, weight in whole.items())
 
 
-FSDP2 = {
-    "class_path": "lightning.pytorch.strategies.ModelParallelStrategy",
-    "init_args": {"data_parallel_size": 1, "tensor_parallel_size": 1},
-}
+@on_cuda
+def test_a_hybrids_parts_are_fused():
+    run = fit(adapted(tiny_model("lfm2")), paths=Paths(compile_layers=True), trainer=BF16)
+    assert run.module.policy.chosen["layers"].startswith("partly fused")
+    assert error_of(run) < ROUNDING
 
 
 @on_cuda
-@pytest.mark.parametrize("strategy", ["auto", "ddp", FSDP2], ids=["alone", "ddp", "fsdp2"])
-def test_the_command_with_its_defaults(strategy):
-    """With a strategy, it is one rank of an NCCL group."""
+@pytest.mark.skipif(find_spec("flash_attn") is None, reason="flash-attn is not installed")
+@pytest.mark.parametrize("layout", ["shared", "padded"])
+def test_a_model_loaded_with_flash_attention(layout):
+    options = dict(lora={"r": 4, "init_lora_weights": False}, paths=Paths(layout), trainer=BF16)
+    run = fit(harness.save_tiny("base"), model_kwargs={"attn_implementation": "flash_attention_2"}, **options)
+    assert run.logged[0]["train/sampler/gap"] < 0.05
+    assert all(gradient.any() for gradient in run.steps[0].gradient.values())
+
+
+@on_cuda
+def test_a_reward_model_and_a_threaded_reward_get_the_trainers_card():
+    def threaded(completion, completion_ids):
+        devices.add(torch.zeros(1, device=harness.DEVICE).device)
+        return harness.varied(completion, completion_ids)
+
+    devices = set()
+    judge = AutoModelForSequenceClassification.from_pretrained(harness.save_tiny("judge"), num_labels=1)
+    judge.register_forward_pre_hook(lambda *_: devices.add(judge.device))
+    last_card = {"accelerator": "cuda", "devices": [torch.cuda.device_count() - 1]}
+    rewards = [threaded, RewardModel(judge, harness.tokenizer())]
+    run = fit(tiny_model("llama"), rewards=rewards, reward_threads=2, trainer=last_card)
+    assert devices == {run.trainer.strategy.root_device}
+
+
+def fsdp2(devices):
+    return {
+        "class_path": "lightning.pytorch.strategies.ModelParallelStrategy",
+        "init_args": {"data_parallel_size": devices, "tensor_parallel_size": 1},
+    }
+
+
+def command(name, *flags, strategy="auto", devices=1):
+    """What it printed. The heads are as wide as vLLM's kernels need."""
     pytest.importorskip("jsonargparse")
+    if harness.DEVICE == "cuda" and torch.cuda.device_count() < devices:
+        pytest.skip(f"it needs {devices} cards")
     Path("my_rewards.py").write_text("def varied(completion):\n    return sum(map(ord, completion))\n")
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in harness.rows(*range(5, 17))))
-    model = {"model": harness.save_tiny("base", "qwen3"), "rewards": ["my_rewards.varied"], "lora": {"r": 4}}
+    base = harness.save_tiny("base", head_dim=64)
     job = {
-        "model": model | {"sampling": {"max_new_tokens": 80}},
-        "data": {"train": "rows.jsonl", "val_size": 4, "batch_size": 4},
-        "trainer": {"devices": 1, "strategy": strategy},
+        "model": {
+            "model": base,
+            "rewards": ["my_rewards.varied"],
+            "lora": {"r": 4},
+            "sampling": {"max_new_tokens": 80},
+        },
+        "data": {"train": "rows.jsonl", "val_size": 4, "batch_size": 4 // devices},
+        "trainer": {"devices": devices, "strategy": strategy},
     }
     Path("run.yaml").write_text(json.dumps(job))
-    command = [sys.executable, "-m", "lightning_grpo", "fit", "--config=run.yaml"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    words = [sys.executable, "-m", "lightning_grpo", name, "--config=run.yaml", *flags]
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout
-    assert "layers fused" in done.stdout and "captured" in done.stdout, done.stdout
-    assert "failed a check" not in done.stdout and "not captured" not in done.stdout, done.stdout
+    return done.stdout
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("strategy", "devices"),
+    [("auto", 1), ("ddp", 1), (fsdp2(1), 1), ("ddp", 2), (fsdp2(2), 2)],
+    ids=["alone", "ddp", "fsdp2", "ddp on two cards", "fsdp2 on two cards"],
+)
+def test_the_command_with_its_defaults(strategy, devices):
+    """With a strategy, the ranks are an NCCL group."""
+    printed = command("fit", strategy=strategy, devices=devices)
+    assert "layers fused" in printed and "captured" in printed, printed
+    assert "failed a check" not in printed and "not captured" not in printed, printed
     assert list(Path("lightning_logs").rglob("*.safetensors"))
+
+
+@on_cuda
+def test_check_reads_the_devices_peak():
+    assert re.search(rf"Peak memory +[\d.]+ [MG]iB on {harness.DEVICE}", command("check"))
+
+
+@on_cuda
+def test_a_warm_start():
+    Path("worked.jsonl").write_text(json.dumps({"prompt": "w10 w11", "reply": "w12 w13"}))
+    printed = command("fit", "--warm_start={train: worked.jsonl, reply_column: reply}")
+    assert re.search("SFT paths: .*layers fused", printed), printed
+
+
+@on_cuda
+@pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
+@pytest.mark.parametrize("lora", ["{r: 8}", "null"], ids=["an adapter", "all weights"])
+def test_vllm_sleeps_and_wakes_with_the_new_weights(lora, monkeypatch):
+    """Stale or lost weights would fail the guard on the gap, since the updates are large."""
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    engine = ["--model.rollout=VLLMRollout", "--model.rollout.sleep=true", "--model.rollout.max_gap=0.05"]
+    printed = command("fit", *engine, f"--model.lora={lora}", "--model.learning_rate=0.02")
+    assert "step 2/2" in printed, printed
