@@ -20,9 +20,9 @@ def peak_of(images: int, chunked: bool, trainable: bool, device: str) -> int:
     module = GRPOModule(
         MODEL, processor=processor, lora={"r": 16, "target_modules": "all-linear"}, train_vision=trainable
     )
-    if chunked:
-        VisionChunking(max_pixels=2 * 512 * 512).before_checks(module.loaded_policy())
     network = module.loaded_policy().to(device).network
+    if chunked:
+        network.resize(VisionChunking(max_pixels=2 * 512 * 512).first_sizes(network.sizes))
     row = Row("", "Compare these.", images=[lambda: Image.effect_noise((512, 512), 60).convert("RGB")] * images)
     prompt, peak = PromptEncoder(processor, network.base, frozenset())(row, 0), Peak(device)
     with torch.enable_grad(), network.running():
