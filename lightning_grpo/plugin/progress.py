@@ -40,6 +40,7 @@ class RunProgress(ProgressBar):
         self.is_enabled = True
         self._bar: Progress | None = None
         self._step_ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)  # each time, with its step
+        self._step_start = 0.0
         self._redirected: dict[logging.StreamHandler[Any], Any] = {}
         self._status = ""
         self._held_out = ""
@@ -85,8 +86,9 @@ class RunProgress(ProgressBar):
         return text
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._step_start = time.monotonic()
         self._step_ends.clear()
-        self._step_ends.append((time.monotonic(), trainer.global_step))
+        self._step_ends.append((self._step_start, trainer.global_step))
         self._start()
         self._count(trainer)
 
@@ -95,9 +97,11 @@ class RunProgress(ProgressBar):
         step = trainer.global_step
         values = self.results.logged
         first_time, first_step = self._step_ends[0]
-        last_time, last_step = self._step_ends[-1]
+        _, last_step = self._step_ends[-1]
         if step == last_step:
             return
+        seconds = now - self._step_start
+        self._step_start = now
         self._step_ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
         figures = _figures(self.headline, values)
@@ -108,7 +112,7 @@ class RunProgress(ProgressBar):
         if self._bar is None:
             shares = {"no signal": "frac_reward_zero_std", "cut off": "truncated"}
             details = [f"{label} {values[name]:.0%}" for label, name in shares.items() if name in values]
-            details += [f"{values.get('completion_length', 0):.0f} tokens", f"{now - last_time:.1f} s"]
+            details += [f"{values.get('completion_length', 0):.0f} tokens", f"{seconds:.1f} s"]
             self.print(" | ".join([count, *figures, *details, *ending]))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -120,6 +124,7 @@ class RunProgress(ProgressBar):
         self.show(f"validating batch {batch_idx + 1}")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._step_start = time.monotonic()
         validation = self.results.validation
         if validation is not None and validates_all_rows(trainer):
             labels = self.headline | source_rewards(validation.values)
