@@ -283,3 +283,20 @@ def test_a_yaml_names_an_environments_class(config):
         ).model.episodes.environment
         is harness.Counter
     )
+
+
+WITHOUT_TENSORBOARD = """
+from lightning.pytorch.trainer.connectors.logger_connector import logger_connector
+from lightning_grpo import cli
+
+logger_connector._TENSORBOARD_AVAILABLE = logger_connector._TENSORBOARDX_AVAILABLE = False
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_without_tensorboard_the_values_go_to_a_csv_file_and_nothing_warns_of_it(config):
+    words = [sys.executable, "-c", WITHOUT_TENSORBOARD, "fit", config, "--trainer.max_steps=1"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "tensorboardX" not in done.stderr
+    assert "train/reward" in Path("lightning_logs/version_0/metrics.csv").read_text()

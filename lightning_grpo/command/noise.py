@@ -18,6 +18,7 @@ _LINES = re.compile(
 _WARNINGS = (
     "No seed found",
     "Checkpoint directory .* exists and is not empty",
+    "Starting from v1.9.0, `tensorboardX` has been removed",
 )
 
 
