@@ -97,7 +97,7 @@ class RunProgress(ProgressBar):
         step = trainer.global_step
         values = self.results.logged
         first_time, first_step = self._step_ends[0]
-        _, last_step = self._step_ends[-1]
+        last_step = self._step_ends[-1][1]
         if step == last_step:
             return
         seconds = now - self._step_start
