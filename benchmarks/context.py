@@ -15,7 +15,7 @@ import transformers
 from measure import GIB, MIB, apart, print_row
 
 from lightning_grpo import GRPOModule, Memory
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.memory import costs
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.rollout import Completion, Rollout, TransformersRollout

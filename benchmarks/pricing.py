@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from lightning_grpo.model import mixers, mixing
-from lightning_grpo.ops import compiling, low_rank, matmul, paged_kernel, tiles, triton_support
+from lightning_grpo.ops import compiling, devices, low_rank, matmul, paged_kernel, tiles
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.policy import layouts
 from lightning_grpo.rollout.local import prefill, projections, shared
@@ -277,13 +277,13 @@ def as_on_a_gpu(counter: Counter) -> Iterator[None]:
         counter.add("attention", DECODING_ATTENTION, kernels=2)
         return torch.empty_like(query)
 
-    def launch(kernel: triton_support.Launch) -> None:
+    def launch(kernel: devices.Launch) -> None:
         counter.add_bytes(bytes_of(list({id(x): x for x in kernel.arguments}.values())))
 
     changes = [
         (compiling, "repeatable_compile", partial(planning, counter)),
         (paged_kernel, "attend", attend),
-        (triton_support.Launch, "__call__", launch),
+        (devices.Launch, "__call__", launch),
         (tiles, "kernel_fault", lambda *_: None),
         (matmul, "has_wide_mm", lambda *_: True),
         (matmul, "suits_onednn", lambda _: False),

@@ -30,10 +30,9 @@ from lightning_grpo import GRPOModule, PromptDataModule, Sampling
 from lightning_grpo.ops.paged_attention import power_of_two
 from lightning_grpo.records import Request, Sample
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local.sampler import Sampler
-from lightning_grpo.rollout.local.sequence import Sequence
+from lightning_grpo.rollout.base import Usage
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
 from lightning_grpo.rollout.local.shared import Batch
-from lightning_grpo.rollout.stream import Usage
 
 TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -23,7 +23,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from workloads import IMAGE_SIDE, SHAPES, TINY_TOWER, TOWER, Workload
 
 from lightning_grpo import Paths
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.checkpoint.storage import reading
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.model.dtypes import Precision, settle_dtypes
 from lightning_grpo.model.mixers import Mixers
 from lightning_grpo.model.network import Network
@@ -33,14 +34,12 @@ from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import ImageInputs, Prompt, Row, Sample
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.base import RolloutContext
+from lightning_grpo.rollout.base import RolloutContext, Usage
 from lightning_grpo.rollout.local.checks import forced
-from lightning_grpo.rollout.local.plan import reading
 from lightning_grpo.rollout.local.sampler import ForcedSampler
 from lightning_grpo.rollout.local.shared import Batch, Drafts
 from lightning_grpo.rollout.local.step import LENGTH, DecodingStep
 from lightning_grpo.rollout.local.weights import Way
-from lightning_grpo.rollout.stream import Usage
 from lightning_grpo.settings import Sizes
 
 NARROW = dict(vocab_size=160, hidden_size=32, intermediate_size=32)

@@ -10,15 +10,14 @@ try:
     from lightning_grpo.command.compare import compare
     from lightning_grpo.command.trainer import make_trainer
     from lightning_grpo.data.module import PromptDataModule
-    from lightning_grpo.episodes.environment import Environment
-    from lightning_grpo.episodes.episodes import Episodes
+    from lightning_grpo.episodes.episodes import Environment, Episodes
     from lightning_grpo.errors import DataError, EngineError, NonFiniteError, RewardError, UnsupportedModelError
     from lightning_grpo.module import GRPOModule
     from lightning_grpo.objective.loss import GRPOLoss
-    from lightning_grpo.objective.tokens import Tokens
+    from lightning_grpo.objective.surrogates import Tokens
     from lightning_grpo.ops.tiles import token_logprobs
     from lightning_grpo.records import Group
-    from lightning_grpo.rollout.sampling import Sampling
+    from lightning_grpo.rollout.base import Sampling
     from lightning_grpo.settings import Memory, Paths
     from lightning_grpo.sft import SFTModule
 finally:

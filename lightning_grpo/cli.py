@@ -9,26 +9,54 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Literal
 
+import lightning as L
 import torch
+import yaml
 from jsonargparse import auto_cli
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_grpo import files
 from lightning_grpo.checkpoint import storage
 from lightning_grpo.command.check import check
 from lightning_grpo.command.compare import compare
-from lightning_grpo.command.mistakes import BriefParser, brief_refusals
-from lightning_grpo.command.noise import silence
-from lightning_grpo.command.saved_config import SavedConfig
+from lightning_grpo.command.messages import BriefParser, brief_refusals, silence
 from lightning_grpo.command.trainer import TRAINER_DEFAULTS, RunOptions, RunTrainer, make_trainer
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import DataError, EngineError, RewardError, SettingError
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.loops import all_callbacks
-from lightning_grpo.plugin.signals import TERMINATED
+from lightning_grpo.plugin.trainer_call import TERMINATED
 from lightning_grpo.redaction import masked
 
+NAME = "config.yaml"
+_FIRST_LINE = "# lightning.pytorch=="
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
+
+class SavedConfig(SaveConfigCallback):
+    """`BriefParser` leaves the secrets out. It is written only once the run's folders are known to be its own."""
+
+    def setup(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:  # type: ignore[override]
+        self._path = pl_module.results_folder() / NAME
+
+    def settings(self) -> dict[str, Any]:
+        return yaml.safe_load(self.parser.dump(self.config, skip_unset=False, format="yaml"))
+
+    def _write(self, trainer: L.Trainer) -> None:
+        if trainer.is_global_zero:
+            text = yaml.safe_dump(self.settings(), sort_keys=False, allow_unicode=True)
+            files.write_text(self._path, f"{_FIRST_LINE}{L.__version__}\n{text}")
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        path = self._path
+        is_ours = path.is_file() and path.read_bytes().startswith(_FIRST_LINE.encode())  # and not the user's own
+        if is_ours or not path.exists():
+            self._write(trainer)
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not self._path.exists():
+            self._write(trainer)
 
 
 class GRPOCommand(LightningCLI):

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from traceback import extract_tb, format_list, walk_tb
 from types import TracebackType
@@ -81,9 +82,8 @@ class FastPathWarning(RuntimeWarning):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only accelerators have an error class for it; the CPU allocator, oneDNN and MPS raise RuntimeError.
-    signs: tuple[str, ...]
-    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "could not create a primitive")
-    signs += ("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED", "cudaErrorMemoryAllocation")  # cuBLAS, cuDNN and their kin
+    signs = ["can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "could not create a primitive"]
+    signs += ["_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED", "cudaErrorMemoryAllocation"]  # cuBLAS, cuDNN and their kin
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
@@ -116,15 +116,12 @@ def on_all_ranks(error: E) -> E:
     return error
 
 
+@dataclass
 class Blame:
-    """Turns a failure in a user's code into a `RewardError` that says whose code it was, and on which row.
+    """Turns a failure in a user's code into a `RewardError` that says whose code it was, and on which row."""
 
-    `lets_pass` are the exceptions that may come from outside that code: by default, those of Ctrl-C and SIGTERM.
-    """
-
-    def __init__(self, culprit: str, lets_pass: tuple[type[BaseException], ...] = INTERRUPTIONS) -> None:
-        self.culprit = culprit
-        self.lets_pass = lets_pass
+    culprit: str
+    lets_pass: tuple[type[BaseException], ...] = INTERRUPTIONS  # those that may come from outside that code
 
     def __enter__(self) -> None:
         pass
@@ -142,11 +139,6 @@ def require(holds: bool, message: str) -> None:
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     require(value in list(choices), f"{name}={value!r} is unknown. Choose one of: {', '.join(map(str, choices))}.")
-
-
-def require_count(name: str, value: object, minimum: int = 1) -> None:
-    whole = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
-    require(whole, f"{name}={value!r} must be a whole number of at least {minimum}.")
 
 
 def require_counts(minimum: int = 1, **settings: int | None) -> None:
@@ -183,3 +175,12 @@ def require_flag(name: str, value: object, optional: bool = False) -> None:
 
 def require_text(name: str, value: object) -> None:
     require(isinstance(value, str) and bool(value), f"{name}={value!r} must be non-empty text.")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    whole = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+    require(whole, f"{name}={value!r} must be a whole number of at least {minimum}.")

@@ -1,11 +1,13 @@
 """Writing that cannot destroy what was there: a draft is written whole, and then takes the place by renaming."""
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def aside(path: Path, suffix: str) -> Path:
@@ -100,3 +102,14 @@ def append(path: Path, text: str) -> None:
         if path.is_file():
             os.truncate(path, size)
         raise
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, MeanMetric, SumMetric
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 
 Kind = Literal["mean", "max", "sum"]
 State = tuple[str, Kind, float, float]  # a name, its kind, its value so far and that value's weight

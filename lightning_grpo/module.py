@@ -1,24 +1,20 @@
 """`GRPOModule`: its arguments, and Lightning's hooks in the order in which they run. `step.py` has the algorithm."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-import lightning as L
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_grpo.checkpoint import defaults
 from lightning_grpo.checkpoint import format as checkpoints
-from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.collect.settings import StepSettings
 from lightning_grpo.data import hints
 from lightning_grpo.data.feed import Feed, PromptBatch
-from lightning_grpo.data.keys import key_of
 from lightning_grpo.data.rows import fields_of
 from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import require, require_choice, require_counts, require_flag
@@ -26,28 +22,28 @@ from lightning_grpo.log import log
 from lightning_grpo.model.loading import ModelSource, load_processor, meta_model
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.plugin import loops, prompts
-from lightning_grpo.plugin.assembly import Models
 from lightning_grpo.plugin.models import build_teacher
 from lightning_grpo.plugin.prompts import made_as
-from lightning_grpo.plugin.run import Run
-from lightning_grpo.plugin.settings import NEEDS_DATA_MODULE, RunSettings
-from lightning_grpo.plugin.trainers import trainer_like
+from lightning_grpo.plugin.run import Run, evidence_of
+from lightning_grpo.plugin.trainers import collecting_into, trainer_like
 from lightning_grpo.plugin.training_module import TrainingModule, setting
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.reference import Reference
-from lightning_grpo.policy.teacher import SelfTeacher, Teacher, check_same_ids
+from lightning_grpo.policy.teacher import Reference, SelfTeacher, Teacher, check_same_ids
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.reporting.scores import ScoreTable
 from lightning_grpo.rewards.answers import ColumnReward
 from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rollout import Rollout, TransformersRollout
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 from lightning_grpo.settings import Memory, Paths
-from lightning_grpo.step import Batch, StepSettings
+from lightning_grpo.step import Batch
 
 if TYPE_CHECKING:  # jsonargparse runs this block, and so a YAML can name these engines without their package
     from lightning_grpo.rollout import VLLMRollout, VLLMServerRollout  # noqa: F401
+
+
+_NEEDS_DATA = "max_staleness draws prompts ahead, which needs a PromptDataModule. Pass one to fit, or set it to 0."
 
 
 def _check_template(template: str | None, scorer: Scorer) -> None:
@@ -65,16 +61,8 @@ def _check_template(template: str | None, scorer: Scorer) -> None:
 def _scores_alone(group: Group) -> Group:
     """What the table of scores takes of a group, light enough to send to the other ranks."""
     row = group.prompt.row
-    completions = [
-        Completion([], [], c.truncated, text=c.text, error=c.error, overran=c.overran) for c in group.completions
-    ]
-    return Group(
-        Prompt(Row("", "", row_id=row.row_id, source=row.source), []), completions, group.scores, failed=group.failed
-    )
-
-
-def _no_score(completion: str) -> float:
-    return 0.0
+    bare = [Completion([], [], c.truncated, text=c.text, error=c.error, overran=c.overran) for c in group.completions]
+    return Group(Prompt(Row("", "", row_id=row.row_id, source=row.source), []), bare, group.scores, failed=group.failed)
 
 
 class GRPOModule(TrainingModule[Run]):
@@ -177,8 +165,7 @@ class GRPOModule(TrainingModule[Run]):
         replay_routing: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        require_counts(micro_batch_tokens=micro_batch_tokens, num_iterations=num_iterations)
-        require_counts(steps_per_generation=steps_per_generation)
+        require_counts(num_iterations=num_iterations, steps_per_generation=steps_per_generation)
         require_counts(0, dynamic_sampling_rounds=dynamic_sampling_rounds, max_staleness=max_staleness)
         require_flag("replay_routing", replay_routing)
         super().__init__(given)
@@ -187,17 +174,9 @@ class GRPOModule(TrainingModule[Run]):
         own_rewards = episodes.own_rewards if episodes else []
         if reward_weights and own_rewards:
             reward_weights = [*[1.0] * len(own_rewards), *reward_weights]
-        caller = Caller(
-            concurrency=reward_concurrency,
-            timeout=reward_timeout,
-            retries=reward_retries,
-            threads=reward_threads,
-            processes=reward_processes,
-            calls_per_second=reward_calls_per_second,
-            on_failure=reward_on_failure,
-        )
+        caller = Caller(**{field.name: given[f"reward_{field.name}"] for field in fields(Caller)})
         self.scorer = scorer = Scorer([*own_rewards, *rewards], reward_weights, val_metrics, caller, pass_at_k_reward)
-        self.job = self.job_on(None)
+        self.job = self._named_job = replace(self.job, rewards=sorted(scorer.weights))
         self.loss = setting(GRPOLoss, loss)
         self.sampling = setting(Sampling, sampling)
         self.val_sampling = val_sampling
@@ -210,9 +189,8 @@ class GRPOModule(TrainingModule[Run]):
         self.max_staleness = max_staleness
         self.replay_routing = replay_routing
         self.has_teacher = teacher is not None
-        self.teacher_source = ModelSource(
-            teacher, teacher_kwargs or {}, None, None, frozen=True, processor=teacher_processor
-        )
+        options = teacher_kwargs or {}
+        self.teacher_source = ModelSource(teacher, options, None, None, frozen=True, processor=teacher_processor)
         self.teacher_hint = teacher_hint
         self._teaches_itself = self.teacher_source.name == "self"
         require(self.has_teacher or teacher_hint is None, 'teacher_hint needs a teacher. Set teacher="self".')
@@ -248,35 +226,8 @@ class GRPOModule(TrainingModule[Run]):
         return self.latest_results.groups
 
     @property
-    def run_settings(self) -> RunSettings:
-        return RunSettings(
-            processor=self.processor,
-            rollout=self.rollout,
-            episodes=self.episodes,
-            paths=self.paths,
-            max_staleness=self.max_staleness,
-            teacher_hint=self.teacher_hint,
-            has_teacher=self.has_teacher,
-            replay_routing=self.replay_routing,
-        )
-
-    @property
     def step_settings(self) -> StepSettings:
-        return StepSettings(
-            loss=self.loss,
-            sampling=self.sampling,
-            val_sampling=self.val_sampling,
-            scorer=self.scorer,
-            num_iterations=self.num_iterations,
-            steps_per_generation=self.steps_per_generation,
-            dynamic_sampling_rounds=self.dynamic_sampling_rounds,
-        )
-
-    def _stop_ids(self) -> list[int]:
-        return self.sampling.stop_token_ids or []
-
-    def job_on(self, data: L.LightningDataModule | None) -> Job:
-        return replace(super().job_on(data), rewards=sorted(self.scorer.weights))
+        return StepSettings(**{field.name: getattr(self, field.name) for field in fields(StepSettings)})
 
     def for_scoring(self) -> Self:
         """A twin that only samples and scores, and leaves its model on the device."""
@@ -297,46 +248,40 @@ class GRPOModule(TrainingModule[Run]):
         last = self._trainer
         is_idle = last is None or last.state.status != "running"
         require(is_idle, "generate cannot run inside a Trainer's call. Use val_metrics, or CompletionLogger.")
-        texts: list[str] = []
+        groups: list[Group] = []
         twin = self.for_scoring()
         twin.take_policy_from(self)
-        twin.scorer = Scorer([_no_score], None, (), self.scorer.caller, None)
+        twin.scorer = Scorer([lambda completion: 0.0], caller=self.scorer.caller)
         twin.val_sampling = asdict(self.val_sampling) | {"num_generations": 1} | sampling
         twin.seed = int(torch.randint(2**31, ()))
         twin._row_maker, records = made_as(self._prompt_settings, prompts)
-        keep = LambdaCallback(
-            on_validation_batch_end=lambda *_: texts.extend(c.text for group in twin.groups for c in group.completions)
-        )
         if records:
-            trainer_like(last, keep).validate(twin, iter([records]), verbose=False)
+            trainer_like(last, collecting_into(groups)).validate(twin, iter([records]), verbose=False)
         if self.policy is None:
             self.take_policy_from(twin)
-        return texts
+        return [completion.text for group in groups for completion in group.completions]
 
     # Set-up
-
-    def configure_callbacks(self) -> list[L.Callback]:
-        """Lightning calls this before any other hook, the data module's too."""
-        data = loops.prompt_data(self.trainer)
-        if data is not None:
-            data.read_for(self.instance_id, has_episodes=self.episodes is not None)
-        return super().configure_callbacks()
 
     def setup(self, stage: str) -> None:
         """Refuses what cannot work, before the model loads."""
         super().setup(stage)
         self.check_job(prompts.feeds_of(self.trainer), training=stage == "fit")
-        self._check_models()
+        if self.policy is None and self.source.name is not None:
+            self.rollout.check_model(partial(meta_model, self.source))
+        if self._teacher is None and self.has_teacher and not self._teaches_itself:
+            model = self.source.model if self.source.name is None else meta_model(self.source)
+            check_same_ids(self.teacher_source, model, load_processor(self.processor, model, self.source))
         self._seed = self.ranks.seed(self.seed)
-        self._attach(Run(self.trainer, self._optimization, self.latest_results))
+        self._attach(Run(self.trainer, self.latest_results))
 
     def check_job(self, feeds: Mapping[str, Feed], training: bool = True) -> None:
         """Refuses settings that cannot work together, or on this data. It needs no Trainer and no model."""
         has_signal = bool(self.scorer.weights) or self.has_teacher
         require(has_signal, "There is no reward. Pass at least one function in rewards=[...], or a teacher.")
-        self.run_settings.check(self.step_settings, training)
+        self.step_settings.check(training)
         require(bool(feeds) or not self.dynamic_sampling_rounds, "Dynamic sampling needs a PromptDataModule.")
-        require(bool(feeds) or not self.max_staleness or not training, NEEDS_DATA_MODULE)
+        require(bool(feeds) or not self.max_staleness or not training, _NEEDS_DATA)
         for role, feed in feeds.items():
             _check_template(feed.maker.prompt_template, self.scorer)
             for row in feed.preview():
@@ -345,13 +290,6 @@ class GRPOModule(TrainingModule[Run]):
                     self.episodes.check_columns(row)
                 if self.teacher_hint is not None and role == "train":
                     hints.check_columns(self.teacher_hint, row)
-
-    def _check_models(self) -> None:
-        if self.policy is None and self.source.name is not None:
-            self.rollout.check_model(partial(meta_model, self.source))
-        if self._teacher is None and self.has_teacher and not self._teaches_itself:
-            model = self.source.model if self.source.name is None else meta_model(self.source)
-            check_same_ids(self.teacher_source, model, load_processor(self.processor, model, self.source))
 
     def _settings_in_force(self) -> dict[str, Any]:
         own = {"loss": self.loss, "sampling": self.sampling, "val_sampling": self.val_sampling}
@@ -383,8 +321,7 @@ class GRPOModule(TrainingModule[Run]):
     def _start(self) -> None:
         if not self._run.has_started:
             reference = None if self._teaches_itself and not self.loss.beta else self.reference
-            models = Models(self.loaded_policy(), reference, self._teacher, self.source.options)
-            self._run.start(self.run_settings, self.step_settings, models)
+            self._run.start(self.step_settings, self.loaded_policy(), reference, self._teacher, self.source.options)
 
     # A step
 
@@ -393,52 +330,50 @@ class GRPOModule(TrainingModule[Run]):
         drawn = batch if isinstance(batch, PromptBatch) else None
         upcoming = None
         if self.max_staleness and self.trainer.training:
-            require(drawn is not None, NEEDS_DATA_MODULE)
+            require(drawn is not None, _NEEDS_DATA)
             upcoming = loops.upcoming(self.trainer, drawn, self.max_staleness)  # type: ignore[arg-type]
         return Batch(rows, loops.trainer_state(self.trainer), self._seed, drawn, upcoming)
 
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
         self._run.progress.restart()
-        self._run.follow(self.run_settings, self.step_settings)
+        self._run.follow(self.step_settings)
         self.latest_results.groups = []
         with self._run.signals.interruptible():
             self.latest_results.groups = self._run.step.collect(self._batch(batch, batch_idx))
-            self._run.advisor.after_batch(self._run.step, self.groups)
-        self._note_trained([group.prompt.row for group in self.groups], whole_rows=self.episodes is not None)
+            evidence = evidence_of(self._run.step, self.groups)
+            if self.trainer.is_global_zero:
+                self._run.diagnostics.note(evidence)
+        self._note_trained([group.prompt.row for group in self.groups])
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         """The closure runs `training_step`, clipping and the precision plugin, once for each mini-batch."""
-        self._run.signals.update_begins()
+        self._run.signals.is_updating = True
         rate = float(optimizer.param_groups[0]["lr"])
         optimizer_step = partial(super().optimizer_step, epoch, batch_idx, optimizer, optimizer_closure)
         self._run.step.update(optimizer_step, self.global_step)
         values = self._run.step.report()
-        self._run.advisor.after_step(self._run.step, values)
+        if self.trainer.is_global_zero:
+            self._run.diagnostics.observe(values, self.max_staleness, self.rollout.concurrent)
         self._log_step(values, rate)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
         return self._run.step.backward(self._scale)
-
-    def _check_gradients(self, scaler_can_shrink: bool) -> bool:
-        return self._run.step.check_gradients(scaler_can_shrink)
 
     # Validation
 
     def validation_step(self, batch: object, batch_idx: int) -> None:
         if batch_idx == 0:
             self._table = ScoreTable()
-            self._run.step.begin_validation()
+            for metric in self.scorer.held_out_metrics:
+                metric.reset()
         self._run.progress.restart()
+        self._run.step.settings = replace(self._run.step.settings, val_sampling=self.val_sampling)
         with self._run.signals.interruptible():
-            self.latest_results.groups = self._run.step.validate(self._batch(batch, batch_idx), self.val_sampling)
-        self._run.step.validate_teacher(self.groups, self.val_sampling)  # which may swap the weights
-        own = [(self.key_of(group), _scores_alone(group)) for group in self.groups]
+            self.latest_results.groups = self._run.step.validate(self._batch(batch, batch_idx))
+        self._run.step.validate_teacher(self.groups)  # which may swap the weights
+        own = [(self.key_of(group.prompt.row), _scores_alone(group)) for group in self.groups]
         for key, group in sorted(chain(*self.ranks.gather(own)), key=lambda pair: pair[1].prompt.row.row_id):
             self._table.add(key, group, self.scorer.weights, self.scorer.pass_at_k_reward)
-
-    def key_of(self, group: Group) -> int:
-        """With episodes, any column may set the task."""
-        return key_of(group.prompt.row, whole_rows=self.episodes is not None)
 
     def on_validation_epoch_end(self) -> None:
         table = self._table
@@ -470,7 +405,8 @@ class GRPOModule(TrainingModule[Run]):
     def _take_up(self, checkpoint: Mapping[str, Any]) -> None:
         super()._take_up(checkpoint)
         if self.loss.surrogate.has_cap:
-            self.loss.default_cap = defaults.saved_cap(checkpoint, self.loss)
+            cap = checkpoints.header(checkpoint).get("cispo_cap")
+            self.loss.default_cap = self.loss.epsilon if cap == "epsilon" else cap or self.loss.default_cap
 
     def _check_fits(self, checkpoint: Mapping[str, Any]) -> None:
         """After a warm start, the model's files cannot stand in for first weights that the checkpoint lacks."""
@@ -486,4 +422,4 @@ class GRPOModule(TrainingModule[Run]):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if loops.is_fitting(self._trainer) and "lr_schedulers" in checkpoint:
-            self._run.hold_in_flight(checkpoints.header(checkpoint)["in_flight"])
+            self._run.saved_in_flight = checkpoints.header(checkpoint)["in_flight"]

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from lightning_grpo.errors import NonFiniteError, is_out_of_memory
-from lightning_grpo.memory.free import empty_cache
+from lightning_grpo.memory.meter import empty_cache
 
 T = TypeVar("T")
 

@@ -28,9 +28,7 @@ def _is_secret(name: str, value: Any) -> bool:
 def without_secrets(settings: Any) -> Any:
     """A copy of nested settings in which each secret is None, so that libraries look for it in the environment."""
     if isinstance(settings, Mapping):
-        return {
-            name: None if _is_secret(str(name), value) else without_secrets(value) for name, value in settings.items()
-        }
+        return {name: None if _is_secret(str(name), item) else without_secrets(item) for name, item in settings.items()}
     if isinstance(settings, list | tuple):
         return [without_secrets(item) for item in settings]
     if isinstance(settings, str):

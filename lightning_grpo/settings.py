@@ -60,7 +60,7 @@ class Paths:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The sizes in force. `Network.resize` is the one way to change them."""
+    """The sizes in force. In a run, `Sizing` alone changes them."""
 
     micro_batch_tokens: int = 2048
     head_tile: tuple[int, int] = (1024, 2048)

@@ -7,38 +7,17 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.collect.collector import Collector
-from lightning_grpo.collect.context import CollectContext, Split
 from lightning_grpo.collect.lookahead import Lookahead, Upcoming
+from lightning_grpo.collect.settings import CollectContext, Split, StepSettings
 from lightning_grpo.data.feed import PromptBatch
-from lightning_grpo.distributed.ranks import Ranks
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.model.dtypes import default_float32
 from lightning_grpo.objective.advantages import attach_advantages, samples_of
-from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.records import Group, MiniBatch, Row
-from lightning_grpo.rewards.scorer import Scorer, TrainerState
+from lightning_grpo.rewards.scorer import TrainerState
 from lightning_grpo.rollout import Rollout
-from lightning_grpo.rollout.sampling import Sampling
 from lightning_grpo.update.chunked_loss import Scale, UpdateSettings
-from lightning_grpo.update.sampler_gap import SamplerGap
-from lightning_grpo.update.updater import Updater
-
-
-@dataclass(frozen=True)
-class StepSettings:
-    """The module's settings that a callback may replace between two steps."""
-
-    loss: GRPOLoss
-    sampling: Sampling
-    val_sampling: Sampling
-    scorer: Scorer
-    num_iterations: int
-    steps_per_generation: int
-    dynamic_sampling_rounds: int
-
-    @property
-    def compares_rewards(self) -> bool:
-        return bool(self.scorer.weights) and self.sampling.num_generations > 1
+from lightning_grpo.update.updater import SamplerGap, Updater
 
 
 @dataclass(frozen=True)
@@ -61,9 +40,7 @@ class Step:
     collector: Collector
     updater: Updater
     gap: SamplerGap
-    ranks: Ranks
-    metrics: Metrics
-    corrects_sampler: bool
+    corrects_sampler: bool  # the engine's log-probs may differ from the trainer's
     banned_ids: frozenset[int]  # which the engine never samples
     _episodes: MiniBatch = field(default_factory=list)  # collected, and not yet trained on
     _is_collecting: bool = False
@@ -80,7 +57,7 @@ class Step:
         """Takes new settings, but only between two steps, so that no step is split between two values."""
         if not self._is_collecting:
             self.settings = settings
-            settings.scorer.place(self.updater.policy.network.device, self.ranks.size)
+            settings.scorer.place(self.updater.policy.network.device, self.updater.ranks.size)
 
     # 1. Generate, score, and find the advantages
 
@@ -90,7 +67,7 @@ class Step:
         self._is_collecting = True
         groups = self._scored_groups(batch)
         self.collector.rest()
-        attach_advantages(groups, loss, self.settings.scorer.weights, self.ranks)
+        attach_advantages(groups, loss, self.settings.scorer.weights, self.updater.ranks)
         rule = replace(self.settings.sampling.filter, min_p_first=self.rollout.min_p_first, banned_ids=self.banned_ids)
         for group in groups:
             self._episodes += samples_of(group, loss, rule)
@@ -98,7 +75,7 @@ class Step:
         return groups
 
     def _scored_groups(self, batch: Batch) -> list[Group]:
-        context = self._context(batch, "train", self.settings.sampling, self.metrics)
+        context = self._context(batch, "train", self.updater.metrics)
         if self.lookahead is not None and batch.drawn is not None and batch.upcoming is not None:
             return self.lookahead.take(batch.drawn, batch.upcoming, context)
         groups = self.collector.collect(batch.rows, context)
@@ -110,9 +87,9 @@ class Step:
         """Trains on what has been collected. Each `optimizer_step` calls `backward`, clips, and moves the weights."""
         settings = self.settings
         self.updater.check_loss(settings.loss)
-        self._lag = self.ranks.most(self._lag)
+        self._lag = self.updater.ranks.most(self._lag)
         mini_batches = self.updater.plan(self._episodes, settings.steps_per_generation, self._update_settings)
-        with self.metrics.timing("update"):
+        with self.updater.metrics.timing("update"):
             for _ in range(settings.num_iterations):
                 for mini_batch in mini_batches:
                     self._mini_batch = mini_batch
@@ -134,73 +111,54 @@ class Step:
             return torch.zeros((), device=policy.network.device, requires_grad=True)
         loss = self.updater.backward(self._mini_batch, self._update_settings, scale)
         if self.rollout.checks_gap or self.corrects_sampler:
-            self._check_sampler(self._mini_batch)
+            # Compares the engine's log-probs with the trainer's, before the weights move on a wrong rollout.
+            gap = self.gap.measure(self._mini_batch, self.settings.sampling.temperature)
+            unexplained = self.gap.unexplained(gap, self._lag)
+            if self.rollout.checks_gap and unexplained is not None:
+                self.rollout.observe_gap(unexplained)
         return loss + policy.sync_loss()
-
-    def _check_sampler(self, mini_batch: MiniBatch) -> None:
-        """Compares the engine's log-probs with the trainer's, before the weights move on a wrong rollout."""
-        gap = self.gap.measure(mini_batch, self.settings.sampling.temperature)
-        unexplained = self.gap.unexplained(gap, self._lag)
-        if self.rollout.checks_gap and unexplained is not None:
-            self.rollout.observe_gap(unexplained)
-
-    def check_gradients(self, scaler_can_shrink: bool) -> bool:
-        """Drops the reduced gradients if they cannot be used. Returns whether they are finite."""
-        return self.updater.check_gradients(scaler_can_shrink)
 
     # 3. Report
 
     def report(self) -> dict[str, float]:
         """The step's metrics over all ranks. The curriculum learns from the step here."""
-        return self.metrics.drain(self.ranks) | self.collector.teach_curriculum()
+        return self.updater.metrics.drain(self.updater.ranks) | self.collector.teach_curriculum()
 
-    def sample(self, batch: Batch, sampling: Sampling, metrics: Metrics) -> list[Group]:
+    def sample(self, batch: Batch) -> list[Group]:
         """Scored groups of training rows, on which nothing trains."""
-        groups = self.collector.collect(batch.rows, self._context(batch, "train", sampling, metrics))
+        groups = self.collector.collect(batch.rows, self._context(batch, "train", Metrics()))
         self.collector.rest()
         return groups
 
     # Validation
 
-    def begin_validation(self) -> None:
-        for metric in self.settings.scorer.held_out_metrics:
-            metric.reset()
-
-    def validate(self, batch: Batch, sampling: Sampling) -> list[Group]:
-        context = self._context(batch, "val", sampling, self._val_metrics)
+    def validate(self, batch: Batch) -> list[Group]:
+        context = self._context(batch, "val", self._val_metrics)
         # Lightning sets its precision around validation. In training, rewards and environments run outside it.
         with torch.autocast(self.updater.policy.network.device.type, enabled=False), default_float32():
             groups = self.collector.collect(batch.rows, context)
             for metric in self.settings.scorer.held_out_metrics:
-                metric.update(groups, self.ranks)
+                metric.update(groups, self.updater.ranks)
         return groups
 
-    def validate_teacher(self, groups: list[Group], sampling: Sampling) -> None:
+    def validate_teacher(self, groups: list[Group]) -> None:
         if self.updater.teacher is not None:
             self.collector.rest()
-            temperature = sampling.temperature or self.settings.sampling.temperature  # greedy has no distribution
+            temperature = self.settings.val_sampling.temperature or self.settings.sampling.temperature  # if greedy
             self.updater.measure_teacher_kl(self.updater.teacher, groups, temperature, self._val_metrics)
 
     def end_validation(self) -> dict[str, float]:
         self.collector.rest()
-        values = self._val_metrics.drain(self.ranks)
+        values = self._val_metrics.drain(self.updater.ranks)
         for metric in self.settings.scorer.held_out_metrics:
             values |= metric.compute()
         return values
 
-    # What each part is given
-
-    def _context(self, batch: Batch, split: Split, sampling: Sampling, metrics: Metrics) -> CollectContext:
-        return CollectContext(
-            split=split,
-            sampling=sampling,
-            scorer=self.settings.scorer,
-            loss=self.settings.loss,
-            dynamic_sampling_rounds=self.settings.dynamic_sampling_rounds,
-            seed=batch.seed,
-            state=batch.state,
-            metrics=metrics,
-        )
+    def _context(self, batch: Batch, split: Split, metrics: Metrics) -> CollectContext:
+        own = self.settings
+        sampling = own.sampling if split == "train" else own.val_sampling
+        rounds = own.dynamic_sampling_rounds
+        return CollectContext(split, sampling, own.scorer, own.loss, rounds, batch.seed, batch.state, metrics)
 
     @property
     def _update_settings(self) -> UpdateSettings:

@@ -27,7 +27,7 @@ from lightning_grpo.model import attention
 from lightning_grpo.ops import packed_attention, tiles
 from lightning_grpo.plugin import sizing
 from lightning_grpo.policy import kernel_checks
-from lightning_grpo.rollout.vllm import weight_sync
+from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.update.schedule import adamw
 
 
@@ -194,9 +194,9 @@ def test_the_nccl_transfer_runs_on_the_trainers_device(monkeypatch):
     current, seen = [0], []
     monkeypatch.setattr(torch._C, "_accelerator_exchangeDevice", lambda index: current.append(index) or current[-2])
     monkeypatch.setattr(torch._C, "_accelerator_maybeExchangeDevice", current.append)
-    monkeypatch.setattr(weight_sync.NCCLSync, "_load", lambda self, server: seen.append(current[-1]))
-    monkeypatch.setattr(weight_sync.Server, "call", lambda *_: None)
-    weight_sync.NCCLSync(context, Path()).deliver(weight_sync.Server("http://127.0.0.1", 1, None))
+    monkeypatch.setattr(weights.NCCLSync, "_load", lambda self, server: seen.append(current[-1]))
+    monkeypatch.setattr(weights.Server, "call", lambda *_: None)
+    weights.NCCLSync(context, Path()).deliver(weights.Server("http://127.0.0.1", 1, None))
     assert seen == [3] and current[-1] == 0
 
 

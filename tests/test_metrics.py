@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.text import WordErrorRate
 
 from lightning_grpo import PromptDataModule, RewardError, cli
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.metrics import Metrics
 
 

@@ -14,9 +14,23 @@ from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.loops import is_fitting
 from lightning_grpo.plugin.prompts import preview
 from lightning_grpo.records import Row
-from lightning_grpo.reporting import failing, report, tables
-from lightning_grpo.reporting.charts import is_charted
-from lightning_grpo.reporting.entries import Entry, Example, entries_of, example_of, json_safe, thumbnails
+from lightning_grpo.reporting import report
+from lightning_grpo.reporting.entries import (
+    ROWS_ON_PAGE,
+    Entry,
+    Example,
+    as_line,
+    breakdown,
+    entries_of,
+    example_of,
+    json_safe,
+    log_table,
+    print_group,
+    thumbnails,
+    worst_completion,
+    worst_first,
+)
+from lightning_grpo.reporting.report import is_charted
 
 GROUPS_IN_REPORT = 3  # of training
 
@@ -91,15 +105,15 @@ class CompletionLogger(L.Callback):
     ) -> None:
         own = self._take(trainer, pl_module, "val", pl_module.steps_trained, show=batch_idx == 0)
         for entries, group in zip(own, pl_module.groups, strict=True):
-            self._rows[pl_module.key_of(group)] = group.prompt.row, entries
+            self._rows[pl_module.key_of(group.prompt.row)] = group.prompt.row, entries
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         self._record(pl_module, "val", step := pl_module.steps_trained)
         if self._held_out and self.folder:
             figures = {f"val/{name}": value for name, value in pl_module.logged.items()}
             whole = {"step": step, "checkpoint": trainer.ckpt_path, "metrics": figures, "completions": self._held_out}
-            with files.replacing(path := self.folder / f"validation-step-{step}.json") as draft:
-                draft.write_text(json.dumps(json_safe(whole), indent=1))
+            path = self.folder / f"validation-step-{step}.json"
+            files.write_text(path, json.dumps(json_safe(whole), indent=1))
             log.info("The held-out figures and completions are in %s.", path)
         self._held_out = []
         self._find_failing(pl_module)
@@ -111,22 +125,21 @@ class CompletionLogger(L.Callback):
         scores = {} if results.validation is None else results.validation.table.columns(results.weights, (), True)
         if "reward" not in scores or self.folder is None:
             return
-        keys = failing.worst_first(scores, results.weights)
+        keys = worst_first(scores, results.weights)
         means = scores["reward"].by_prompt
         own: dict[int, dict[str, Any]] = {}
         for key, (row, entries) in self._rows.items():
-            own[key] = {"line": failing.as_line(row), "value": str(row.columns.get(self.by_column or ""))}
-            if key in keys[: failing.ROWS_ON_PAGE]:
-                own[key]["shown"] = failing.worst_completion(row, entries, means[key])
+            own[key] = {"line": as_line(row), "value": str(row.columns.get(self.by_column or ""))}
+            if key in keys[:ROWS_ON_PAGE]:
+                own[key]["shown"] = worst_completion(row, entries, means[key])
         self._rows = {}
         every = {key: found for part in module.ranks.gather(own) for key, found in part.items()}
-        self._failing = {"worst": [every[key]["shown"] for key in keys[: failing.ROWS_ON_PAGE]]}
+        self._failing = {"worst": [every[key]["shown"] for key in keys[:ROWS_ON_PAGE]]}
         if self.by_column is not None:
             values = {key: found["value"] for key, found in every.items()}
-            self._failing["breakdown"] = failing.breakdown(self.by_column, values, scores)
+            self._failing["breakdown"] = breakdown(self.by_column, values, scores)
         if module.ranks.rank == 0:
-            with files.replacing(self.folder / "failing.jsonl") as draft:
-                draft.write_text("".join(every[key]["line"] for key in keys))
+            files.write_text(self.folder / "failing.jsonl", "".join(every[key]["line"] for key in keys))
 
     def _record(self, module: GRPOModule, stage: str, step: int) -> None:
         values = {name: value for name, value in module.logged.items() if is_charted(name)}
@@ -145,10 +158,10 @@ class CompletionLogger(L.Callback):
             files.append(self.folder / "completions.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries))
         if show:
             for logger in trainer.loggers:
-                tables.log_table(logger, entries)
+                log_table(logger, entries)
             if self.terminal:  # a group with signal says more
                 telling = next((group for group in groups if any(entry["advantage"] for entry in group)), groups[0])
-                tables.print_group(telling, self.max_characters)
+                print_group(telling, self.max_characters)
         return own
 
     def _write_report(self, trainer: L.Trainer, module: GRPOModule) -> Path | None:
@@ -162,8 +175,7 @@ class CompletionLogger(L.Callback):
         has_trained = is_fitting(trainer) or any(point["stage"] == "train" for point in self.history)
         is_another_runs = self._found_report and not has_trained
         path = self.folder / ("validation.html" if is_another_runs else "report.html")
-        with files.replacing(path) as draft:
-            draft.write_text(page, encoding="utf-8")
+        files.write_text(path, page)
         return path
 
     def teardown(self, trainer: L.Trainer, pl_module: GRPOModule, stage: str) -> None:
@@ -178,6 +190,4 @@ class CompletionLogger(L.Callback):
         return {"history": self.history, "early": self.early, "late": self.late}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history = state_dict["history"]
-        self.early = state_dict["early"]
-        self.late = state_dict["late"]
+        vars(self).update(state_dict)

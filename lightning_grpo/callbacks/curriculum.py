@@ -1,10 +1,8 @@
 """Spends generation on the prompts that teach."""
 
-import warnings
-
 import lightning as L
 
-from lightning_grpo.errors import SettingError, require
+from lightning_grpo.errors import SettingError, require, warn
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.loops import prompt_data, total_steps
 
@@ -25,9 +23,7 @@ class Curriculum(L.Callback):
         compares = pl_module.step_settings.compares_rewards
         require(compares, "Curriculum compares a group's rewards. Give a reward, and num_generations of at least 2.")
         for name in data.start_curriculum():
-            warnings.warn(
-                f"Curriculum cannot help with {name}: it is a stream, whose rows it cannot recognise.", stacklevel=1
-            )
+            warn(f"Curriculum cannot help with {name}: it is a stream, whose rows it cannot recognise.")
 
     def on_train_start(self, trainer: L.Trainer, pl_module: GRPOModule) -> None:
         data = prompt_data(trainer)
@@ -37,8 +33,7 @@ class Curriculum(L.Callback):
         batches = steps * trainer.accumulate_grad_batches
         before_the_last = (batches - 1) * data.batch_size * trainer.world_size * (1 + pl_module.dynamic_sampling_rounds)
         if steps > 0 and feed.tables and before_the_last < feed.first_repeat:
-            warnings.warn(
+            warn(
                 f"Curriculum cannot help in this run: its {steps} steps end within one pass over the data, and a "
-                "prompt must be seen before it can be skipped. Use dynamic_sampling_rounds instead.",
-                stacklevel=1,
+                "prompt must be seen before it can be skipped. Use dynamic_sampling_rounds instead."
             )

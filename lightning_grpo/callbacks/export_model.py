@@ -9,16 +9,16 @@ import lightning as L
 import torch
 
 from lightning_grpo import files
-from lightning_grpo.checkpoint import exports, folders, old_formats
+from lightning_grpo.checkpoint import folders, old_formats
 from lightning_grpo.errors import require, require_choice, require_counts
 from lightning_grpo.log import log
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.plugin.loops import is_fitting, prompt_data, ranks_of, validates_all_rows
 from lightning_grpo.plugin.models import check_merge
 from lightning_grpo.plugin.ownership import Locks, on_first_rank
-from lightning_grpo.plugin.results import MOST_UNSCORED, Validation
 from lightning_grpo.plugin.training_module import TrainingModule
-from lightning_grpo.reporting.intervals import STDERR
+from lightning_grpo.reporting.results import MOST_UNSCORED, Validation
+from lightning_grpo.reporting.scores import STDERR
 
 _RECORD = "best.json"
 _SETTING = "ExportModel's dirpath"
@@ -67,7 +67,7 @@ class ExportModel(L.Callback):
         self.mode = mode
         self._sign = 1 if mode == "max" else -1
         self.best: dict[str, Any] | None = None  # as `best.json` has it
-        self.folder: Path | None = None
+        self.folder = Path(dirpath or "export").expanduser()  # `setup` settles it
         self._locks = Locks()
 
     @property
@@ -82,35 +82,26 @@ class ExportModel(L.Callback):
             has_rows = data is None or "val" in data.feeds
             validates = has_rows and trainer.limit_val_batches != 0
             require(validates, f"ExportModel watches {self.monitor}, but nothing is validated. Set val or val_size.")
-        if self.dirpath is None:
-            self.folder = pl_module.results_folder() / "export"
-        else:
-            self.folder = Path(self.dirpath).expanduser()
-        state = pl_module.resumed.callbacks.get(self.state_key)
-        if state and self.monitor:
-            self.folder = on_first_rank(
-                ranks_of(trainer), partial(self._folder_so_far, Path(state["folder"]), pl_module)
-            )
-        on_first_rank(ranks_of(trainer), partial(self._refuse_others, pl_module))
+        self.folder = pl_module.results_folder() / "export" if self.dirpath is None else Path(self.dirpath).expanduser()
+        self.folder = on_first_rank(ranks_of(trainer), partial(self._own_folder, pl_module))
         self._locks.take(ranks_of(trainer), self.folder, "export", _SETTING)
 
-    def _folder_so_far(self, saved: Path, module: TrainingModule) -> Path:
-        """Under another root, this run is a branch, and leaves the first one's best model alone."""
-        assert self.folder is not None and module.resumed.header is not None
-        if saved.absolute().parent.parent != self.folder.absolute().parent.parent:
-            return self.folder
-        old_formats.mark_export(saved, module.resumed.header)
-        return saved if folders.export_owner(saved) == module.run_id else self.folder
-
-    def _refuse_others(self, module: TrainingModule) -> None:
-        """Before the model loads."""
-        assert self.folder is not None
-        for folder in [self.folder, *(sorted(self.folder.glob("step-*")) if self.every_n_steps else ())]:
+    def _own_folder(self, module: TrainingModule) -> Path:
+        """The one with the run's best so far, unless this is a branch under another root. It refuses another's."""
+        own = self.folder
+        header = module.resumed.header
+        if header is not None and self.monitor and (state := module.resumed.callbacks.get(self.state_key)):
+            saved = Path(state["folder"])
+            if saved.absolute().parent.parent == own.absolute().parent.parent:
+                old_formats.mark_export(saved, header)
+                own = saved if folders.export_owner(saved) == module.run_id else own
+        for folder in [own, *(sorted(own.glob("step-*")) if self.every_n_steps else ())]:
             folders.check_writable(folder, _SETTING)
-            if module.resumed.header is not None:
-                old_formats.mark_export(folder, module.resumed.header)
-            refusal = exports.refusal(folder, module.run_id)
+            if header is not None:
+                old_formats.mark_export(folder, header)
+            refusal = folders.refusal(folder, module.run_id)
             require(refusal is None, str(refusal))
+        return own
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
         if self.merge:
@@ -130,15 +121,13 @@ class ExportModel(L.Callback):
 
     def _read_record(self) -> dict[str, Any] | None:
         """The folder has the last word: a killed run may have exported after its last checkpoint."""
-        assert self.folder is not None
         record = self.folder / _RECORD
         if not folders.model_files(self.folder):  # its model has been taken away
             files.remove(record)
-        best = json.loads(record.read_text()) if record.exists() else None
+        best = files.read_json(record)
         return best if best and best["monitor"] == self.monitor else None
 
     def _periodic_folder(self, step: int) -> Path | None:
-        assert self.folder is not None
         is_due = self.every_n_steps and step > 0 and step % self.every_n_steps == 0
         return self.folder / f"step-{step}" if is_due else None
 
@@ -178,22 +167,15 @@ class ExportModel(L.Callback):
         best_is_thin = scored_at_best < (1 - MOST_UNSCORED) * scored
         if self.best is None or best_is_thin or not sign * value <= sign * self.best["value"]:  # an old one may be NaN
             best = {"monitor": self.monitor, "value": value, "step": validation.step, "scored": scored}
-            self._keep_best(
-                module,
-                best | ({"stderr": validation.values[name + STDERR]} if name + STDERR in validation.values else {}),
-            )
-
-    def _keep_best(self, module: TrainingModule, best: dict[str, Any]) -> None:
-        assert self.folder is not None
-        with shadow(module.latest_results, is_chosen=True):
-            self._export(module, self.folder)
-        self.best = best
-        if module.ranks.rank == 0:
-            with files.replacing(self.folder / _RECORD) as draft:
-                draft.write_text(json.dumps(best))
+            if name + STDERR in validation.values:
+                best["stderr"] = validation.values[name + STDERR]
+            with shadow(module.latest_results, is_chosen=True):
+                self._export(module, self.folder)
+            self.best = best
+            if module.ranks.rank == 0:
+                files.write_text(self.folder / _RECORD, json.dumps(best))
 
     def on_train_end(self, trainer: L.Trainer, pl_module: TrainingModule) -> None:
-        assert self.folder is not None
         what = f"The model of step {trainer.global_step}"
         if self.best is None:
             self._export(pl_module, self.folder)
@@ -213,4 +195,5 @@ class ExportModel(L.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """A resumed run logs into a new folder, and must still compare with the best so far."""
-        return {"folder": str(self.folder)} if self.folder and self.monitor and self.dirpath is None else {}
+        is_settled = self.monitor and self.dirpath is None and self.folder != Path("export")
+        return {"folder": str(self.folder)} if is_settled else {}

@@ -6,10 +6,11 @@ import lightning as L
 import torch
 import yaml
 
+from lightning_grpo import files
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
-from lightning_grpo.memory.free import free_bytes
+from lightning_grpo.memory.meter import free_bytes
 from lightning_grpo.plugin.loops import ranks_of
 from lightning_grpo.plugin.sizing import SizedRun, Sizing
 from lightning_grpo.plugin.start_up import GIB, in_words
@@ -29,6 +30,8 @@ class MemoryAutotune(Sizing):
         headroom: The share of that to leave for the allocator's waste and for kernels' scratch space.
     """
 
+    tunes_tower = True
+
     def __init__(self, budget_gib: float | None = None, headroom: float = 0.2) -> None:
         require(budget_gib is None or budget_gib > 0, f"budget_gib={budget_gib} must be above 0.")
         require(0 <= headroom < 1, f"headroom={headroom} must be at least 0 and below 1.")
@@ -38,10 +41,6 @@ class MemoryAutotune(Sizing):
 
     def room(self, free: float, kept: float, headroom: float) -> float:
         return free * (1 - headroom) - kept
-
-    def tune_tower(self, run: SizedRun, sizes: Sizes, room: float) -> Sizes:
-        shown = next((prompt for prompt in run.known_prompts if prompt.images is not None), None)
-        return sizes if shown is None else tuning.tune_tower(run.policy, sizes, shown, room)
 
     def tune_update(self, run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> tuning.TunedUpdate:
         host_room = min(ranks_of(run.trainer).gather(_free_on_host(run)))
@@ -73,8 +72,7 @@ class MemoryAutotune(Sizing):
             return
         folder = pl_module.results_folder()
         if self._run is not None and trainer.is_global_zero:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "sizes.yaml").write_text(_yaml(self._run))
+            files.write_text(folder / "sizes.yaml", _yaml(self._run))
 
     def shrink(self, run: SizedRun, phase: str) -> dict[str, Any]:
         work = run.workload(run.trainer.training)
@@ -90,7 +88,7 @@ class MemoryAutotune(Sizing):
             super().load_state_dict(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict["sizes"]
+        self.saved = state_dict["sizes"]
 
 
 def _free_on_host(run: SizedRun) -> int:

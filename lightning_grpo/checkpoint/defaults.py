@@ -3,14 +3,12 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from peft import PeftConfig, PeftModel
 
 from lightning_grpo.checkpoint.format import header
-from lightning_grpo.model.loading import ModelSource
-from lightning_grpo.objective.loss import GRPOLoss
 
 FULL_RATE = 1e-6
 RATE_TIMES_ALPHA = 1e-3  # a LoRA's early updates scale with this product
@@ -46,20 +44,6 @@ def names_no_targets(lora: Any) -> bool:
     return isinstance(lora, dict) and "class_path" not in lora and not any(lora.get(name) for name in _TARGETS)
 
 
-def _with_saved_targets(lora: PeftConfig, saved: Mapping[str, Any]) -> PeftConfig:
-    kept = copy.deepcopy(lora)
-    for name in (*_TARGETS, "exclude_modules"):
-        if name in saved:
-            setattr(kept, name, saved[name])
-    return kept
-
-
-def saved_cap(checkpoint: Mapping[str, Any], loss: GRPOLoss) -> float:
-    """Of cispo."""
-    cap = header(checkpoint).get("cispo_cap")
-    return loss.epsilon if cap == "epsilon" else cap or loss.default_cap
-
-
 @dataclass(frozen=True)
 class Resumed:
     """What a resumed run began with. None in a new run."""
@@ -72,19 +56,10 @@ class Resumed:
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any], lora: PeftConfig | None) -> Self:
         """`lora` is the user's, if it leaves the targets to us."""
-        saved = header(checkpoint)["identity"]["adapter"]
-        kept = None if lora is None or saved is None else _with_saved_targets(lora, saved)
-        return cls(
-            header(checkpoint) | {"in_flight": {}},
-            checkpoint.get("callbacks", {}),
-            _saved_learning_rate(checkpoint),
-            kept,
-        )
-
-    @property
-    def compiled(self) -> list[str]:
-        """Compiling moves the last bits of a result."""
-        return [] if self.header is None else self.header["compiled"]
-
-    def applied_to(self, source: ModelSource) -> ModelSource:
-        return source if self.lora is None else replace(source, lora=self.lora, from_checkpoint=True)
+        saved: dict[str, Any] = header(checkpoint) | {"in_flight": {}}
+        adapter = saved["identity"]["adapter"]
+        kept = None if lora is None or adapter is None else copy.deepcopy(lora)
+        for name in (*_TARGETS, "exclude_modules"):
+            if kept is not None and name in adapter:
+                setattr(kept, name, adapter[name])
+        return cls(saved, checkpoint.get("callbacks", {}), _saved_learning_rate(checkpoint), kept)

@@ -10,8 +10,8 @@ import torch
 from peft import PeftModel, get_peft_config
 from transformers import AddedToken
 
-from lightning_grpo.checkpoint import old_formats
-from lightning_grpo.distributed.sharding import whole
+from lightning_grpo.checkpoint import old_formats, storage
+from lightning_grpo.distributed import whole
 from lightning_grpo.errors import require
 from lightning_grpo.model.anatomy import tokenizer_of, transformer_of, vocabulary_of
 from lightning_grpo.model.dtypes import is_quantised
@@ -124,10 +124,8 @@ def check_keys(given: Mapping[str, Any], saved: Mapping[str, Any], every: Mappin
         for keys in (saved.keys() - given.keys(), given.keys() - every.keys())
     )
     if missing or unexpected:
-        found = (
-            f"Missing keys: {missing[:3]} of {len(missing)}. Unexpected keys: {unexpected[:3]} of {len(unexpected)}."
-        )
-        raise RuntimeError(f"This state dict does not fit the module. {found}")
+        lacks = f"This state dict does not fit the module. Missing keys: {missing[:3]} of {len(missing)}."
+        raise RuntimeError(f"{lacks} Unexpected keys: {unexpected[:3]} of {len(unexpected)}.")
 
 
 def recipe(source: ModelSource, processor: Any) -> dict[str, Any]:
@@ -179,3 +177,7 @@ def arguments_for(checkpoint: Mapping[str, Any], given: dict[str, Any]) -> dict[
     if adapter is not None and not has_adapter and "lora" not in arguments:
         arguments["lora"] = get_peft_config(adapter)
     return arguments
+
+
+def read_header(path: Any) -> dict[str, Any]:
+    return header(storage.read_checkpoint(path, weights=False))

@@ -11,19 +11,6 @@ from lightning_grpo.model.anatomy import transformer_of
 from lightning_grpo.model.loading import ModelSource
 
 
-def _model_name(source: ModelSource) -> str:
-    name = source.name or str(transformer_of(source.model).name_or_path)
-    return os.path.realpath(name) if os.path.isdir(name) else name
-
-
-def _adapter(source: ModelSource) -> dict[str, Any] | None:
-    config = source.lora or getattr(source.model, "active_peft_config", None)
-    if config is None:
-        return None
-    names = (*ADAPTER_FIELDS, "target_modules", "target_parameters", "modules_to_save")
-    return plain({name: getattr(config, name, None) for name in names})
-
-
 @dataclass(frozen=True)
 class Job:
     """Other settings, and the contents of the files, may change within a job."""
@@ -35,7 +22,11 @@ class Job:
 
     @classmethod
     def of(cls, source: ModelSource, rewards: Iterable[str], data: Iterable[str]) -> Self:
-        return cls(_model_name(source), _adapter(source), sorted(rewards), sorted(data))
+        name = source.name or str(transformer_of(source.model).name_or_path)
+        config = source.lora or getattr(source.model, "active_peft_config", None)
+        settings = (*ADAPTER_FIELDS, "target_modules", "target_parameters", "modules_to_save")
+        adapter = config and plain({setting: getattr(config, setting, None) for setting in settings})
+        return cls(os.path.realpath(name) if os.path.isdir(name) else name, adapter, sorted(rewards), sorted(data))
 
     @property
     def digest(self) -> str:

@@ -4,7 +4,6 @@ Format 2 adds rollouts in flight. 3 adds the job, the defaults that it resolved,
 marks in its folders. 4 adds the run's id and its settings.
 """
 
-import json
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lightning_grpo import files
 from lightning_grpo.checkpoint import folders
 from lightning_grpo.checkpoint.values import digest, job_digest
 from lightning_grpo.data.held_out import val_count
@@ -92,12 +92,10 @@ def mark_export(folder: Path, saved: Mapping[str, Any]) -> None:
     if saved["job"] or folders.export_owner(folder) or folder.resolve() == Path(model).resolve():
         return
     adapter = folder / "adapter_config.json"
-    config = folder / "config.json"
     if adapter.exists():
-        base = Path(str(json.loads(adapter.read_bytes()).get("base_model_name_or_path")))
+        base = Path(str(files.read_json(adapter).get("base_model_name_or_path")))
         is_own = base.name == Path(model).name or base.parent == folder.resolve()
     else:
-        architectures = json.loads(config.read_bytes()).get("architectures") if config.exists() else None
-        is_own = architectures == [saved["identity"]["architecture"]]
+        is_own = files.read_json(folder / "config.json").get("architectures") == [saved["identity"]["architecture"]]
     if is_own:
         folders.mark_export(folder, saved["run"])

@@ -10,7 +10,7 @@ import torch
 from lightning_grpo.checkpoint.format import plain
 from lightning_grpo.checkpoint.values import UnstorableError, decoded, digest, encoded
 from lightning_grpo.records import Branch, Completion, Group, Prompt, Row
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 
 _BY_TOKEN = {"ids": torch.int32, "logprobs": torch.float64, "loss_mask": torch.bool}  # lists would load slowly
 _PLAIN = ("text", "turns", "agent_reward", "error")
@@ -112,11 +112,5 @@ def restored(entry: dict[str, Any], prompt: Prompt | None, encode: Callable[...,
     for completion, kept, experts in zip(completions, entry["kept"], entry["experts"], strict=False):
         completion.kept = kept.tolist()
         completion.experts = experts
-    return Group(
-        prompt,
-        completions,
-        entry["scores"],
-        extras=decoded(entry["extras"]),
-        policy_version=entry["policy_version"],
-        failed=entry["failed"],
-    )
+    as_stored = {name: entry[name] for name in ("scores", "policy_version", "failed")}
+    return Group(prompt, completions, extras=decoded(entry["extras"]), **as_stored)

@@ -1,6 +1,7 @@
 """Rows in, scored groups out."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,26 +10,60 @@ from itertools import chain
 
 import torch
 
-from lightning_grpo.collect.context import CollectContext
-from lightning_grpo.collect.failures import Failures, raise_on_all_ranks
 from lightning_grpo.collect.generation import CheckedStream
 from lightning_grpo.collect.group_metrics import measure_calls, measure_episodes, measure_group, measure_usage
+from lightning_grpo.collect.settings import CollectContext
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Feed, Outcome, PromptBatch
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.episodes.runner import Engine, Runner, Start
-from lightning_grpo.errors import RewardError
+from lightning_grpo.errors import EngineError, RewardError, on_all_ranks, visible, warn
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.advantages import rewards_of
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Group, Request, Row, stable_hash
 from lightning_grpo.recovery import Recovery
-from lightning_grpo.rewards.call import first_failures
+from lightning_grpo.rewards.function import first_failures
 from lightning_grpo.rewards.scorer import Scoring
 from lightning_grpo.rollout import Rollout
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 
+MAX_FAILED_BATCHES = 3  # in a row
+_AGENT = ""  # no reward has this name
 RewardFailures = dict[str, str | None]  # by reward; None for one that gave a number
+
+
+def raise_on_all_ranks(failure: BaseException | None, ranks: Ranks) -> None:
+    """Waits for the other ranks, which must all call it, and raises the failure of any."""
+    own = failure and (RewardError if isinstance(failure, RewardError) else EngineError, str(failure))
+    for rank, found in enumerate(ranks.gather(own)):
+        if found:
+            raise on_all_ranks(failure or found[0](f"On rank {rank}: {found[1]}"))
+
+
+@dataclass
+class Failures:
+    _runs: Counter[str] = field(default_factory=Counter)
+    _warned: bool = False
+
+    def observe(self, groups: list[Group], rewards: dict[str, str | None], ranks: Ranks, step: int) -> None:
+        """`rewards` has each one's failure, or None if it gave a number. All ranks must call it."""
+        episodes = [None if c.ids else c.error for group in groups for c in group.completions]
+        own = [*rewards.items(), *((_AGENT, error) for error in set(episodes))]
+        outcomes = list(chain(*ranks.gather(own)))
+        for name in dict(outcomes):
+            errors = [error for whose, error in outcomes if whose == name]
+            is_first = name not in self._runs
+            self._runs[name] = 0 if None in errors else self._runs[name] + 1
+            never_worked = name == _AGENT and step == 0 and self._runs[name] and is_first
+            if self._runs[name] >= MAX_FAILED_BATCHES or never_worked:
+                failing = f"The reward {name} has only failed for {MAX_FAILED_BATCHES} batches."
+                what = "Every episode fails." if name == _AGENT else failing
+                raise on_all_ranks(RewardError(f"{what} {min(map(str, errors))}"))
+        if not self._warned and (error := next(filter(None, episodes), None)):
+            self._warned = True
+            advice = "That episode is left out. Such episodes are counted in episode/failed."
+            warn(f"{visible(error, 1000)} {advice}")
 
 
 def in_row_order(groups: list[Group]) -> list[Group]:

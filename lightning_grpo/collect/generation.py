@@ -1,21 +1,19 @@
 """An engine's stream as the collector uses it: what comes out is checked, and work that fails is repeated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from lightning_grpo.errors import EngineError, require
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.records import Completion, Request
+from lightning_grpo.records import Completion, Group, Request
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.rollout import Rollout
-from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.rollout.stream import Arrival, Stream
+from lightning_grpo.rollout.base import Arrival, Sampling, Stream
 
 T = TypeVar("T")
 
@@ -41,16 +39,14 @@ class CheckedStream(Stream):
         self._attempt(self._open)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: Any) -> None:
         """Ends the engine's changes to the model. A later `advance` starts what is unfinished again, by its seeds."""
         if self._stream is not None:
             self.usage += self._stream.usage
         self._stream = None
         self._sent = {}
         self._unsent = list(self._unfinished)
-        self._opened.__exit__(kind, error, traceback)
+        self._opened.__exit__(*exception)
 
     def _attempt(self, work: Callable[[], T]) -> T:
         return work() if self.recovery is None else self.recovery.attempt("generation", work)
@@ -120,7 +116,13 @@ class CheckedStream(Stream):
         return remainder
 
     def _received(self, arrival: Arrival) -> Arrival:
-        self._check(arrival.completion)
+        engine = type(self.rollout).__name__
+        is_whole = (
+            0 < len(arrival.completion.ids) == len(arrival.completion.logprobs) == len(arrival.completion.loss_mask)
+        )
+        require(is_whole, f"{engine} must return a completion a seed, with a log-prob a token.")
+        if self.needs_finite_logprobs and not np.isfinite(arrival.completion.logprobs).all():
+            raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
         request, indices = self._sent[arrival.request]
         index = indices[arrival.index]
         self._unfinished[request].remove(index)
@@ -129,9 +131,44 @@ class CheckedStream(Stream):
             del self._sent[arrival.request]
         return Arrival(request, index, arrival.completion)
 
-    def _check(self, completion: Completion) -> None:
-        engine = type(self.rollout).__name__
-        is_whole = 0 < len(completion.ids) == len(completion.logprobs) == len(completion.loss_mask)
-        require(is_whole, f"{engine} must return a completion a seed, with a log-prob a token.")
-        if self.needs_finite_logprobs and not np.isfinite(completion.logprobs).all():
-            raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
+
+@dataclass(frozen=True, eq=False)
+class Unfinished:
+    """A group as far as it has been drawn. `fill` changes only a copy, since a checkpoint may need it as it was."""
+
+    group: Group
+    seeds: list[int]
+    paused: list[int]  # the completions that have yet to end
+    sampling: Sampling  # it ends under the settings that it began with
+
+    @classmethod
+    def of(cls, request: Request, sampling: Sampling, step: int) -> "Unfinished":
+        nothing_yet = [Completion([], [], truncated=True) for _ in request.seeds]
+        group = Group(request.prompt, nothing_yet, policy_version=step)
+        return cls(group, request.seeds, list(range(len(request.seeds))), sampling)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(completion.ids) for completion in self.group.completions)
+
+    def request(self) -> Request:
+        return Request(self.group.prompt, self.seeds, self.sampling.max_new_tokens, begun=self.group.completions)
+
+
+def fill(
+    stream: CheckedStream, entries: list[Unfinished], due: Collection[Unfinished], step: int
+) -> dict[Unfinished, Unfinished]:
+    """Decodes the groups, first come first served, until the `due` ones are whole. Returns what has become of each."""
+    advanced = {}
+    for entry in entries:
+        oldest_weights = entry.group.policy_version if entry.tokens else step
+        group = Group(entry.group.prompt, list(entry.group.completions), policy_version=oldest_weights)
+        advanced[entry] = replace(entry, group=group, paused=list(entry.paused))
+    asked = {entry.request(): advanced[entry] for entry in entries}
+    stream.submit_parts({request: entry.paused for request, entry in asked.items()})
+    arrivals = []
+    while any(advanced[entry].paused for entry in due):
+        arrivals += stream.advance()
+    for arrival in arrivals + stream.unfinished():
+        asked[arrival.request].group.completions[arrival.index] = arrival.completion
+    return advanced

@@ -5,13 +5,13 @@ import re
 
 import numpy as np
 
-from lightning_grpo.collect.context import CollectContext
+from lightning_grpo.collect.settings import CollectContext
 from lightning_grpo.episodes.episode import Episode
 from lightning_grpo.metrics import BUILT_IN, Metrics
 from lightning_grpo.objective.advantages import failed_completions
 from lightning_grpo.records import Group
-from lightning_grpo.rewards.call import Call
-from lightning_grpo.rollout.stream import Usage
+from lightning_grpo.rewards.function import Call
+from lightning_grpo.rollout.base import Usage
 
 
 def _known(values: list[float]) -> list[float]:

@@ -9,21 +9,20 @@ from typing import Any
 
 from lightning_grpo.checkpoint import rollouts
 from lightning_grpo.collect.collector import Collector, RewardFailures, in_row_order
-from lightning_grpo.collect.context import CollectContext
-from lightning_grpo.collect.filling import Unfinished, fill
-from lightning_grpo.collect.generation import CheckedStream
+from lightning_grpo.collect.generation import CheckedStream, Unfinished, fill
 from lightning_grpo.collect.group_metrics import measure_usage
+from lightning_grpo.collect.settings import CollectContext
 from lightning_grpo.collect.stages import Stages, finished
 from lightning_grpo.data.feed import PromptBatch
+from lightning_grpo.data.messages import Schemas
 from lightning_grpo.episodes.agent import branch_row
 from lightning_grpo.episodes.runner import Start
-from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import DataError
 from lightning_grpo.log import log
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.records import Group, Messages, Prompt, Request, Row, RowId
 from lightning_grpo.rewards.scorer import Scoring, TrainerState
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 
 StoredGroup = dict[str, Any]  # as `checkpoint/rollouts.py` writes it
 InFlight = dict[RowId, StoredGroup | None]  # None stands for a row whose group is lost
@@ -73,7 +72,7 @@ class Lookahead(Collector):
     _pending: dict[RowId, PendingBatch] = field(default_factory=dict)  # by row; the same keys on all ranks
     _trained: set[RowId] = field(default_factory=set)  # those of the step under way
     _between_steps: list[PendingBatch] = field(default_factory=list)  # as they were when the last whole step ended
-    _saved: InFlight = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
+    saved: InFlight = field(default_factory=dict)  # a checkpoint's, until the first step after it is whole
     _has_warned: bool = False
 
     def __post_init__(self) -> None:
@@ -229,7 +228,7 @@ class Lookahead(Collector):
         self._pending = {row_id: pending for row_id, pending in self._pending.items() if row_id not in self._trained}
         self._between_steps = [pending.snapshot() for pending in dict.fromkeys(self._pending.values())]
         self._trained = set()
-        self._saved = {}
+        self.saved = {}
 
     # Checkpoints
 
@@ -243,10 +242,8 @@ class Lookahead(Collector):
     def state_dict(self) -> InFlight:
         """All ranks' groups, once they are generated."""
         self.wait_until_storable()
-        own: InFlight = {}
-        for pending in self._between_steps:
-            own |= self._stored(pending)
-        return self._saved | {row_id: entry for part in self.ranks.gather(own) for row_id, entry in part.items()}
+        own = {row_id: entry for pending in self._between_steps for row_id, entry in self._stored(pending).items()}
+        return self.saved | {row_id: entry for part in self.ranks.gather(own) for row_id, entry in part.items()}
 
     def _stored(self, pending: PendingBatch) -> InFlight:
         stored: InFlight = dict.fromkeys(pending.row_ids)
@@ -262,18 +259,15 @@ class Lookahead(Collector):
             stored[part.group.prompt.row.row_id] = rollouts.stored_paused(part.group, part.paused, part.sampling)
         return stored
 
-    def load_state_dict(self, saved: InFlight) -> None:
-        self._saved = saved
-
     @property
     def _has_environments(self) -> bool:
         return self.episodes is not None and self.episodes.environment is not None
 
     def _restore(self, row: Row, pending: PendingBatch, context: CollectContext) -> bool:
         """Gives `pending` this row's group from the checkpoint. Returns whether there was one to give."""
-        if row.row_id not in self._saved:
+        if row.row_id not in self.saved:
             return False
-        entry = self._saved[row.row_id]
+        entry = self.saved[row.row_id]
         group = None if entry is None else self._still_valid(row, entry, pending.state.global_step, context)
         if entry is None or group is None:
             if not self._has_warned:

@@ -1,16 +1,15 @@
 """Generation and rewards as stages, each in a thread beside the update."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from contextlib import ExitStack
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from lightning_grpo.log import log
+from lightning_grpo.rewards.loop import JobThread, use_device
 
 T = TypeVar("T")
 GRACE = 10.0  # seconds for a thread to end, once it is told to
@@ -18,62 +17,45 @@ _POLL = 0.05
 
 
 class Stage:
-    """Runs work in the order in which it was given, in a thread of its own."""
+    """Runs work in a thread of its own, in order, until the first error."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self.failed: Future[None] = Future()  # holds the first error, after which no work runs
-        self._closed = False
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=f"lightning_grpo {name}", daemon=True)
+        self.failed: Future[None] = Future()  # holds that error, which the main thread raises
         self.latest: Future[Any] = finished(None)
+        self.is_closed = False
+        self._jobs = JobThread()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._queue.put((future, work))
-        self.latest = future
-        if self._thread.ident is None:
-            self._thread.start()
-        return future
+        self.latest = self._jobs.submit(partial(self._run, work))
+        self._jobs.thread.name = f"lightning_grpo {self.name}"
+        return self.latest
 
     def check(self) -> None:
         """Long work calls this between its parts, so that it ends when the run does."""
-        if self._closed:
+        if self.is_closed:
             raise CancelledError
 
-    def _serve(self) -> None:
-        with torch.accelerator.device_index(self.device.index):  # a new thread starts on the first device
-            while item := self._queue.get():
-                self._run(*item)
-                del item  # and with it the rollout
-
-    def _run(self, future: Future[T], work: Callable[[], T]) -> None:
-        def hand_over(kind: object, error: BaseException | None, traceback: object) -> bool:
-            """The main thread raises the error, with its own traceback."""
-            for waiting in (self.failed, future):
-                if error is not None and not waiting.done():
-                    waiting.set_exception(error)
-            return True
-
-        with ExitStack() as stack:
-            stack.push(hand_over)
+    def _run(self, work: Callable[[], T]) -> T:
+        if self.failed.done():
+            self.failed.result()
+        try:
             self.check()
-            if self.failed.done():
-                self.failed.result()
-            future.set_result(work())
-
-    def stop(self) -> None:
-        self._closed = True
-        self._queue.put(None)
+            use_device(self.device)
+            return work()
+        except BaseException as error:
+            self.failed.set_exception(error)
+            raise
 
     def join(self, interrupt: Callable[[], None] = lambda: None) -> None:
+        thread = self._jobs.close()
         deadline = time.monotonic() + GRACE
-        while self._thread.is_alive() and time.monotonic() < deadline:
+        while thread.is_alive() and time.monotonic() < deadline:
             if not self.latest.done():
                 interrupt()
-            self._thread.join(_POLL)
-        if self._thread.is_alive():
+            thread.join(_POLL)
+        if thread.is_alive():
             log.warning("A call of the %s stage is still running. It is left to end by itself.", self.name)
 
 
@@ -101,7 +83,6 @@ class Stages:
         return next((future.exception() for future in failed if future.done()), None)
 
     def close(self, cancel_generation: Callable[[], None]) -> None:
-        self.generation.stop()
-        self.rewards.stop()
+        self.generation.is_closed = self.rewards.is_closed = True
         self.generation.join(cancel_generation)
         self.rewards.join()

@@ -1,7 +1,9 @@
 """`check`: says on one screen whether a job can learn, and what a step costs. It keeps nothing."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
+from itertools import chain, islice, product
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -10,17 +12,26 @@ import torch
 
 from lightning_grpo import rollout
 from lightning_grpo.command.trainer import make_trainer
-from lightning_grpo.command.trial import Findings, Trial
+from lightning_grpo.data.feed import PromptBatch
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.errors import require, visible
 from lightning_grpo.log import log
+from lightning_grpo.memory.meter import peak_bytes
 from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin import loops
+from lightning_grpo.plugin.run import Run, evidence_of
 from lightning_grpo.plugin.start_up import in_words
-from lightning_grpo.reporting import advice
+from lightning_grpo.records import Group, Row
+from lightning_grpo.reporting import diagnostics
 from lightning_grpo.reporting.entries import entries_of, number
-from lightning_grpo.reporting.evidence import Evidence
+from lightning_grpo.reporting.evidence import Evidence, within_groups
+from lightning_grpo.rewards.python_tests import PythonTests
+from lightning_grpo.rewards.scorer import Scoring
+from lightning_grpo.step import Batch, Step
 
+GROUPS = 16  # that a verdict rests on, at least
+_FEWEST_SAMPLED = 8  # groups before the step, which also warm the engine up
 _SHOWN_COMPLETIONS = 4
 _PROMPT_CHARACTERS = 500
 _COMPLETION_CHARACTERS = 200
@@ -29,13 +40,99 @@ _NO_KL = 1e-5
 _RESULT = "check/result"
 
 
+@dataclass(frozen=True)
+class Findings:
+    groups: list[Group]  # this rank's
+    evidence: Evidence
+    agreement: dict[str, float]  # of each reward that varies, with its own second opinion
+    references: list[str | None]  # why each sampled row's reference solution fails its tests; None where it passes
+    logged: dict[str, float]  # the step's metrics
+    has_gradient: bool  # whether the timed step had anything to train on
+    learning_rates: list[float]
+    step_seconds: float
+    peak_bytes: int
+
+
+def _step_of(trainer: L.Trainer) -> Step:
+    return loops.callbacks_of(trainer, Run)[0].step
+
+
+def _agreement(groups: list[Group], module: GRPOModule) -> dict[str, float]:
+    """Scores the groups again, in the reverse order. An episode's environment has closed by now."""
+    if module.episodes is not None:
+        return {}
+    again = [Group(group.prompt, [replace(completion) for completion in group.completions[::-1]]) for group in groups]
+    state = replace(loops.trainer_state(module.trainer), global_step=0)
+    Scoring(module.scorer, state, with_metrics=False).finish(again, check=lambda: None)
+    found = {}
+    for name in module.scorer.weights:
+        both = (zip(a.scores[name], b.scores[name][::-1], strict=True) for a, b in zip(groups, again, strict=True))
+        own = [[pair for pair in group if not math.isnan(sum(pair))] for group in both]
+        pairs = list(chain(*module.ranks.gather(own)))
+        if any(len({first for first, _ in group}) > 1 for group in pairs):
+            found[name] = within_groups(pairs)
+    return found
+
+
+def _references(groups: list[Group], module: GRPOModule) -> list[str | None]:
+    rewards = [reward.function for reward in module.scorer.functions if isinstance(reward.function, PythonTests)]
+    failures = []
+    for reward, row in product(rewards, [group.prompt.row for group in groups]):
+        if result := reward.run_reference(row.prompt, row.columns):
+            failures.append(result.failure and f"{row.where}: {result.failure}")
+    return list(chain(*module.ranks.gather(failures)))
+
+
+class Trial(L.Callback):
+    """Ends a fit after its first step, and leaves `findings`. That step has a learning rate of 0."""
+
+    def __init__(self) -> None:
+        self.findings: Findings | None = None
+        self._groups: list[Group] = []
+        self._step_start = 0.0
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        for group in groups:
+            group["lr"] *= 0
+        trainer.limit_val_batches = 0  # Lightning would validate as it stops
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: GRPOModule, batch: PromptBatch, *_: Any) -> None:  # type: ignore[override]
+        if self._step_start:  # a later batch of an accumulated step
+            return
+        wanted = max(GROUPS - len(batch.row_ids) * trainer.accumulate_grad_batches, _FEWEST_SAMPLED)
+        wanted = math.ceil(wanted / trainer.world_size)
+        rows: list[Row] = []
+        for following, _ends_pass in islice(batch.following(), wanted):
+            rows += following.rows
+            if pl_module.ranks.most(len(rows)) >= wanted:
+                break
+        drawn = Batch(rows[:wanted], loops.trainer_state(trainer), pl_module.ranks.seed(pl_module.seed), drawn=None)
+        self._groups = _step_of(trainer).sample(drawn)
+        self._step_start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self._groups += pl_module.groups
+        if trainer.global_step == 0:
+            return
+        trainer.should_stop = True
+        self.findings = Findings(
+            step_seconds=time.perf_counter() - self._step_start,
+            groups=self._groups,
+            evidence=evidence_of(_step_of(trainer), self._groups),
+            agreement=_agreement(self._groups, pl_module),
+            references=_references(self._groups, pl_module),
+            logged=pl_module.logged,
+            has_gradient=_step_of(trainer).updater.has_gradient,
+            learning_rates=self._rates,
+            peak_bytes=pl_module.ranks.most(peak_bytes(pl_module.device)),
+        )
+
+
 def _one_line(text: str, limit: int) -> str:
     """A text in which nothing can pass for a line of ours, or act on the terminal."""
     return visible(text, limit).replace("\n", "\\n").replace("\t", "\\t")
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
 
 
 def _example_lines(findings: Findings, module: GRPOModule) -> list[str]:
@@ -75,7 +172,7 @@ def _reward_lines(evidence: Evidence) -> list[str]:
 def _figure_lines(findings: Findings, module: GRPOModule, overlaps: bool) -> list[str]:
     evidence = findings.evidence
     with_signal = sum(group.has_signal for group in evidence.groups)
-    step = _duration(findings.step_seconds)
+    step = f"{findings.step_seconds:.1f} s" if findings.step_seconds < 100 else f"{findings.step_seconds / 60:.1f} min"
     if not findings.has_gradient:
         step += ", and more once it has something to train on"
     if overlaps:
@@ -97,9 +194,8 @@ def _figure_lines(findings: Findings, module: GRPOModule, overlaps: bool) -> lis
 
 def _fault(findings: Findings, module: GRPOModule) -> str | None:
     """Why the update cannot teach anything, even where groups have signal."""
-    if (
-        findings.logged["non_finite_steps"] and module.trainer.precision != "16-mixed"
-    ):  # whose scaler finds its scale so
+    has_scaler = module.trainer.precision == "16-mixed"  # which finds its scale by overflowing
+    if findings.logged["non_finite_steps"] and not has_scaler:
         return "The gradient is not finite. Look for a division by 0 in the loss, or try precision: 32-true."
     if findings.references.count(None) < len(findings.references) / 2:
         return "Most reference solutions fail their own tests. Check the columns and the timeout of PythonTests."
@@ -109,7 +205,7 @@ def _fault(findings: Findings, module: GRPOModule) -> str | None:
     rounding = _NO_KL + module.loaded_policy().plan.honest_gap / 10
     if module.has_teacher and abs(findings.logged.get("teacher_kl", 1.0)) > rounding:
         return None
-    if module.has_teacher and evidence.signal_share < advice.LEAST_SIGNAL:
+    if module.has_teacher and evidence.signal_share < diagnostics.LEAST_SIGNAL:
         return "The teacher predicts what the model does. Give a better teacher, or a teacher_hint."
     agreement = {name: value for name, value in findings.agreement.items() if evidence.weights.get(name)}
     if agreement and max(agreement.values()) < _LEAST_AGREEMENT:
@@ -124,15 +220,14 @@ def _verdict(findings: Findings, module: GRPOModule) -> tuple[bool, list[str]]:
     if fault is not None:
         return False, ["Verdict: this job cannot learn.", fault]
     evidence = findings.evidence
-    found = advice.advice_for(evidence)
+    found = diagnostics.advice_for(evidence)
     change = "Nothing needs to change." if found is None else found.text
-    if not advice.can_learn(evidence):
+    if not diagnostics.can_learn(evidence):
         return False, ["Verdict: this job cannot learn.", change]
-    if found is not None and found.cause == "easy" and not advice.lacks_signal(evidence):
-        return True, ["Verdict: this job can learn, but not much.", change]
-    if not advice.lacks_signal(evidence):
-        return True, ["Verdict: this job can learn.", change]
-    if evidence.signal_share < advice.WEAK_SIGNAL:
+    if not diagnostics.lacks_signal(evidence):
+        is_easy = found is not None and found.cause == "easy"
+        return True, [f"Verdict: this job can learn{', but not much' if is_easy else ''}.", change]
+    if evidence.signal_share < diagnostics.WEAK_SIGNAL:
         return True, ["Verdict: this job can learn, but slowly.", change]
     return True, [f"Verdict: this job can learn, but hardly from the reward {evidence.main_reward}.", change]
 
@@ -170,7 +265,8 @@ def check(module: GRPOModule, data: PromptDataModule, **arguments: Any) -> Check
     `arguments` are those of `make_trainer`. It keeps only a warm start, which `fit` reuses, and moves no weight.
     """
     run = make_trainer(**arguments)
-    run.prepare(module)
+    run.name_start(module)
+    run.start_from(module, None)
     twin = module.twin()
     if not run.has_warm_start:  # which trains a model of its own
         twin.take_policy_from(module)

@@ -18,7 +18,7 @@ from transformers import AutoConfig
 from lightning_grpo import files
 from lightning_grpo.checkpoint import folders, storage
 from lightning_grpo.checkpoint import format as checkpoints
-from lightning_grpo.checkpoint.prompts import read_prompts
+from lightning_grpo.checkpoint.folders import read_prompts
 from lightning_grpo.checkpoint.values import digest
 from lightning_grpo.command.last import is_checkpoint, model_in
 from lightning_grpo.command.served import Server, servers_among
@@ -27,14 +27,15 @@ from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Loader
 from lightning_grpo.data.keys import decode_keys
 from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import SettingError, require, require_count, visible
 from lightning_grpo.log import log
-from lightning_grpo.memory.free import empty_cache
+from lightning_grpo.memory.meter import empty_cache
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.loading import OWN_BASE, ModelSource, hub_options, is_adapter, load_processor, meta_model
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective.advantages import rewards_of
+from lightning_grpo.plugin.trainers import collecting_into
 from lightning_grpo.records import Group
 from lightning_grpo.reporting.comparison import TITLE, Comparison, Scored
 from lightning_grpo.reporting.entries import entries_of
@@ -78,16 +79,15 @@ class _Terms:
 
 
 def _terms(module: GRPOModule, data: PromptDataModule, run: RunTrainer, paths: list[str]) -> _Terms:
-    states = {}
+    states = []
     seeds = [] if module.seed is None else [module.seed]
     for path in filter(is_checkpoint, paths):
         require(not path.endswith(".gguf"), f"{path} is a GGUF file. Serve it with llama-server, and give that URL.")
         checkpoint = storage.read_checkpoint(path, weights=False)
         if (saved := checkpoints.header(checkpoint))["stage"] == "GRPO":
             seeds.append(saved["seed"])
-        if checkpoint.get(type(data).__qualname__):
-            states[path] = checkpoint[type(data).__qualname__]
-    return _Terms(module, data, run, seeds[0] if seeds else torch.initial_seed(), next(iter(states.values()), None))
+        states.append(checkpoint.get(type(data).__qualname__))
+    return _Terms(module, data, run, seeds[0] if seeds else torch.initial_seed(), next(filter(None, states), None))
 
 
 def _options_for(name: str, job: ModelSource) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def _check_name(name: str, job: ModelSource) -> None:
 def _owner_of(path: str, job: GRPOModule) -> GRPOModule:
     """A module that names this model, or has loaded it."""
     if is_checkpoint(path):
-        recorded = checkpoints.header(storage.read_checkpoint(path, weights=False))["source"]["model"]
+        recorded = checkpoints.read_header(path)["source"]["model"]
         # A checkpoint holds no token, and no leave to run a repository's code.
         given = {"model_kwargs": job.source.options} if recorded == job.source.name and job.source.options else {}
         return GRPOModule.load_from_checkpoint(path, **given)
@@ -134,7 +134,7 @@ def _scored(name: str, groups: list[Group], module: GRPOModule, record: dict[str
     rows = {}
     entries: dict[int, list[dict[str, Any]]] = defaultdict(list)
     for group in groups:
-        key = module.key_of(group)
+        key = module.key_of(group.prompt.row)
         table.add(key, group, module.scorer.weights)
         rows[key] = group.prompt.row
         entries[key] += entries_of(group, "val", 0, module.scorer)
@@ -150,25 +150,14 @@ def _prompts_of(path: str, data: PromptDataModule) -> dict[str, Any]:
     checkpoint = storage.read_checkpoint(path, weights=False)
     trained = set(decode_keys(checkpoints.header(checkpoint)["trained"]).tolist())
     choices = (checkpoint.get(type(data).__qualname__) or {}).get("prompts", {})
-    return {
-        "choices": {name: choices[name] for name in data.maker.choices if choices},
-        "trained": trained,
-        "chosen_on": set(),
-    }
-
-
-class _AllGroups(L.Callback):
-    def __init__(self) -> None:
-        self.groups: list[Group] = []
-
-    def on_validation_batch_end(self, trainer: L.Trainer, pl_module: GRPOModule, *_: Any, **__: Any) -> None:  # type: ignore[override]
-        self.groups += pl_module.groups
+    known = {name: choices[name] for name in data.maker.choices if choices}
+    return {"choices": known, "trained": trained, "chosen_on": set()}
 
 
 def _all_but_weights(name: str) -> str:
     """Is equal for checkpoints, or for adapters' folders, that differ only in the values of their saved weights."""
     if is_checkpoint(name):
-        saved = checkpoints.header(storage.read_checkpoint(name, weights=False))
+        saved = checkpoints.read_header(name)
         return digest([saved[key] for key in ("source", "identity", "changes", "tokenizer")])
     folder = Path(name)
     if not (folder / SAFETENSORS_WEIGHTS_NAME).is_file() or (folder / OWN_BASE).is_dir():
@@ -181,30 +170,26 @@ def _all_but_weights(name: str) -> str:
     return digest([config, shapes, [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in others]])
 
 
-def _load_weights(name: str, module: GRPOModule) -> None:
-    if is_checkpoint(name):
-        module.load_state_dict(storage.read_checkpoint(name)["state_dict"], strict=False)
-    else:
-        module.model.load_adapter(name, module.model.active_adapter, is_trainable=True)
-        module.loaded_policy().network.weights_changed()
-
-
 def _score_models(paths: list[str], terms: _Terms) -> dict[str, Scored]:
     """They differ only in their weights, so one loaded model and its plans serve them all."""
     owner = _owner_of(paths[0], terms.module)
     scores: dict[str, Scored] = {}
     for path in paths:
         log.info("Scoring %s.", visible(shareable(path)))
-        kept = _AllGroups()
         record = _prompts_of(path, terms.data)
-        module, data, trainer = terms.build(record["choices"], kept)
+        groups: list[Group] = []
+        module, data, trainer = terms.build(record["choices"], collecting_into(groups))
         if scores:
-            _load_weights(path, owner)
+            if is_checkpoint(path):
+                owner.load_state_dict(storage.read_checkpoint(path)["state_dict"], strict=False)
+            else:
+                owner.model.load_adapter(path, owner.model.active_adapter, is_trainable=True)
+                owner.loaded_policy().network.weights_changed()
             module.rollout = owner.rollout
         module.source = owner.source
         module.take_policy_from(owner)
         trainer.validate(module, data, verbose=False)
-        scores[path] = _scored(path, kept.groups, module, record)
+        scores[path] = _scored(path, groups, module, record)
         owner = module
     return scores
 
@@ -248,7 +233,7 @@ def _paths(names: Sequence[str | Path], module: GRPOModule, data: PromptDataModu
         is_last = {"last", "last.ckpt"} - set(os.listdir())
         return {name: latest() if name in is_last else model_in(name) for name in map(str, names)}
     last = latest()
-    saved = checkpoints.header(storage.read_checkpoint(last, weights=False))
+    saved = checkpoints.read_header(last)
     warm_start = saved["command"].get("warm_start", "")
     stages = {
         "base": saved["source"]["model"],
@@ -283,9 +268,8 @@ def compare(
     require_count("requests", requests)
     if output is not None:
         output = Path(output).expanduser()
-        require(
-            output.suffix == ".json" and not output.is_dir(), f"output={output} must name a file that ends in .json."
-        )
+        is_json = output.suffix == ".json" and not output.is_dir()
+        require(is_json, f"output={output} must name a file that ends in .json.")
         require(_is_free(output, '"models": ['), f"output={output} holds something else. Give another name.")
         folders.check_writable(output.parent, "output")
     run = make_trainer(**arguments)
@@ -325,14 +309,9 @@ def _publish(comparison: Comparison, terms: _Terms, output: Path | None) -> dict
     print(f"\n{comparison}")
     figures = comparison.as_json()
     if output is not None:
-        shown = described(
-            {"rewards": comparison.weights, "val_sampling": terms.module.val_sampling, "seed": terms.seed}
-        )
+        shown = {"rewards": comparison.weights, "val_sampling": terms.module.val_sampling, "seed": terms.seed}
         page = output.with_suffix(".html" if _is_free(output.with_suffix(".html"), TITLE) else ".compare.html")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(output) as draft:
-            draft.write_text(json.dumps(figures, indent=1))
-        with files.replacing(page) as draft:
-            draft.write_text(comparison.as_page({"model": shown}), encoding="utf-8")
+        files.write_text(output, json.dumps(figures, indent=1))
+        files.write_text(page, comparison.as_page({"model": described(shown)}))
         print(f"The figures are in {output}, and the rows won and lost in {page}.")
     return figures

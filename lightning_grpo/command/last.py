@@ -1,4 +1,4 @@
-"""A run's newest checkpoint: where it is, and whether the run is finished."""
+"""A run's newest checkpoint: where it is, whether the run is finished, and its weights as the start of another."""
 
 import json
 import os
@@ -7,15 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+from filelock import FileLock
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_grpo import files
 from lightning_grpo.checkpoint import folders, old_formats, storage
 from lightning_grpo.checkpoint import format as checkpoints
+from lightning_grpo.checkpoint.format import ADAPTER_FIELDS, plain
 from lightning_grpo.checkpoint.job import Job
+from lightning_grpo.checkpoint.values import digest
+from lightning_grpo.errors import require
+from lightning_grpo.model.loading import ModelSource, elsewhere
+from lightning_grpo.module import GRPOModule
+from lightning_grpo.plugin.checkpoint_io import slurm_checkpoints
 from lightning_grpo.plugin.last_checkpoint import stopped_early
 from lightning_grpo.plugin.loops import checkpointers
-from lightning_grpo.plugin.resuming import slurm_checkpoints
 
 
 def _folders(trainer: L.Trainer, callback: ModelCheckpoint) -> list[Path]:
@@ -85,15 +91,13 @@ def record_finish(trainer: L.Trainer, last: Path) -> None:
     """Once the last validation, the report and the export are all done."""
     ran_out_of_epochs = trainer.global_step != trainer.max_steps and not trainer.should_stop
     record = {"step": trainer.global_step, "epochs": trainer.max_epochs if ran_out_of_epochs else None}
-    with files.replacing(files.aside(last, "finished")) as draft:
-        draft.write_text(json.dumps(record))
+    files.write_text(files.aside(last, "finished"), json.dumps(record))
 
 
 def why_finished(trainer: L.Trainer, last: Path, checkpoint: Mapping[str, Any]) -> str | None:
     """None while the run has steps left, or something that was to follow them."""
     step = checkpoint["global_step"]
-    path = files.aside(last, "finished")
-    record = json.loads(path.read_bytes()) if path.is_file() else {}
+    record = files.read_json(files.aside(last, "finished"))
     if record.get("step") != step:
         return None
     if stopped_early(trainer, checkpoint):
@@ -103,3 +107,34 @@ def why_finished(trainer: L.Trainer, last: Path, checkpoint: Mapping[str, Any]) 
     if record["epochs"] is not None and trainer.max_epochs is not None and 0 <= trainer.max_epochs <= record["epochs"]:
         return f"it has made its passes over the data, in {step} steps. To train on, raise max_epochs"
     return None
+
+
+def _trains_on(trained: GRPOModule, source: ModelSource) -> bool:
+    """Whether the trained adapter is the one that the new run asks for."""
+    theirs = trained.model.peft_config.get("default") if hasattr(trained.model, "peft_config") else None
+    if theirs is None or source.lora is None:
+        return False
+    names = [*ADAPTER_FIELDS, "modules_to_save"]
+    if source.lora.target_modules != "all-linear":
+        names.append("target_modules")
+    return all(plain(getattr(theirs, name, None)) == plain(getattr(source.lora, name, None)) for name in names)
+
+
+def starting_model(start_from: str | Path, source: ModelSource, shared: Path) -> Path:
+    """A copy in the folder `shared`, since the first run may go on. An adapter of another shape is merged."""
+    path = Path(model_in(str(start_from)))
+    has_model = is_checkpoint(path) or bool(folders.model_files(path))
+    require(has_model, f"start_from={start_from} is no run's folder, checkpoint or export. Correct the path.")
+    times = [os.path.getmtime(file) for file in (path, *sorted(path.glob("*")))]
+    folder = shared.resolve() / f"from-{digest([str(path.resolve()), times, plain(source.lora)])[:12]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):  # all ranks come here, and all runs of a sweep
+        if folders.exported_step(folder) is None:
+            options = {"model_kwargs": source.options} if source.options else {}
+            if is_checkpoint(path):
+                trained = GRPOModule.load_from_checkpoint(path, **options)
+            else:
+                trained = GRPOModule(path, model_kwargs=elsewhere(source.options))
+            trained.run_id = folder.name
+            trained.save_pretrained(folder, merge=not _trains_on(trained, source))
+    return folder

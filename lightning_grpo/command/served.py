@@ -16,7 +16,7 @@ from lightning_grpo.errors import EngineError, SettingError, require
 from lightning_grpo.records import Completion, Group, Messages, Prompt, Row, stable_hash
 from lightning_grpo.redaction import bypass_proxy_on_loopback
 from lightning_grpo.reporting.settings import shareable
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 
 _TIMEOUTS = (10, 1800)  # seconds to connect, and for one reply
 _PASSING = (408, 429, *range(500, 600))  # the statuses that another try may mend

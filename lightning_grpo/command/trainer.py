@@ -18,20 +18,19 @@ from lightning_grpo.callbacks import CompletionLogger, DtypeAlignment, ExportMod
 from lightning_grpo.checkpoint import folders
 from lightning_grpo.checkpoint.format import header, plain
 from lightning_grpo.checkpoint.values import digest
-from lightning_grpo.command import warm_stage
-from lightning_grpo.command.last import last_checkpoints, record_finish, save_beside, why_finished
-from lightning_grpo.command.start_from import starting_model
+from lightning_grpo.command import warm_start
+from lightning_grpo.command.last import last_checkpoints, record_finish, save_beside, starting_model, why_finished
 from lightning_grpo.command.warm_start import WarmStart
 from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.log import log
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin.callback import GRPOCallback
+from lightning_grpo.plugin.checkpoint_io import read_ahead
 from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
 from lightning_grpo.plugin.loops import all_callbacks, callbacks_of, checkpointers, prompt_data
 from lightning_grpo.plugin.ownership import Locks
-from lightning_grpo.plugin.resuming import read_ahead
 from lightning_grpo.plugin.sizing import Sizing
 from lightning_grpo.plugin.trainers import as_list, precision_for, quiet_trainer
 from lightning_grpo.plugin.training_module import TrainingModule, setting
@@ -47,14 +46,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
 # These shape the weights, so a checkpoint holds them, and a resumed run keeps its own.
 _DEFAULTS = {"gradient_clip_val": 1.0, "max_epochs": 1, "autotune": True}
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time")
-_NO_SETTINGS = (
-    "config",
-    "ckpt_path",
-    "name",
-    "weights_only",
-    "trainer.enable_progress_bar",
-    "trainer.default_root_dir",
-)
+_NO_SETTINGS = "config ckpt_path name weights_only trainer.enable_progress_bar trainer.default_root_dir"
 
 
 @dataclass(frozen=True)
@@ -169,7 +161,7 @@ class RunTrainer(L.Trainer):
         record = self._apply_defaults(model, checkpoint)
         earlier_settings = record.get("settings", {})
         record["settings"] = self._settings(model, data)
-        self._start_from(model, checkpoint)
+        self.start_from(model, checkpoint)
         if wants_last and checkpoint is not None:
             if self._is_finished(model, ckpt_path, checkpoint, self._changes(earlier_settings, record["settings"])):
                 return
@@ -202,7 +194,7 @@ class RunTrainer(L.Trainer):
             ckpt_path = self.find_last(model, data, arguments.get("weights_only"))
             require(ckpt_path is not None, "This job has no checkpoint here. Name one, or drop --ckpt_path.")
         if self.options.start_from is not None:
-            self._start_from(model, read_ahead(self, ckpt_path, arguments.get("weights_only")))
+            self.start_from(model, read_ahead(self, ckpt_path, arguments.get("weights_only")))
         self._check_log_folders()
         report = isinstance(model, GRPOModule) and (self.options.report or True)
         self._add_callbacks(self.options.autotune is not False, report, export=False)
@@ -222,31 +214,24 @@ class RunTrainer(L.Trainer):
         elif self.options.warm_start is not None:
             module.start_paths = self.options.warm_start.paths()
 
-    def _start_from(self, module: TrainingModule, checkpoint: Mapping[str, Any] | None) -> None:
+    def start_from(self, module: TrainingModule, checkpoint: Mapping[str, Any] | None) -> None:
         if self.options.start_from is None or module.has_started_from:
             return
-        require(
-            module.policy is None, "start_from replaces the model, and this module has loaded its own. Make a new one."
-        )
+        is_new = module.policy is None
+        require(is_new, "start_from replaces the model, and this module has loaded its own. Make a new one.")
         if checkpoint is None:
-            shared = Path(self.default_root_dir, warm_stage.FOLDER)
+            shared = Path(self.default_root_dir, warm_start.FOLDER)
             module.start_from(starting_model(self.options.start_from, module.source, shared))
         else:
             module.start_from(header(checkpoint)["source"]["model"])
-
-    def prepare(self, module: GRPOModule) -> None:
-        """Gives the module the model with which a new run would begin."""
-        self.name_start(module)
-        self._start_from(module, None)
 
     def warm_up(self, module: TrainingModule, data: Any, ckpt_path: Any, weights_only: bool | None) -> str:
         """Trains the warm start, or loads an equal one, and returns its checkpoint."""
         is_usual = isinstance(module, GRPOModule) and isinstance(data, PromptDataModule)
         require(is_usual, "warm_start needs a GRPOModule and a PromptDataModule. Without them, fit an SFTModule first.")
         assert self.options.warm_start is not None and isinstance(module, GRPOModule)
-        return warm_stage.WarmStage(self.options.warm_start, module, data, self, self.arguments).run(
-            ckpt_path, weights_only
-        )
+        stage = warm_start.WarmStage(self.options.warm_start, module, data, self, self.arguments)
+        return stage.run(ckpt_path, weights_only)
 
     def find_last(self, module: TrainingModule, data: Any, weights_only: bool | None = None) -> Path | None:
         """The named run's newest checkpoint, or without a name this job's."""
@@ -255,10 +240,9 @@ class RunTrainer(L.Trainer):
             folder = self._named_folder
             for path, saved, differences in found:
                 if saved["run"] == folders.results_owner(folder) or path.resolve().is_relative_to(folder.resolve()):
+                    way_out = "Give this one another name, and start_from for that one's weights."
                     other = f"{folder} holds a run with a different {' and '.join(differences)}."
-                    require(
-                        not differences, f"{other} Give this one another name, and start_from for that one's weights."
-                    )
+                    require(not differences, f"{other} {way_out}")
                     return path
             return None
         others = []
@@ -274,18 +258,15 @@ class RunTrainer(L.Trainer):
 
     def _settings(self, module: TrainingModule, data: Any) -> dict[str, dict[str, str]]:
         """A digest of each setting. Python's and the command's have other forms, so they are kept apart."""
-        if self.command_settings is not None:
-            form, settings = "command", self.command_settings
-        else:
+        form, settings = "command", self.command_settings
+        if settings is None:
             trainer = {name: value for name, value in self._given.items() if isinstance(value, int | float | str)}
             warm_start = self.options.warm_start and vars(self.options.warm_start) | {"train": None}
             model = module.given_settings | {"optimizer": module.optimizer_settings}
-            form, settings = (
-                "python",
-                dict(model=model, data=data_settings(data, True), trainer=trainer, warm_start=warm_start),
-            )
+            form = "python"
+            settings = dict(model=model, data=data_settings(data, True), trainer=trainer, warm_start=warm_start)
         digests = {name: digest(plain(value))[:8] for name, value in _flat(settings) if value is not None}
-        return {form: {name: value for name, value in digests.items() if name not in _NO_SETTINGS}}
+        return {form: {name: value for name, value in digests.items() if name not in _NO_SETTINGS.split()}}
 
     @staticmethod
     def _changes(earlier: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> list[str]:

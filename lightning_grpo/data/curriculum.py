@@ -47,10 +47,7 @@ class CurriculumSampler:
                 self._chosen[row_id] = index
             else:
                 self.skipped += 1
-            place += 1
-            if place >= count:
-                sweep += 1
-                place = 0
+            sweep, place = (sweep, place + 1) if place + 1 < count else (sweep + 1, 0)
             self._cursor = (sweep, place)
         return self._chosen[row_id]
 

@@ -1,27 +1,21 @@
 """Makes a row's token ids, once. The sampler and the trainer both use these."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from lightning_grpo.data.messages import text_of
-from lightning_grpo.data.reasoning import opened_reasoning
-from lightning_grpo.data.template import ChatTemplate
-from lightning_grpo.errors import DataError
+from lightning_grpo.data.messages import Schemas, as_chat, opened_reasoning, text_of
+from lightning_grpo.data.template import ChatTemplate, Processor
+from lightning_grpo.errors import DataError, warn
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
 from lightning_grpo.records import ImageInputs, Prompt, Row
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 Tensors = dict[str, Tensor]
 
@@ -31,7 +25,7 @@ MAX_TOKENS = 2_000_000  # for a model that states no context
 _HELD_PIXEL_BYTES = 1 << 30  # of one batch. Further pictures are prepared again when the tower wants them
 
 
-def stop_ids_of(model: "PreTrainedModel", processor: "PreTrainedTokenizerBase | ProcessorMixin") -> frozenset[int]:
+def stop_ids_of(model: PreTrainedModel, processor: Processor) -> frozenset[int]:
     """The tokens at which a completion ends."""
     end_ids = [*anatomy.end_ids(model), anatomy.tokenizer_of(processor).eos_token_id]
     return frozenset(token for token in end_ids if token is not None)
@@ -50,11 +44,7 @@ class PromptEncoder:
     """Turns a `Row` into a `Prompt` for one model: its chat template, tokens, images and limit on length."""
 
     def __init__(
-        self,
-        processor: "PreTrainedTokenizerBase | ProcessorMixin",
-        model: "PreTrainedModel",
-        stop_ids: frozenset[int],
-        tools: Sequence[dict[str, Any]] = (),
+        self, processor: Processor, model: PreTrainedModel, stop_ids: frozenset[int], tools: Schemas = ()
     ) -> None:
         self.processor = processor
         self.stop_ids = stop_ids
@@ -81,7 +71,7 @@ class PromptEncoder:
         with _suggesting_chat_false():
             if self.template.holds_markup(row, row.prompt):
                 return row
-        return replace(row, prompt=[{"role": "user", "content": row.prompt}])
+        return replace(row, prompt=as_chat(row.prompt))
 
     @rank_zero_only
     def announce(self, rows: Iterable[Row]) -> None:
@@ -128,7 +118,7 @@ class PromptEncoder:
         if len(prompt.ids) <= limit:
             return prompt
         if row.format.long_prompts == "skip" and limit > 0:
-            warnings.warn(f"Prompts of over {limit} tokens are skipped, as long_prompts asks.", stacklevel=1)
+            warn(f"Prompts of over {limit} tokens are skipped, as long_prompts asks.")
             return None
         if row.format.long_prompts == "truncate" and not row.images and limit > 1:
             start = [self.tokenizer.bos_token_id] if has_bos or ids[0] == self.tokenizer.bos_token_id else []
@@ -213,35 +203,24 @@ class PromptEncoder:
             output = self.processor(text=[text], images=[images], add_special_tokens=special, return_tensors="pt")
         except ValueError as error:
             raise DataError(f"{row.where}: the processor refuses its images: {error}") from error
-        by_token = {}
-        by_image = {}
-        for name, value in output.items():
-            if not isinstance(value, Tensor) or name == "attention_mask":
-                continue
-            if name.endswith("_ids") and value.shape == output["input_ids"].shape:
-                by_token[name] = value[0]
-            else:
-                by_image[name] = value
-        return by_token, by_image
+        tensors = {name: x for name, x in output.items() if isinstance(x, Tensor) and name != "attention_mask"}
+        shape = tensors["input_ids"].shape
+        by_token = {name: x[0] for name, x in tensors.items() if name.endswith("_ids") and x.shape == shape}
+        return by_token, {name: x for name, x in tensors.items() if name not in by_token}
 
     def _pixels(self, row: Row, held: list[Tensors], indices: Sequence[int]) -> Tensors:
         """`held` may have those of all the row's images, for the first call."""
         if held and len(indices) == len(row.images):
             return held.pop()
         held.clear()
-        _, by_image = self._process(row, self.placeholder * len(indices), indices, special=False)
-        return by_image
+        return self._process(row, self.placeholder * len(indices), indices, special=False)[1]
 
     def with_images(self, plain: Prompt, text: str, special: bool, held_bytes: int = 0) -> Prompt:
         """The prompt with each image's placeholder expanded, and with the inputs that the model needs for them."""
         row = plain.row
         by_token, by_image = self._process(row, text, range(len(row.images)), special)
         ids = by_token.pop("input_ids").tolist()
-        geometry = {
-            name: value
-            for name, value in by_image.items()
-            if not name.startswith("pixel") and not torch.is_floating_point(value)
-        }
+        geometry = {name: x for name, x in by_image.items() if not (name.startswith("pixel") or x.is_floating_point())}
         held = [by_image] if sum(value.nbytes for value in by_image.values()) <= held_bytes else []
         images = ImageInputs(partial(self._pixels, row, held), by_token, geometry, plain.ids)
         return replace(plain, ids=ids, images=images)

@@ -14,7 +14,7 @@ import numpy as np
 from lightning_grpo.data.curriculum import CurriculumSampler, Indices, row_order
 from lightning_grpo.data.rows import Entry, RowMaker
 from lightning_grpo.data.sources import Stream, Table
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.records import Row, RowId
 
 _SHUFFLE_BUFFER = 1000
@@ -256,10 +256,7 @@ class PromptBatch:
         """The batches that will be drawn after this one, each with whether it ends a pass."""
         self._drawn()
         start = 0
-        while True:
-            entries = self.feed.peek(self.count, start)
-            if not entries:
-                return
+        while entries := self.feed.peek(self.count, start):
             start += len(entries)
             epoch, _ = next(iter(entries))
             ends_pass = not self.feed.remaining(1, start, epoch)

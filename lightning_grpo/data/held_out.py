@@ -50,21 +50,18 @@ def val_count(val_size: int | float, total: int) -> int:
     return math.ceil(val_size * total) if val_size < 1 else int(val_size)
 
 
+@dataclass
 class Splitter:
     """Makes the `Split` of a run's sources: a new one, or the one that a checkpoint records."""
 
-    def __init__(
-        self,
-        train: Table | Stream | named.Sources,
-        val: Table | Stream | None,
-        val_size: int | float | None,
-        weights: Mapping[str, float] | None,
-        maker: RowMaker,
-    ) -> None:
-        self.val = val
-        self.val_size = val_size
-        self.weights = weights or {"": 1.0}
-        self.maker = maker
+    train: Table | Stream | named.Sources
+    val: Table | Stream | None
+    val_size: int | float | None
+    weights: Mapping[str, float] | None
+    maker: RowMaker
+
+    def __post_init__(self) -> None:
+        train, weights, val_size = self.train, self.weights, self.val_size
         if isinstance(train, dict):
             for name, source in train.items():
                 require(
@@ -138,7 +135,7 @@ class Splitter:
             else:
                 split.train[name] = (replace(source, is_held_out=is_held_out), None)
                 has_rows = not left_out.issuperset(self._keys_of(source, held_out.whole_rows, len(left_out)))
-            if not has_rows and self.weights[name] > 0:
+            if not has_rows and (self.weights is None or self.weights[name] > 0):
                 split.refusal = (
                     f"Every prompt of {name or source.name} is held out, so it has no rows to train on. Rows with the "
                     "same prompt stay together. Hold out fewer, by val_size or val."

@@ -1,11 +1,10 @@
 """`teacher_hint`: the prompt that a teacher reads, with a row's worked answer added."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.rows import fields_of, filled, fold
-from lightning_grpo.errors import DataError
+from lightning_grpo.errors import DataError, warn
 from lightning_grpo.records import Prompt, Row
 
 
@@ -55,7 +54,7 @@ class Hints:
         """`new_tokens` must fit the context after it. Only a row that asks to be skipped goes without its hint."""
         row = prompt.row
         if any(fold(name) not in row.columns for name in fields_of(self.template)):
-            warnings.warn("Some rows lack a column that teacher_hint names, so it is empty for them.", stacklevel=1)
+            warn("Some rows lack a column that teacher_hint names, so it is empty for them.")
         hint = hint_for(self.template, row)
         if not hint:
             return prompt

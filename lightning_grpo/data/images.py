@@ -112,14 +112,9 @@ class ImageSource:
             raise DataError(f"{self.where}: {name} is broken or not an image ({error}). Replace it.") from error
 
     def _within_limit(self, image: Image.Image) -> Image.Image:
+        which = f"{self.where}: an image of {image.width} × {image.height}"
         if image.width * image.height > self.max_pixels:
-            raise DataError(
-                f"{self.where}: an image of {image.width} × {image.height} is past max_image_pixels="
-                f"{self.max_pixels:,}. Scale it down, or raise that limit."
-            )
+            raise DataError(f"{which} is past max_image_pixels={self.max_pixels:,}. Scale it down, or raise that.")
         if max(image.size) >= MAX_ASPECT_RATIO * min(image.size):
-            raise DataError(
-                f"{self.where}: an image of {image.width} × {image.height} is {MAX_ASPECT_RATIO} or more times as long "
-                "as it is wide. Crop or pad it."
-            )
+            raise DataError(f"{which} is {MAX_ASPECT_RATIO} or more times as long as it is wide. Crop or pad it.")
         return image

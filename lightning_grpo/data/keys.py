@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lightning_grpo.data.messages import MAX_DEPTH, text_of
+from lightning_grpo.data.messages import MAX_DEPTH, as_chat, text_of
 from lightning_grpo.data.rows import IMAGE_COLUMNS, Entry, Record, RowMaker, fold, with_system_column
 from lightning_grpo.records import Messages, Row
 
@@ -73,9 +73,8 @@ def row_key(maker: RowMaker, whole_rows: bool, entry: Entry) -> int:
     prompt = with_system_column(maker.without_reply(prompt)[0], entry.record)
     if maker.prompt_template is not None:
         prompt = template_text(maker, entry)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     cells = other_cells(maker, entry.record) if whole_rows else None
-    return prompt_key(messages, [image.digest() for image in images], cells)
+    return prompt_key(as_chat(prompt), [image.digest() for image in images], cells)
 
 
 def key_of(row: Row, whole_rows: bool) -> int:

@@ -18,19 +18,10 @@ from lightning_grpo.data.held_out import NOTHING_UNSEEN, HeldOut, Split, Splitte
 from lightning_grpo.data.mixture import MixedFeed
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.data.sources import ReadOptions, Stream, Table, open_source, scratch_folder, source_paths
-from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import SettingError, require, require_choice, require_counts
+from lightning_grpo.distributed import Ranks
+from lightning_grpo.errors import SettingError, require, require_choice, require_counts, warn
 from lightning_grpo.log import log
 from lightning_grpo.records import PromptFormat
-
-
-def _check_encoding(encoding: str) -> None:
-    try:
-        codecs.lookup(encoding)
-    except LookupError as error:
-        raise SettingError(
-            f'encoding={encoding!r} is unknown. Use one of Python\'s names, such as "cp1252".'
-        ) from error
 
 
 class PromptDataModule(L.LightningDataModule):
@@ -98,8 +89,10 @@ class PromptDataModule(L.LightningDataModule):
         require(train is not None or val is not None, "There is no data. Set train to a file, a hub name or a list.")
         require(val is None or val_size is None, "val and val_size both give validation rows. Set one of them.")
         require(val_size is None or 0 < val_size < math.inf, f"val_size={val_size} must be a count or a share above 0.")
-        if encoding is not None:
-            _check_encoding(encoding)
+        try:
+            codecs.lookup(encoding or "utf-8")
+        except LookupError as error:
+            raise SettingError(f'encoding={encoding!r} is unknown. Use a name of Python\'s, like "cp1252".') from error
         if train_weights is not None:
             named.check_weights(train, train_weights)
         self.train = train
@@ -184,11 +177,8 @@ class PromptDataModule(L.LightningDataModule):
         split = self.splits["train"][0]
         if not named.is_named(self.train):
             return source_paths(self.train, split, self.dataset_kwargs)
-        return [
-            f"{name}: {path}"
-            for name, source in self.train.items()
-            for path in source_paths(source, split, self.dataset_kwargs)
-        ]
+        paths = {name: source_paths(source, split, self.dataset_kwargs) for name, source in self.train.items()}
+        return [f"{name}: {path}" for name in paths for path in paths[name]]
 
     def setup(self, stage: str = "fit") -> None:
         """Reads and checks the data, before the model loads."""
@@ -217,10 +207,8 @@ class PromptDataModule(L.LightningDataModule):
             named.share_columns(self._sources.values())
             val = self._sources.get("val")
             self._val = named.as_one_table("val", val) if isinstance(val, dict) else val
-            if "train" in self._sources:
-                self._splitter = Splitter(
-                    self._sources["train"], self._val, self.val_size, self.train_weights, self.maker
-                )
+            if (train := self._sources.get("train")) is not None:
+                self._splitter = Splitter(train, self._val, self.val_size, self.train_weights, self.maker)
             self._make_feeds(None)
         elif self._split and self._has_episodes and not (self._split.held_out.whole_rows or self._resumed):
             self._make_feeds(None)  # an earlier call knew of no episodes
@@ -242,9 +230,7 @@ class PromptDataModule(L.LightningDataModule):
     def _open(self, given: Any, role: str) -> Table | Stream | named.Sources:
         scratch = scratch_folder("." if self.trainer is None else self.trainer.default_root_dir)
         options = ReadOptions(self.maker, self.encoding, self.splits[role], self.dataset_kwargs, scratch)
-        if named.is_named(given):
-            return named.open_named(given, role, options)
-        return open_source(given, role, options)
+        return named.open_named(given, role, options) if named.is_named(given) else open_source(given, role, options)
 
     def _make_feeds(self, saved: HeldOut | None) -> None:
         self.feeds = {}
@@ -346,21 +332,18 @@ class PromptDataModule(L.LightningDataModule):
             return
         current = self.state_dict()
         if state_dict["weights"] != current["weights"]:
-            warnings.warn("train_weights have changed, so a source may skip or repeat some rows.", stacklevel=1)
+            warn("train_weights have changed, so a source may skip or repeat some rows.")
         rows = current["rows"]
         if state_dict["rows"] == rows:
             position = state_dict["seed"], state_dict["epoch"], state_dict["offset"]
-            self._load_curriculum(state_dict)  # first, since it knows which rows were held
+            for name, feed in self.feeds["train"].tables.items():
+                saved = state_dict["curriculum"].get(name)
+                if feed.curriculum is not None and saved and len(saved["flat_runs"]) == feed.size:
+                    feed.curriculum.load_state_dict(saved)
             self.feeds["train"].seek(*position, state_dict["held"])
         else:
-            warnings.warn(f"The data had {state_dict['rows']} rows, now {rows}, so a new pass begins.", stacklevel=1)
+            warn(f"The data had {state_dict['rows']} rows, now {rows}, so a new pass begins.")
             self.feeds["train"].seek(state_dict["seed"], state_dict["epoch"] + 1, 0)
-
-    def _load_curriculum(self, state_dict: dict[str, Any]) -> None:
-        for name, feed in self.feeds["train"].tables.items():
-            saved = state_dict["curriculum"].get(name)
-            if feed.curriculum is not None and saved and len(saved["flat_runs"]) == feed.size:
-                feed.curriculum.load_state_dict(saved)
 
     def recounted_batches(self, checkpoint: dict[str, Any]) -> int | None:
         """The batches done in a checkpoint's epoch, from its rows left. None unless the rows a step have changed."""

@@ -1,14 +1,22 @@
 """A mapping of names to sources: opening each, and giving every row its source's name and all sources' columns."""
 
 import math
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from lightning_grpo.data.rows import Entry, RowMaker, fold
-from lightning_grpo.data.sources import ReadOptions, Stream, Table, checked_table, is_path, joined, open_source
+from lightning_grpo.data.rows import Entry, fold
+from lightning_grpo.data.sources import (
+    ReadOptions,
+    Stream,
+    Table,
+    checked_table,
+    has_splits,
+    is_path,
+    joined,
+    open_source,
+)
 from lightning_grpo.errors import DataError, require
 
 Sources = dict[str, Table | Stream]
@@ -18,9 +26,7 @@ _RESERVED = ("time", "rewards", "metrics", "episode", "sampler", "custom", "curr
 
 def is_named(given: object) -> bool:
     """Whether this maps names to sources. A `DatasetDict` does not: its keys are splits."""
-    datasets = sys.modules.get("datasets")
-    has_splits = datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
-    return isinstance(given, Mapping) and not has_splits
+    return isinstance(given, Mapping) and not has_splits(given)
 
 
 def check_weights(train: Any, weights: Mapping[str, float]) -> None:
@@ -31,31 +37,17 @@ def check_weights(train: Any, weights: Mapping[str, float]) -> None:
     require(usable, f"train_weights={dict(weights)} must be 0 or more, and not all 0.")
 
 
-def _is_row_or_file(item: object) -> bool:
-    return isinstance(item, Mapping) or is_path(item)
-
-
-def _is_dict_of_columns(given: Mapping[str, Any], maker: RowMaker) -> bool:
-    """Whether a mapping is like `{"prompt": ["a", "b"]}`, whose keys are columns and not names of sources."""
-    needed = set(map(fold, maker.needed_columns))
-    for name, cells in given.items():
-        if fold(str(name)) in needed and isinstance(cells, list) and not all(map(_is_row_or_file, cells)):
-            return True
-    return False
-
-
 def open_named(given: Mapping[str, Any], role: str, options: ReadOptions) -> Sources:
     """Opens each source, and gives its rows its name."""
-    if not given or _is_dict_of_columns(given, options.maker):
-        raise DataError(
-            f"{role} is a dict of columns, or empty. Give a list of dicts, a Dataset, or a source for each name."
-        )
+    needed = set(map(fold, options.maker.needed_columns))
+    lists = (cells for name, cells in given.items() if fold(str(name)) in needed and isinstance(cells, list))
+    has_prompts = any(not (isinstance(cell, Mapping) or is_path(cell)) for cells in lists for cell in cells)
+    if not given or has_prompts:  # as in {"prompt": ["a", "b"]}
+        raise DataError(f"{role} is a dict of columns, or empty. Give a list of dicts, a Dataset, or named sources.")
     for name in given:
         usable = isinstance(name, str) and bool(name.strip()) and "/" not in name and name not in _RESERVED
-        require(
-            usable,
-            f"{role} has a source named {name!r}. Use text without a slash, and none of: {', '.join(_RESERVED)}.",
-        )
+        advice = f"Use text without a slash, and none of: {', '.join(_RESERVED)}."
+        require(usable, f"{role} has a source named {name!r}. {advice}")
     return {name: _labelled(open_source(source, name, options), name) for name, source in given.items()}
 
 
@@ -82,7 +74,7 @@ def share_columns(opened: Collection[Table | Stream | Sources]) -> None:
 def table_of(stream: Stream, entries: Iterable[Entry]) -> Table:
     """A table of these entries of a stream, kept in memory."""
     kept = list(entries)
-    table = checked_table(stream.name, kept.__getitem__, lambda: kept, stream.maker)
+    table = checked_table(stream.name, kept.__getitem__, len(kept), stream.maker)
     stream.columns.update(table.columns)
     return replace(table, columns=stream.columns)
 

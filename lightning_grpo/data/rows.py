@@ -12,6 +12,7 @@ import numpy as np
 
 from lightning_grpo.data.images import ImageSource
 from lightning_grpo.data.messages import (
+    as_chat,
     ends_with_reply,
     normal_form,
     parts_of,
@@ -20,7 +21,6 @@ from lightning_grpo.data.messages import (
     tool_schemas,
     without_nulls,
 )
-from lightning_grpo.data.text import MAX_ROW_CHARACTERS, too_large
 from lightning_grpo.errors import DataError, SettingError
 from lightning_grpo.records import Messages, PromptFormat, Row
 
@@ -31,8 +31,10 @@ _FIELD = re.compile(r"\{\{([^\W\d][\w -]*)\}\}|\{([^\W\d][\w -]*)\}")
 # A field as the argument of a LaTeX command. In double quotes, the \b of \boxed or \t of \text is a control character.
 _LATEX_FIELD = re.compile(r"((?:\\[A-Za-z]|[\b\f\t])[A-Za-z]+\*?(?:\{[^{}]+\}|\[\w+\])*)\{([^\W\d][\w -]*)\}")
 IMAGE_COLUMNS = ("image", "images")
+_IMAGE_KEYS = ("image", "path", "url")  # of a message's part
 _MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 _USUAL_PROMPT_COLUMNS = ("question", "problem", "messages", "instruction", "query")
+MAX_ROW_CHARACTERS = 8_000_000
 _IMAGE_SIZE = 2000  # the characters that an image counts as, in a row's rough size
 
 
@@ -84,6 +86,10 @@ def missing_column(where: str, column: str, present: Collection[str]) -> DataErr
     )
 
 
+def too_large(where: str) -> DataError:
+    return DataError(f"{where}: a row has over {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
+
+
 def unsupported_media(where: str, column: str) -> DataError:
     return DataError(
         f"{where} has video or audio in the column {column!r}, but the model is shown only text and images. Drop the "
@@ -114,15 +120,6 @@ def _cell(record: Record, column: str, where: str) -> Any:
         if fold(name) == fold(column):
             return value
     raise missing_column(where, column, record.keys())
-
-
-def _images_in(messages: Messages) -> list[object]:
-    """The images that stand inside the parts of these messages."""
-    images = []
-    for message in messages:
-        for part in parts_of(message):
-            images += [part[key] for key in ("image", "path", "url") if key in part]
-    return images
 
 
 def _columns(record: Record, names: Collection[str], source: str | None) -> dict[str, Any]:
@@ -184,14 +181,6 @@ class RowMaker:
     def template_cells(self, record: Record, where: str) -> dict[str, Any]:
         return {name: _cell(record, name, where) for name in self.needed_columns}
 
-    def _fill_template(self, record: Record, where: str) -> str:
-        assert self.prompt_template is not None
-        cells = self.template_cells(record, where)
-        text = filled(self.prompt_template, cells)
-        if text is None:
-            raise DataError(f"{where}: the prompt is empty: nothing is in {', '.join(cells)}. Fill or remove that row.")
-        return text
-
     def _prompt_column_of(self, record: Record) -> str:
         """The column with this record's prompt. ShareGPT's `conversations` serves where the default is missing."""
         is_sharegpt = self.prompt_column == "prompt" and "conversations" in record and "prompt" not in map(fold, record)
@@ -208,7 +197,9 @@ class RowMaker:
         """The prompt as the file has it, its images, and a rough size by which to find the longest rows."""
         record, where, folder, _ = entry
         if self.prompt_template is not None:
-            given = self._fill_template(record, where)
+            cells = self.template_cells(record, where)
+            if (given := filled(self.prompt_template, cells)) is None:
+                raise DataError(f"{where}: the prompt is empty: nothing is in {', '.join(cells)}. Fill or remove it.")
         else:
             given = _cell(record, self._prompt_column_of(record), where)
         image_values = []
@@ -224,7 +215,8 @@ class RowMaker:
         else:
             prompt = normal_form([] if given is None else given, where)
             text = "".join(map(text_of, prompt))
-            image_values = image_values or _images_in(prompt)
+            inner = [part for message in prompt for part in parts_of(message)]
+            image_values = image_values or [part[key] for part in inner for key in _IMAGE_KEYS if key in part]
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(where)
         if not text.strip() and not image_values:
@@ -255,19 +247,8 @@ class RowMaker:
         )
 
     def row_of(self, entry: Entry, names: Collection[str] = (), row_id: tuple[int, int] = (0, 0)) -> Row:
-        return self(entry.record, entry.where, entry.folder, names, row_id, entry.source)
-
-    def __call__(
-        self,
-        record: Record,
-        where: str,
-        folder: Path,
-        names: Collection[str] = (),
-        row_id: tuple[int, int] = (0, 0),
-        source: str | None = None,
-    ) -> Row:
         """The record as a `Row`. `names` are the columns of all the data: one that this record lacks is None."""
-        entry = Entry(record, where, folder)
+        record, where, _, source = entry
         prompt, images, _ = self.parts(entry)
         prompt, message = self.without_reply(prompt)
         if ends_with_reply(prompt) and not self.continue_final_message:
@@ -280,8 +261,8 @@ class RowMaker:
                 raise DataError(f"{where} already has a column {self.reply_column!r}. Give reply_column another name.")
             reply = cell if message is None else message
             record = {**record, self.reply_column: cell if message is None else reply_text(message)}
-        if isinstance(prompt, str) and (self.chat or self.system_prompt is not None):
-            prompt = [{"role": "user", "content": prompt}]
+        if self.chat or self.system_prompt is not None:
+            prompt = as_chat(prompt)
         if self.system_prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
         columns = _columns(record, names, source)

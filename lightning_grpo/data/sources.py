@@ -18,11 +18,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from lightning_grpo.data.json_files import read_json
 from lightning_grpo.data.messages import ends_with_reply
 from lightning_grpo.data.rows import Entry, Record, RowMaker, unsupported_media
-from lightning_grpo.data.tables import read_table
-from lightning_grpo.data.text import COMPRESSIONS, open_text
+from lightning_grpo.data.text_files import COMPRESSIONS, open_text, read_json, read_table
 from lightning_grpo.errors import DataError
 from lightning_grpo.files import nearest_existing
 
@@ -33,6 +31,7 @@ _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|", ".txt": "\t,;|
 _JSON = (".jsonl", ".json", ".ndjson")
 _TEXT = tuple(kind + packing for kind in (*_JSON, *_DELIMITERS) for packing in ("", *COMPRESSIONS))
 _SUFFIXES = (*_TEXT, ".parquet", ".pq", ".xlsx")
+Scan = Callable[[], Iterable[Entry]]
 _LONGEST_KEPT = 64
 _IMAGES_OPENED_AHEAD = 2000
 
@@ -55,21 +54,21 @@ class Table:
     name: str
     count: int
     entry: Callable[[int], Entry]
-    scan: Callable[[], Iterable[Entry]]  # all entries in order, which may be faster than by index
+    scan: Scan  # all entries in order, which may be faster than by index
     columns: dict[str, None]
     longest: list[tuple[int, int]]  # size and index
     first_reply: int | None  # the index of the first prompt that ends with a message of the assistant's
 
 
 def checked_table(
-    name: str, entry: Callable[[int], Entry], scan: Callable[[], Iterable[Entry]], maker: RowMaker
+    name: str, entry: Callable[[int], Entry], size: int, maker: RowMaker, scan: Scan | None = None
 ) -> Table:
     """A table whose every record has been checked."""
-    table = Table(name, 0, entry, scan, {}, [], None)
+    table = Table(name, size, entry, scan or (lambda: map(entry, range(size))), {}, [], None)
     images_seen = count(1)
 
     def checked_size(index: int, entry: Entry) -> tuple[int, int]:
-        prompt, images, size = maker.parts(entry)
+        prompt, images, length = maker.parts(entry)
         if table.first_reply is None and ends_with_reply(maker.without_reply(prompt)[0]):
             table.first_reply = index
         for image in images:
@@ -78,10 +77,9 @@ def checked_table(
                 with image.opened():
                     pass
         table.columns |= dict.fromkeys(entry.record)
-        table.count += 1
-        return size, index
+        return length, index
 
-    table.longest = heapq.nlargest(_LONGEST_KEPT, starmap(checked_size, enumerate(scan())), key=itemgetter(0))
+    table.longest = heapq.nlargest(_LONGEST_KEPT, starmap(checked_size, enumerate(table.scan())), key=itemgetter(0))
     if not table.count:
         raise no_rows(name)
     return table
@@ -159,7 +157,7 @@ def _from_file(path: Path, options: ReadOptions) -> Table:
             rows = read_table(file, name, maker.needed_columns, _DELIMITERS[suffix])
         for row in rows:
             offsets.append(offsets[-1] + spool.write(marshal.dumps(row)))
-    return checked_table(name, entry, lambda: map(entry, range(len(offsets) - 1)), maker)
+    return checked_table(name, entry, len(offsets) - 1, maker)
 
 
 def _without_decoding(feature: Any) -> Any:
@@ -205,7 +203,7 @@ def _from_dataset(dataset: Any, name: str, folder: Path, options: ReadOptions) -
         records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
         return starmap(entry_of, enumerate(records))
 
-    return checked_table(name, lambda index: entry_of(index, dataset[index]), scan, maker)
+    return checked_table(name, lambda index: entry_of(index, dataset[index]), len(dataset), maker, scan)
 
 
 def _from_name(source: str, options: ReadOptions) -> Table | Stream:
@@ -242,6 +240,11 @@ def is_path(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, PathLike)
     return os.path.exists(os.path.expanduser(item)) or item.lower().endswith(_SUFFIXES)
+
+
+def has_splits(source: object) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict)
 
 
 def _lists_files(source: object) -> bool:
@@ -285,9 +288,7 @@ def open_source(source: Any, role: str, options: ReadOptions) -> Table | Stream:
             raise DataError(f"{role} lists several streams. Join them with datasets.concatenate_datasets.")
         return joined(role, tables)
     datasets = sys.modules.get("datasets")  # whoever has one of its objects has imported it
-    if datasets and isinstance(
-        source, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
-    ):
+    if has_splits(source) or (datasets and isinstance(source, datasets.Dataset | datasets.IterableDataset)):
         return _from_dataset(source, role, Path(), options)
     if isinstance(source, Mapping) or hasattr(source, "iloc") or not hasattr(source, "__getitem__"):
         raise DataError(f"{role} is a {type(source).__name__}. Give a file, a hub name, a list of dicts or a Dataset.")
@@ -305,4 +306,4 @@ def _from_sequence(source: Sequence[object], role: str, maker: RowMaker) -> Tabl
             raise DataError(f'{role} mixes prompts with the file {row}. List only files, or write {{"prompt": ...}}.')
         return Entry({maker.prompt_column: row} if isinstance(row, str) else row, f"{role}, row {index}")
 
-    return checked_table(role, entry, lambda: map(entry, range(len(source))), maker)
+    return checked_table(role, entry, len(source), maker)

@@ -2,23 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import jinja2
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from lightning_grpo.data.messages import is_image, parts_of, text_of
+from lightning_grpo.data.messages import Schemas, as_chat, is_image, parts_of, text_of
 from lightning_grpo.errors import DataError
 from lightning_grpo.model.anatomy import tokenizer_of
 from lightning_grpo.records import Messages, Row
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, ProcessorMixin
-
-
-def _has_image_part(messages: Messages) -> bool:
-    return any(is_image(part) for message in messages for part in parts_of(message))
+Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 
 def _as_parts(content: str | list[dict[str, Any]], has_images: bool) -> list[dict[str, Any]]:
@@ -61,9 +56,7 @@ class Markup:
 class ChatTemplate:
     """Renders messages with a model's chat template, and checks that the model will see all of them."""
 
-    def __init__(
-        self, processor: "PreTrainedTokenizerBase | ProcessorMixin", image_token: str, tools: Sequence[dict[str, Any]]
-    ) -> None:
+    def __init__(self, processor: Processor, image_token: str, tools: Schemas) -> None:
         self.tokenizer = tokenizer_of(processor)
         self.owner = processor if processor.chat_template else self.tokenizer
         self.image_token = image_token
@@ -88,10 +81,8 @@ class ChatTemplate:
         options["continue_final_message"] = has_prefill and not closed
         if self.owner is not self.tokenizer or row.images:
             messages = self._in_parts(messages, len(row.images))
-        elif _has_image_part(messages):
-            raise DataError(
-                f"{row.where} has an image part in a message, but no image. Add the image, or drop the part."
-            )
+        elif any(is_image(part) for message in messages for part in parts_of(message)):
+            raise DataError(f"{row.where} has an image part in a message, but no image. Add one, or drop the part.")
         else:
             messages = [message | {"content": text_of(message)} for message in messages]
         try:
@@ -121,7 +112,7 @@ class ChatTemplate:
     def _find_markup(self, row: Row) -> Markup:
         """Finds what the template writes around a user's message, by rendering a marker as one."""
         mark = "lightning-grpo-mark"
-        text = self.render(row, [{"role": "user", "content": mark}], with_tools=False)
+        text = self.render(row, as_chat(mark), with_tools=False)
         before, _, after = text.partition(mark)
         added = self.tokenizer.added_tokens_decoder.values()
         tags = [token.content for token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)]

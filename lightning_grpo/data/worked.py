@@ -8,7 +8,7 @@ import lightning_grpo.data.named as named
 from lightning_grpo.data.feed import Feed, StreamFeed
 from lightning_grpo.data.held_out import STREAM_ROWS
 from lightning_grpo.data.keys import other_cells, prompt_key, template_text
-from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.messages import as_chat, text_of
 from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.replies import replies_of
 from lightning_grpo.data.rows import Entry, RowMaker
@@ -31,11 +31,11 @@ def _asked(maker: RowMaker, entry: Entry) -> Iterator[tuple[Messages, list[str]]
     """
     prompt, images, _ = maker.parts(entry)
     digests = [image.digest() for image in images]
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_chat(prompt)
     asked = [message for message in messages if message["role"] not in ("system", "developer", "assistant")]
     yield [{"role": "user", "content": text_of(message)} for message in asked or messages[:1]], digests
     if maker.prompt_template is not None:
-        yield [{"role": "user", "content": template_text(maker, entry)}], digests
+        yield as_chat(template_text(maker, entry)), digests
 
 
 class HeldOutPrompts:
@@ -114,6 +114,4 @@ class WorkedExamples(PromptDataModule):
             (self.removed_rows if self.held_out.has(self.maker, entry) else kept).append(index)
         self.kept = len(kept)
         require(bool(kept), "Every prompt of warm_start.train is held out. Give worked examples of other prompts.")
-        return checked_table(
-            "warm_start.train", lambda place: table.entry(kept[place]), lambda: map(table.entry, kept), self.maker
-        )
+        return checked_table("warm_start.train", lambda place: table.entry(kept[place]), len(kept), self.maker)

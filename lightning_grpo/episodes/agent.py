@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import hashlib
 import json
 import math
@@ -16,16 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_grpo.data.images import ImageSource
-from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.messages import Schemas, text_of
 from lightning_grpo.data.rows import RowMaker
 from lightning_grpo.episodes.batcher import Batcher
-from lightning_grpo.episodes.call_format import check_reads_calls, opening_ids
-from lightning_grpo.episodes.environment import named_arguments
+from lightning_grpo.episodes.chat import check_reads_calls, opening_ids
 from lightning_grpo.episodes.episode import Episode, Refusal, Turn
-from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.episodes import Episodes, named_arguments
 from lightning_grpo.episodes.observations import map_text
 from lightning_grpo.episodes.openai_api import ChatRequest, chat_request, image_urls
-from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import REFUSALS, DataError, RewardError
 from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Messages, Prompt, Row
@@ -46,7 +43,7 @@ def branch_row(row: Row, messages: Messages, tools: Schemas, template_kwargs: Ma
         header, _, encoded = str(url).partition(";base64,")
         try:
             data = base64.b64decode(encoded if header.startswith("data:image/") else "")
-        except (binascii.Error, ValueError):
+        except ValueError:
             data = b""
         if not data:
             raise DataError("An image must be in the request itself, as a data:image/…;base64 URL.")
@@ -99,8 +96,7 @@ class AgentSession:
         row = self.episode.prompt.row
         agent = self.settings.agent
         assert agent is not None
-        offered = {**row.columns, "prompt": row.prompt, "base_url": base_url, "api_key": api_key}
-        arguments = named_arguments(agent, offered)
+        arguments = named_arguments(agent, row, base_url=base_url, api_key=api_key)
         title = f"On {row.where}, the agent"
         arguments |= {name: load() for name, load in row.image_columns.items() if name in arguments}
         try:
@@ -118,9 +114,8 @@ class AgentSession:
             if result is not None and not isinstance(result, numbers.Real):
                 episode.error = f"{title} returned {result!r:.80}. Return a number or None."
             elif not episode.turns:
-                episode.error = (
-                    f"{title} had no reply from the model.{self._last_outcome or ' Give its client the base_url.'}"
-                )
+                advice = self._last_outcome or " Give its client the base_url."
+                episode.error = f"{title} had no reply from the model.{advice}"
             elif result is not None and math.isfinite(result):
                 episode.agent_reward = float(result)
         episode.overran = episode.was_refused and episode.error is None and episode.agent_reward is None

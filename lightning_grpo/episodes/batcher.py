@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -11,11 +10,15 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from queue import Empty, SimpleQueue
 
+import torch
+
+from lightning_grpo.episodes.environment_pool import BLOCKING_GRACE
 from lightning_grpo.episodes.episode import Episode, Refusal, Turn
-from lightning_grpo.errors import RewardError
+from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.errors import RewardError, warn
 from lightning_grpo.records import Prompt, Request
 from lightning_grpo.rewards.loop import BlockWatch
-from lightning_grpo.rollout.stream import Arrival, Stream
+from lightning_grpo.rollout.base import Arrival, Stream
 
 ADMIT_EVERY = 32  # tokens, in a deterministic run
 _POLL = 0.01  # this and those below are seconds
@@ -49,35 +52,27 @@ class _Sent:
     max_new_tokens: int
 
 
+@dataclass
 class Batcher:
     """Submits each turn to the engine's stream as it comes, so that no episode waits for another's reply.
 
-    A `deterministic` run admits turns only every `ADMIT_EVERY` tokens, and waits there until every episode has a turn
+    A deterministic run admits turns only every `ADMIT_EVERY` tokens, and waits there until every episode has a turn
     ready or running. Token counts then decide which turns share a batch, and timing does not.
-
-    Args:
-        patience: Seconds for which a task may block the event loop.
     """
 
-    def __init__(
-        self,
-        episodes: list[Episode],
-        stream: Stream,
-        watch: BlockWatch,
-        patience: float,
-        deterministic: bool,
-        has_agents: bool,
-    ) -> None:
-        self._episodes = episodes
-        self._stream = stream
-        self._watch = watch
-        self._patience = patience
-        self._deterministic = deterministic
-        self._has_agents = has_agents
+    episodes: list[Episode]
+    stream: Stream
+    watch: BlockWatch
+    settings: Episodes
+
+    def __post_init__(self) -> None:
+        self._patience = self.settings.call_timeout + BLOCKING_GRACE  # seconds for which a task may block the loop
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._has_agents = self.settings.agent is not None
         self._incoming: SimpleQueue[_Ask] = SimpleQueue()
         self._waiting: list[_Ask] = []
         self._running: dict[tuple[Request, int], _Sent] = {}  # by request and seed
-        self._order = {episode: number for number, episode in enumerate(episodes)}
+        self._order = {episode: number for number, episode in enumerate(self.episodes)}
         self._chats: Counter[Episode] = Counter()
         self._has_begun = False
         self._tokens_since_admission = 0
@@ -92,15 +87,15 @@ class Batcher:
     def serve(self) -> None:
         """Admits the turns that may start, and advances the engine once. With nothing to do, it waits a moment."""
         self._receive()
-        blocked = self._watch.held_for()
+        blocked = self.watch.held_for()
         if self._is_admission_due and self._may_admit(blocked):
             self._admit()
-        if self._stream.busy and not (self._deterministic and self._is_admission_due):
-            arrivals = self._stream.advance()
-            self._tokens_since_admission += self._stream.ticks
+        if self.stream.busy and not (self._deterministic and self._is_admission_due):
+            arrivals = self.stream.advance()
+            self._tokens_since_admission += self.stream.ticks
             self._deliver(arrivals)
         elif min(blocked, self._quiet_for) > self._patience:
-            raise RewardError(self._watch.complaint(self._patience))
+            raise RewardError(self.watch.complaint(self._patience))
         else:
             self._receive(_POLL)
 
@@ -117,25 +112,22 @@ class Batcher:
 
     @property
     def _is_admission_due(self) -> bool:
-        if self._deterministic and self._stream.busy:
+        if self._deterministic and self.stream.busy:
             return self._tokens_since_admission >= ADMIT_EVERY
         return bool(self._waiting)
 
     def _may_admit(self, blocked: float) -> bool:
         present = {ask.episode for ask in self._waiting} | {sent.ask.episode for sent in self._running.values()}
-        has_everyone = all(episode in present for episode in self._episodes if episode.is_playing)
+        has_everyone = all(episode in present for episode in self.episodes if episode.is_playing)
         if self._has_agents and blocked > _BLOCKED:  # no other async agent can ask until this one has its answer
             if self._deterministic and not has_everyone:
-                warnings.warn(
-                    "An async agent blocks the event loop, so turns may not stay in step. Use a plain def.",
-                    stacklevel=1,
-                )
+                warn("An async agent blocks the event loop, so turns may not stay in step. Use a plain def.")
             return True
         if self._deterministic:
             return has_everyone and (not self._has_agents or self._quiet_for >= _SETTLE)
         if not (self._has_begun or self._has_agents):  # a group's first turns go in one request
             return has_everyone
-        return has_everyone or self._quiet_for >= self._stream.linger
+        return has_everyone or self._quiet_for >= self.stream.linger
 
     def _admit(self) -> None:
         admitted = []
@@ -149,7 +141,7 @@ class Batcher:
         self._has_begun = True
         self._tokens_since_admission = 0
         admitted.sort(key=lambda sent: (self._order[sent.ask.episode], sent.turn.seed))
-        chats = sum(min(2, max(1, self._chats[episode])) for episode in self._episodes)
+        chats = sum(min(2, max(1, self._chats[episode])) for episode in self.episodes)
         requests = []
         for _, alike in groupby(admitted, self._shares_a_request_by):
             members = list(alike)
@@ -158,7 +150,7 @@ class Batcher:
             request = Request(first.prompt, seeds, members[0].max_new_tokens, list(first.prefix), chats, first.stop)
             self._running |= {(request, index): sent for index, sent in enumerate(members)}
             requests.append(request)
-        self._stream.submit(requests)
+        self.stream.submit(requests)
 
     def _prepare(self, ask: _Ask) -> _Sent:
         if ask.is_abandoned:

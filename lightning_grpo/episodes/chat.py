@@ -1,15 +1,15 @@
-"""The two translations in an episode: sampled ids into a message, and the next messages into ids."""
+"""The two translations in an episode, of sampled ids into a message and of messages into ids, and their checks."""
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
 from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.data.messages import is_image
-from lightning_grpo.episodes.tools import Schemas, ToolCall, checked, parse_tool_calls, split_calls
+from lightning_grpo.data.messages import Schemas, is_image
+from lightning_grpo.episodes.tools import CallParser, ToolCall, checked, parse_tool_calls, split_calls
 from lightning_grpo.errors import REFUSALS, DataError, require
 from lightning_grpo.ops.prefix_tree import common_length
 from lightning_grpo.records import Messages, Row
@@ -18,6 +18,11 @@ _OWN = "lightning-grpo-own-mark"
 _OBSERVED = "lightning-grpo-told-mark-{}-"
 _IMAGE = f"lightning-grpo-image-{uuid4().hex}"  # random, so that no text can forge it
 _CALL_TAG = re.compile("tool.?call", re.IGNORECASE)  # part of a message, even where it ends a turn
+_NAME = "lightning_grpo_tool"
+_QUESTION = "lightning-grpo-question"
+_ARGUMENTS = {"text": "Hello"}
+_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any text."}}}
+ANY_TOOL = {"type": "function", "function": {"name": _NAME, "description": "Acts.", "parameters": _PARAMETERS}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +39,7 @@ def _any_of(tokens: Collection[str]) -> str:
 
 
 class Chat:
-    def __init__(
-        self, encoder: PromptEncoder, stop_ids: Collection[int], parse_calls: Callable[[str], list[ToolCall]]
-    ) -> None:
+    def __init__(self, encoder: PromptEncoder, stop_ids: Collection[int], parse_calls: CallParser) -> None:
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
         self.parse_calls = parse_calls
@@ -73,13 +76,10 @@ class Chat:
         where the message is not all that its ids say."""
         whole = self.tokenizer.decode(ids) if text is None else text
         text = self.decode(ids) if text is None else text
-        if tools and self.parse_calls is not parse_tool_calls:
-            try:
-                calls = list(map(checked, self.parse_calls(text)))
-            except ValueError as error:
-                return Reply(text, text, malformed=str(error))
-            return Reply(text, "" if calls else text, calls)
         try:
+            if tools and self.parse_calls is not parse_tool_calls:
+                calls = list(map(checked, self.parse_calls(text)))
+                return Reply(text, "" if calls else text, calls)
             content, calls, own = self._split(context, text, whole, tools)
         except ValueError as error:
             return Reply(text, text, malformed=str(error))
@@ -156,9 +156,7 @@ class Chat:
         render = self.encoder.template.render
         before = row.prompt[:-1] if row.prompt[-1]["role"] == "assistant" else row.prompt
         observation, stand_ins = self._stand_ins(observation)
-        marks = {
-            index: _OBSERVED.format(index) for index, message in enumerate(observation) if not message.get("tool_calls")
-        }
+        marks = {index: _OBSERVED.format(index) for index, m in enumerate(observation) if not m.get("tool_calls")}
         marked = [m | {"content": marks[index]} if index in marks else m for index, m in enumerate(observation)]
         roles = " or ".join(dict.fromkeys(message["role"] for message in observation))
         refusal = DataError(f"This model's chat template drops a {roles} message, or the model's own before it.")
@@ -201,15 +199,65 @@ class Chat:
         opens_nothing = first[0] == self.tokenizer.eos_token or re.match(rf"\s*{self._special}", text[first.end() :])
         return last_id in self._end_ids and bool(closers and opens_nothing)
 
-    def check_follow_up(self, row: Row) -> None:
-        self.between(row, -1, [{"role": "user", "content": "Go on."}])
-
     def check_shows_tools(self, row: Row) -> None:
         assert not isinstance(row.prompt, str)
         render = self.encoder.template.render
         shown = render(row, row.prompt) != render(row, row.prompt, with_tools=False)
         require(shown, "This model's chat template ignores tools. Use one that shows them, or do without tools.")
 
-    def check_tools(self, row: Row) -> None:
-        self.check_shows_tools(row)
-        self.between(row, -1, [{"role": "tool", "content": "Done."}])
+
+def _example(chat: Chat, row: Row, arguments: dict[str, Any], call_id: str) -> tuple[str, str | None]:
+    """A prompt, and a call as the model would write it there. The call is None if the template writes no calls."""
+    asked = [{"role": "user", "content": _QUESTION}]
+    row = Row(row.where, asked, format=row.format, tools=[ANY_TOOL])
+    call = {"type": "function", "id": call_id, "function": {"name": _NAME, "arguments": arguments}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    prompt = chat.encoder.template.render(row, asked)
+    try:
+        whole = chat.encoder.template.render(row, [*asked, reply], closed=True)
+    except DataError:
+        return prompt, None
+    opened = prompt.rpartition(_QUESTION)[2]
+    written = whole.rpartition(_QUESTION)[2]
+    start = common_length(opened, written)
+    if start < len(opened):  # the prompt begins the reasoning with a tag that a finished message lacks
+        start = max(0, written.rfind("<", 0, start + 1))
+    written = written[start:]
+    if opened.rstrip().endswith("<think>") and "</think>" not in written:
+        written = "</think>" + written
+    return prompt, written if _NAME in written else None
+
+
+def check_reads_calls(chat: Chat, row: Row) -> None:
+    """Refuses a template whose calls would be taken for answers, or called malformed."""
+    prompt, written = _example(chat, row, _ARGUMENTS, "call00000")
+    if written is None or chat.parse_calls is not parse_tool_calls:
+        return
+    context = chat.encoder.ids_of(prompt, row)
+    replies = (chat.read(context, [], [ANY_TOOL], text) for text in (chat.split_closers(written)[0], written))
+    require(
+        any([(call["name"], call["arguments"]) for call in reply.calls] == [(_NAME, _ARGUMENTS)] for reply in replies),
+        f"This model writes a tool call as {written.replace(_NAME, 'name')!r:.300}, and no built-in parser reads that. "
+        "Pass Episodes(parse_calls=...), or give the tokenizer a response_template.",
+    )
+
+
+def opening_ids(chat: Chat, row: Row, names: Sequence[str]) -> list[int]:
+    """The tokens that all calls to these tools begin with. After them, the model can only go on with a call."""
+    examples = [_example(chat, row, _ARGUMENTS, "call00000")[1], _example(chat, row, {}, "123456789")[1]]
+    texts = list(map(str, examples)) if all(examples) else _usual_examples(chat)
+    first, *others = (chat.encoder.ids_of(text.replace(_NAME, name), row) for name in names for text in texts)
+    return first[: min(common_length(first, other) for other in others)]
+
+
+def _usual_examples(chat: Chat) -> list[str]:
+    """For a template that leaves it to the model to write a call in the message's text."""
+    require(
+        chat.parse_calls is parse_tool_calls,
+        "A forced tool_choice needs a chat template that writes tool_calls, to show how a call begins. Send 'auto'.",
+    )
+    markup = " ".join([str(chat.encoder.template.owner.chat_template), *chat.tokenizer.get_added_vocab()])
+    if "<|tool_call_start|>" in markup or "<|tool_list_start|>" in markup:  # LFM2
+        return [f"<|tool_call_start|>[{_NAME}({rest}" for rest in (")", "text=")]
+    tag = "<|tool_call|>[" if "<|tool_call|>" in markup else "<tool_call>"
+    return [f'{tag}{{"name": "{_NAME}", "arguments": {{{rest}' for rest in ("}", '"text"')]

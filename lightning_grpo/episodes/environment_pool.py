@@ -10,10 +10,9 @@ from typing import Any
 
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.images import ImageSource
-from lightning_grpo.data.messages import is_image, text_of
+from lightning_grpo.data.messages import as_chat, is_image, parts_of, text_of
 from lightning_grpo.episodes.chat import Chat
-from lightning_grpo.episodes.environment import methods_as_tools, named_arguments, schemas_of, takes_steps
-from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.episodes.episodes import Episodes, methods_as_tools, named_arguments, schemas_of, takes_steps
 from lightning_grpo.episodes.observations import check_sees, content_of, images_of
 from lightning_grpo.errors import Blame, RewardError
 from lightning_grpo.log import log
@@ -24,7 +23,7 @@ BLOCKING_GRACE = 10.0  # seconds past `call_timeout`, for which async code may h
 
 
 def with_observation(row: Row, observation: str, tools: list[dict[str, Any]]) -> Row:
-    prompt = [{"role": "user", "content": row.prompt}] if tools and isinstance(row.prompt, str) else row.prompt
+    prompt = as_chat(row.prompt) if tools else row.prompt
     if observation and isinstance(prompt, str):
         prompt = f"{prompt}\n\n{observation}"
     elif observation and not isinstance(prompt, str):
@@ -37,9 +36,9 @@ def with_observation(row: Row, observation: str, tools: list[dict[str, Any]]) ->
 
 def _with_images(row: Row, images: list[ImageSource], encoder: PromptEncoder) -> Row:
     """After the row's own. Where those have no placeholders, the encoder adds one for each of both."""
-    messages = [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    messages = as_chat(row.prompt)
     text = "".join(map(text_of, messages))
-    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    parts = [part for message in messages for part in parts_of(message)]
     if images and row.images and (encoder.image_token in text or "<image>" in text or any(map(is_image, parts))):
         if isinstance(row.prompt, str) or isinstance(row.prompt[-1]["content"], str):
             mark = encoder.placeholder if encoder.image_token in text else "<image>"
@@ -48,10 +47,6 @@ def _with_images(row: Row, images: list[ImageSource], encoder: PromptEncoder) ->
             last = row.prompt[-1] | {"content": [*row.prompt[-1]["content"], *[{"type": "image"}] * len(images)]}
             row = replace(row, prompt=[*row.prompt[:-1], last])
     return replace(row, images=[*row.images, *images]) if images else row
-
-
-def _fingerprint(image: ImageSource) -> tuple[Any, ...]:
-    return image.value.size, hashlib.blake2b(image.value.tobytes()).digest()
 
 
 class EnvironmentPool:
@@ -71,9 +66,7 @@ class EnvironmentPool:
                 with Blame(f"On {row.where}, the environment"):
                     environments.append(environment := make())
                     self._open[id(environment)] = environment
-                    firsts.append(
-                        environment.reset(**named_arguments(environment.reset, {**row.columns, "prompt": row.prompt}))
-                    )
+                    firsts.append(environment.reset(**named_arguments(environment.reset, row)))
         if pending := [index for index, first in enumerate(firsts) if inspect.isawaitable(first)]:
             resets = self._wait(self._reset(rows[index // count], firsts[index]) for index in pending)
             for index, first in zip(pending, resets, strict=True):
@@ -100,7 +93,7 @@ class EnvironmentPool:
             check_sees(chat.encoder, content, giver)
             text = chat.escape_control_tokens(text_of({"content": content}), "user")
             images = images_of(content)
-            key = (text, *map(_fingerprint, images))
+            key = (text, *((image.value.size, hashlib.blake2b(image.value.tobytes()).digest()) for image in images))
             if key not in begun:
                 begun[key] = _with_images(with_observation(row, text, tools), images, chat.encoder)
             members.append((begun[key], environment))

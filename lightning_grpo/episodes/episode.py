@@ -2,20 +2,16 @@
 
 import math
 import time
-import warnings
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from torch import Tensor
-
-from lightning_grpo.data.messages import text_of
+from lightning_grpo.data.messages import Schemas, text_of
 from lightning_grpo.episodes.chat import Chat, Reply
 from lightning_grpo.episodes.observations import continued, images_of, map_text, without_pixels
-from lightning_grpo.episodes.tools import Schemas
-from lightning_grpo.errors import DataError
+from lightning_grpo.errors import DataError, warn
 from lightning_grpo.records import UNKNOWN_EXPERT, Branch, Completion, Messages, Prompt
 
 _LOOK_BACK = 64  # tokens, in which a template may have begun the model's message
@@ -131,10 +127,9 @@ class Episode:
         if turn is not None:
             return turn
         if any(images_of(message["content"]) for message in observation):
-            warnings.warn(
+            warn(
                 f"An episode is truncated at an image, whose tokens do not fit into what is left of "
-                f"sampling.max_new_tokens={self.limits.tokens}. Raise that, or return smaller images.",
-                stacklevel=1,
+                f"sampling.max_new_tokens={self.limits.tokens}. Raise that, or return smaller images."
             )
         raise self._out_of_tokens()
 
@@ -150,7 +145,7 @@ class Episode:
             try:
                 prompt = continued(encoder, parent.prompt, parent.prefix + parent.sampled.ids, text, images)
             except DataError as error:  # the model may have chosen the image's shape
-                warnings.warn(f"An episode is truncated at an image. {error}", stacklevel=1)
+                warn(f"An episode is truncated at an image. {error}")
                 raise self.at_limit(str(error)) from error
             turn = Turn(prompt, seed, parent.tools, parent, list(map(without_pixels, observation)))
         else:
@@ -225,12 +220,8 @@ def _append_branch(whole: Completion, turns: list[Turn]) -> None:
         whole.loss_mask += [False] * len(context) + turn.sampled.loss_mask
     whole.branches.append(Branch(turns[0].prompt, len(whole.ids) - start))
     if all(turn.sampled.experts for turn in turns):
-        whole.experts.append(_first_choices([turn.sampled.experts[0] for turn in turns]))
-
-
-def _first_choices(by_turn: list[Tensor]) -> Tensor:
-    """Each turn has the experts of its whole context. A token that was read again keeps its first ones."""
-    experts = by_turn[-1].clone()
-    for earlier in reversed(by_turn[:-1]):
-        experts[: len(earlier)] = earlier.where(earlier != UNKNOWN_EXPERT, experts[: len(earlier)])
-    return experts
+        # Each turn has the experts of its whole context. A token that was read again keeps its first ones.
+        experts = ([turn.sampled.experts[0] for turn in turns])[-1].clone()
+        for earlier in reversed(([turn.sampled.experts[0] for turn in turns])[:-1]):
+            experts[: len(earlier)] = earlier.where(earlier != UNKNOWN_EXPERT, experts[: len(earlier)])
+        whole.experts.append(experts)

@@ -10,9 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_grpo.data.messages import is_image, normal_form, too_deep
+from lightning_grpo.data.messages import Schemas, is_image, normal_form, parts_of, too_deep
 from lightning_grpo.episodes.episode import Refusal, Turn
-from lightning_grpo.episodes.tools import Schemas
 from lightning_grpo.errors import require, require_counts
 from lightning_grpo.records import Messages
 
@@ -69,8 +68,7 @@ def _require_known(fields: dict[str, Any], known: set[str], where: str) -> None:
 
 
 def image_urls(message: dict[str, Any]) -> list[Any]:
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    urls = [part.get("image_url") for part in parts if is_image(part)]
+    urls = [part.get("image_url") for part in parts_of(message) if is_image(part)]
     return [url.get("url") if isinstance(url, dict) else url for url in urls]
 
 

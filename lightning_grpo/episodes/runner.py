@@ -2,32 +2,123 @@
 
 import asyncio
 import inspect
+import json
 import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Generator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from lightning_grpo.data.encoder import PromptEncoder
+from lightning_grpo.data.messages import as_chat
 from lightning_grpo.episodes.agent import AgentSession, excuse_cut_off
 from lightning_grpo.episodes.batcher import Batcher
-from lightning_grpo.episodes.call_format import ANY_TOOL, check_reads_calls
-from lightning_grpo.episodes.chat import Chat
-from lightning_grpo.episodes.environment import methods_as_tools, takes_steps
-from lightning_grpo.episodes.environment_pool import BLOCKING_GRACE, EnvironmentPool, with_observation
-from lightning_grpo.episodes.episode import Episode, Limits
-from lightning_grpo.episodes.episodes import Episodes
-from lightning_grpo.episodes.tool_loop import ToolLoop
+from lightning_grpo.episodes.chat import ANY_TOOL, Chat, check_reads_calls
+from lightning_grpo.episodes.environment_pool import EnvironmentPool, with_observation
+from lightning_grpo.episodes.episode import Episode, Limits, Refusal, Turn
+from lightning_grpo.episodes.episodes import Episodes, methods_as_tools, takes_steps
+from lightning_grpo.episodes.observations import Content, check_sees, content_of
+from lightning_grpo.episodes.tools import ToolCall
+from lightning_grpo.errors import Blame, CheckError, RewardError
 from lightning_grpo.policy.teacher import Teacher
-from lightning_grpo.records import Prompt, Request, Row
-from lightning_grpo.rewards.loop import BlockWatch, EventLoop, gather_or_cancel
-from lightning_grpo.rollout.stream import Stream
+from lightning_grpo.records import Messages, Prompt, Request, Row, own_copy
+from lightning_grpo.rewards.loop import BlockWatch, EventLoop, call_user, gather_or_cancel
+from lightning_grpo.rollout.base import Stream
 
 if TYPE_CHECKING:
     from lightning_grpo.episodes.endpoint import Endpoint
+
+
+@dataclass
+class ToolLoop:
+    settings: Episodes
+    batcher: Batcher
+    slots: asyncio.Semaphore
+    episode: Episode
+
+    async def play(self) -> None:
+        episode = self.episode
+        prompt = self.episode.prompt
+        schemas = [*prompt.row.tools, *self.settings.schemas] if self.tools else []
+        turn = await self.batcher.ask(episode, partial(Turn, prompt, episode.seed, schemas))
+        while not turn.sampled.truncated and (observation := await self._answer(turn)):
+            seed = hash((episode.seed, len(episode.turns))) % 2**31
+            try:
+                turn = await self.batcher.ask(episode, partial(episode.follow, turn, observation, seed, may_cut=True))
+            except Refusal:  # at a limit
+                return
+
+    @property
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        return self.settings.tools | methods_as_tools(self.episode.environment)
+
+    async def _answer(self, turn: Turn) -> Messages:
+        """The messages that the model reads next. An empty list ends the episode."""
+        episode = self.episode
+        reply = turn.reply
+        if reply.malformed is not None:
+            return [{"role": "tool", "content": f"Error: {reply.malformed}."}]
+        if reply.calls and episode.is_at_its_end:  # the model could never read the results
+            episode.truncated = True
+            return []
+        if reply.calls:  # in turn, since one may depend on another
+            return [_result(call, await self._call(call)) for call in reply.calls]
+        if not takes_steps(episode.environment):
+            return []
+        title = f"On {episode.prompt.row.where}, the environment"
+        try:
+            observation = await self._run(title, partial(episode.environment.step, reply.text))
+        except TimeoutError:
+            episode.counts["timeouts"] += 1
+            episode.truncated = True
+            return []
+        if observation is None:
+            return []
+        return [{"role": "user", "content": self._content(observation, str, "the environment")}]
+
+    async def _call(self, call: ToolCall) -> Content:
+        name = call["name"]
+        counts = self.episode.counts
+        tools = self.tools
+        counts["tool_calls"] += 1
+        if name not in tools:
+            counts["malformed_calls"] += 1
+            return f"Error: there is no tool {name}. The tools are: {', '.join(tools)}."
+        try:
+            result = await self._run(name, partial(tools[name], **own_copy(call["arguments"])))
+        except TimeoutError:
+            counts["timeouts"] += 1
+            return f"Error: {name} timed out."
+        except RewardError as error:
+            counts["tool_errors"] += 1
+            return f"Error: {error}"
+        return self._content(result, partial(json.dumps, default=str, ensure_ascii=False), f"the tool {name}")
+
+    async def _run(self, title: str, work: Callable[[], Any]) -> Any:
+        async with self.slots:
+            try:
+                return await call_user(title, work, self.settings.call_timeout)
+            except RewardError as error:
+                if isinstance(error.__cause__, CheckError):  # a model's text must not stop the run
+                    raise TimeoutError from error
+                raise
+
+    def _content(self, result: Any, write: Callable[[Any], str], giver: str) -> Content:
+        try:
+            with Blame("writing the result"):
+                content = content_of(result, write, giver)
+        except RewardError as error:
+            self.episode.counts["tool_errors"] += 1
+            return f"Error: {error}"
+        check_sees(self.episode.chat.encoder, content, f"On {self.episode.prompt.row.where}, {giver}")
+        return content
+
+
+def _result(call: ToolCall, content: Content) -> dict[str, Any]:
+    own_id = {"tool_call_id": call["id"]} if "id" in call else {}
+    return {"role": "tool", "name": call["name"], "content": content, **own_id}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,20 +153,21 @@ class Runner:
     def check(self, row: Row) -> None:
         """Refuses a chat template that would lose a message. A factory's environments are checked when they exist."""
         settings = self.settings
-        kind = self.settings.environment
+        kind = settings.environment
         has_methods = inspect.isclass(kind) and not takes_steps(kind)
         tools = [ANY_TOOL] if has_methods else []
         row = with_observation(settings.as_chat(row), "", tools)
         if settings.agent is not None:
-            row = Row(row.where, [{"role": "user", "content": "Begin."}], format=row.format)
+            row = Row(row.where, as_chat("Begin."), format=row.format)
         self._check_template(row, bool(settings.tools) or has_methods, settings.agent is not None or takes_steps(kind))
 
     def _check_template(self, row: Row, tools: bool, follow_ups: bool) -> None:
         if tools:
-            self._chat.check_tools(row)
+            self._chat.check_shows_tools(row)
+            self._chat.between(row, -1, [{"role": "tool", "content": "Done."}])
             check_reads_calls(self._chat, row)
         if follow_ups:
-            self._chat.check_follow_up(row)
+            self._chat.between(row, -1, as_chat("Go on."))
 
     def begin(self, rows: list[Row], count: int, max_new_tokens: int) -> list[list[Start]]:
         """For each row, its episodes. A row whose prompt is too long and may be skipped has none."""
@@ -98,14 +190,7 @@ class Runner:
     ) -> Generator[list[Episode], None, None]:
         """Yields each group's episodes as soon as the last of them has ended."""
         groups = self._episodes(requests, starts, engine)
-        batcher = Batcher(
-            [episode for group in groups for episode in group],
-            engine.stream,
-            BlockWatch(self.loop),
-            patience=self.settings.call_timeout + BLOCKING_GRACE,
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            has_agents=self.settings.agent is not None,
-        )
+        batcher = Batcher(list(chain(*groups)), engine.stream, BlockWatch(self.loop), self.settings)
         if self.settings.agent is not None and self._endpoint is None:
             from lightning_grpo.episodes import endpoint  # aiohttp comes with an extra
 

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from lightning_grpo.memory.meter import Meter
 from lightning_grpo.model import anatomy
-from lightning_grpo.model.few_layers import without_layers
 from lightning_grpo.model.head import FusedHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.model.probes import leaves_after, probe_run
+from lightning_grpo.model.probes import leaves_after, probe_run, without_layers
 from lightning_grpo.policy.layouts import Layout, SharedLayout
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import MicroBatch, Prompt
@@ -239,12 +238,8 @@ def measure_generation(context: RolloutContext, plan: DecodingPlan) -> Generatio
     pools = {window: size / sum(by_window.values()) for window, size in by_window.items()}
     # In float32: the scores, their mask and its making, and for each page a query and a result.
     scratch = [4 * one.query_heads * (3 + 2 * one.value_size / decoder.page_size) for one in attention.layers]
-    return replace(
-        cost,
-        pools=pools,
-        per_attended_token=0.0 if decoder.kernel else max(scratch, default=0.0),
-        drafts=decoder.drafts,
-    )
+    per_attended_token = 0.0 if decoder.kernel else max(scratch, default=0.0)
+    return replace(cost, pools=pools, per_attended_token=per_attended_token, drafts=decoder.drafts)
 
 
 def measure_inference(policy: Policy) -> float:

@@ -52,9 +52,8 @@ def tune_generation(
         return decoding_weights.nbytes(Way.of(share, max(work.completion for work in rollouts), rollout.plan.folds))
 
     spare = max((room - weights) / 4, room - weights - peak(most), 0)
-    sizes = sizes.suggested(
-        copy_weights=plan.largest(lambda count: copies(count / layers) <= spare, 0, layers) / layers
-    )
+    copied_layers = plan.largest(lambda count: copies(count / layers) <= spare, 0, layers)
+    sizes = sizes.suggested(copy_weights=copied_layers / layers)
     weights += copies(sizes.copy_weights)
     room -= weights
     rows = plan.largest(lambda rows: peak(rows) <= room, 1, most)  # each of these may reach max_new_tokens

@@ -1,10 +1,11 @@
-"""Finds the parts of a model by its structure."""
+"""Finds the parts of a model by its structure, and whether they are as their library made them."""
 
 import copy
 from collections.abc import Iterable
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -155,3 +156,13 @@ def media_token_ids(config: Any) -> set[int]:
     kinds = ("image", "video", "audio", "boi", "eoi", "vision_start", "vision_end")
     ids = (getattr(config, f"{kind}_token_{suffix}", None) for kind in kinds for suffix in ("id", "index"))
     return {token for token in ids if isinstance(token, int) and token >= 0}
+
+
+def is_untouched(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return not hooks and "forward" not in vars(module)
+
+
+def has_one_adapter(layer: LoraLayer) -> bool:
+    active = layer.active_adapters
+    return not (layer.merged or layer.disable_adapters) and len(active) == 1 and active[0] in layer.lora_A

@@ -19,7 +19,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import assigned, shadow
 
 ROUTED = "lightning_grpo"
 OUR_SDPA = "lightning_grpo_sdpa"
@@ -88,15 +88,9 @@ def route_of(mask: Tensor | None) -> Route:
     return route
 
 
-def _mask(
-    mask_function: Callable[..., Tensor],
-    allow_is_causal_skip: bool = True,
-    local_size: int | None = None,
-    device: Any = "cpu",
-    **_: Any,
-) -> Tensor:
-    carrier = torch.zeros((1, 1, 1, 1), device=device)
-    rule = MaskRule(mask_function, allow_is_causal_skip, local_size)
+def _mask(mask_function: Callable[..., Tensor], allow_is_causal_skip: bool = True, **options: Any) -> Tensor:
+    carrier = torch.zeros((1, 1, 1, 1), device=options.get("device", "cpu"))
+    rule = MaskRule(mask_function, allow_is_causal_skip, options.get("local_size"))
     _routes[carrier.untyped_storage()] = Route(*_current.get(), rule)
     return carrier
 
@@ -133,11 +127,6 @@ def without_image_blocks(config: Any) -> AbstractContextManager[None]:
     return shadow(text, use_bidirectional_attention=None) if blocks else nullcontext()
 
 
-@contextmanager
-def handled_by(handler: Handler, eager: bool) -> Iterator[None]:
+def handled_by(handler: Handler, eager: bool) -> AbstractContextManager[None]:
     """Around one forward pass of a model whose implementation is `ROUTED`."""
-    token = _current.set((handler, eager))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return assigned(_current, (handler, eager))

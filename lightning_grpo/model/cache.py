@@ -45,9 +45,7 @@ class DifferentiableCache(DynamicCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
         # Keeping every key leaves windows to the mask, as in a plain forward pass.
-        self.layers: list[Any] = [
-            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in self.layers
-        ]
+        self.layers: list[Any] = [DynamicLayer() if type(x) is DynamicSlidingWindowLayer else x for x in self.layers]
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
         _renew_states(self.layers[layer_idx])

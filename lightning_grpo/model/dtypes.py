@@ -94,14 +94,18 @@ class Uncast(nn.Module):
         return super()._apply(fn if probe.dtype == torch.float32 else lambda x: x.to(probe.device), recurse)
 
 
+def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+
+@dataclass(eq=False)
 class CastInputs:
     """A forward pre-hook."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    dtype: torch.dtype
 
     def __call__(self, _: nn.Module, args: Any) -> Any:
-        return tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, args)
+        return cast_floats(args, self.dtype)
 
 
 class CastOutputs(CastInputs):

@@ -16,12 +16,11 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 
 from lightning_grpo.errors import REFUSALS
 from lightning_grpo.log import log
-from lightning_grpo.model.dtypes import is_quantised
-from lightning_grpo.model.plainness import has_one_adapter, is_untouched
+from lightning_grpo.model.anatomy import has_one_adapter, is_untouched
+from lightning_grpo.model.dtypes import cast_floats, is_quantised
 from lightning_grpo.ops.routing import ALIGNMENT, Pairs, SortedPairs, in_row_order
 from lightning_grpo.ops.shadow import shadow
 
@@ -69,16 +68,8 @@ def _project(experts: Any, name: str, rows: Tensor, pairs: Pairs, adapter: Facto
 
 
 def mixture(experts: Any, factors: dict[str, Factors], states: Tensor, pairs: Pairs, shares: Tensor) -> Tensor:
-    """What transformers' experts compute, with each token going through its own experts' adapters.
-
-    Args:
-        experts: The module that holds the stacked weights.
-        factors: The adapters, by the name of their parameter.
-        states: [tokens, hidden size].
-        pairs: The router's choices.
-        shares: [tokens, top_k], the router's weight for each choice.
-    """
-    first, second = _matrix_names(experts)
+    """What transformers' experts compute, with each token going through its own experts' adapters."""
+    first, second = _matrix_names(experts)  # `factors` are the adapters by these names
     inner = _project(experts, first, pairs.spread(states), pairs, factors.get(first))
     inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
     outputs = pairs.by_token(_project(experts, second, inner, pairs, factors.get(second)))
@@ -125,10 +116,6 @@ def _is_standard(experts: nn.Module) -> bool:
     return _is_standard_by_class[kind]
 
 
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
-
-
 @dataclass(frozen=True)
 class AdaptedParameters:
     """A module, and the wrappers that peft has nested around it: one for each parameter with an adapter."""
@@ -171,14 +158,14 @@ class AdaptedParameters:
     def summed(self, *args: Any, **kwargs: Any) -> Any:
         """A forward for the outermost wrapper of any module. It runs in float32, on each parameter plus its delta."""
         stored = self.wrappers[0].get_param()
-        weights = _cast(dict(self.module.named_parameters()), torch.float32)
-        args, kwargs = _cast((args, kwargs), torch.float32)
+        weights = cast_floats(dict(self.module.named_parameters()), torch.float32)
+        args, kwargs = cast_floats((args, kwargs), torch.float32)
         with torch.autocast(stored.device.type, enabled=False):
             for wrapper in self.wrappers:
                 name = wrapper.parameter_name
                 weights[name] = weights[name] + wrapper.get_delta_weight(wrapper.active_adapters[0])
             output = functional_call(self.module, weights, args, kwargs, tie_weights=False)
-        return _cast(output, stored.dtype)
+        return cast_floats(output, stored.dtype)
 
 
 def adapted_parameters(layers: Sequence[nn.Module]) -> Iterator[AdaptedParameters]:
@@ -201,12 +188,8 @@ def adapted_parameters(layers: Sequence[nn.Module]) -> Iterator[AdaptedParameter
 
 @cache
 def _warn_once(name: str, reason: str) -> None:
-    log.warning(
-        "The adapter on %s is added to a float32 copy of all its experts in every pass, because %s. That is slow, and "
-        "takes memory. To avoid it, adapt attention alone.",
-        name,
-        reason,
-    )
+    cost = "is added to a float32 copy of all its experts in every pass, which is slow and takes memory"
+    log.warning("The adapter on %s %s, because %s. To avoid it, adapt attention alone.", name, cost, reason)
 
 
 def forwards(layers: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:

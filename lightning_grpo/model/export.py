@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,20 +16,50 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_grpo import files
 from lightning_grpo.errors import SettingError, require
-from lightning_grpo.model import draft_layers, origin, quantisation
+from lightning_grpo.model import origin, quantisation
 from lightning_grpo.model.anatomy import architectures_of, generation_config_of, tokenizer_of, transformer_of
 from lightning_grpo.model.dtypes import default_float32, never_narrowed
-from lightning_grpo.model.loading import OWN_BASE
+from lightning_grpo.model.loading import OWN_BASE, chooses_files
 from lightning_grpo.model.weights import host_state
 from lightning_grpo.ops.shadow import shadow
 
+# Of the layers for multi-token prediction: files hold them for speculative decoding, and training skips them.
+_COUNTS = ("mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules", "num_nextn_predict_layers")
 # What an earlier export may have left, and a library would load in place of the new one or on top of it.
 MODEL_FILES = (
     r"(adapter_|pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
     r"|(adapter_|generation_)?config\.json|chat_template\.(jinja|json)"
 )
-# Options of `from_pretrained` that choose among a repository's files, and that an adapter's config has no field for.
-_CHOOSE_FILES = ("subfolder", "variant", "gguf_file")
+
+
+def _declared(config: Any) -> list[tuple[Any, str]]:
+    """The config objects and fields that count such layers."""
+    parts = config, config.get_text_config(decoder=True)
+    return [(part, name) for part in parts for name in _COUNTS if vars(part).get(name)]
+
+
+def _is_draft(name: str, depth: int | None) -> bool:
+    """They are named for their purpose, or numbered on from the model's last layer."""
+    numbered = re.match(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.", name)
+    past_the_last = numbered is not None and depth is not None and int(numbered[1]) >= depth
+    return past_the_last or re.search(r"(^|\.)mtp", name) is not None
+
+
+def carry_over(base: Any, options: dict[str, Any], config: Any) -> dict[str, Tensor]:
+    """The draft layers in the files of `base`. If they cannot go into an export, `config` stops declaring them."""
+    if any(_is_draft(name, None) for name, _ in base.named_parameters()):
+        return {}  # this model has loaded them, and saves them itself
+    stored = origin.stored_config(base, options)
+    weights = {}
+    if stored is not None and not quantisation.settings_in(stored) and not origin.was_resized(base, options):
+        texts = [part.get_text_config(decoder=True) for part in (stored, config)]
+        depth = max(text.num_hidden_layers for text in texts) if _declared(stored) else None
+        files = origin.stored_weights(base, options)
+        weights = {name: value for name, value in files.items() if _is_draft(name, depth)}
+    if not weights:
+        for part, name in _declared(config):
+            setattr(part, name, 0)
+    return weights
 
 
 def merged(model: Any, state: dict[str, Tensor], with_adapter: bool = True) -> Any:
@@ -82,7 +113,7 @@ def _save_whole(
         narrow = value.to(dtype) if dtype and value.is_floating_point() and name not in uncast else value
         state[name] = cast.setdefault(value.data_ptr(), narrow)
     config = copy.deepcopy(model.config)
-    state |= draft_layers.carry_over(model, options, config)
+    state |= carry_over(model, options, config)
     with shadow(model, config=copy.deepcopy(config), generation_config=GenerationConfig()):
         model.save_pretrained(path, state_dict=state)
     # Transformers loads in the config's dtype, which would round the training away if it were the original's.
@@ -134,12 +165,8 @@ def export(
     options = options or {}
     has_adapter = isinstance(model, PeftModel)
     adapter_only = has_adapter and not merge
-    own_base = adapter_only and (
-        resized
-        or edited
-        or any(options.get(name) for name in _CHOOSE_FILES)
-        or bool(origin.config_overrides(base, options))
-    )
+    differs = resized or edited or chooses_files(options)
+    own_base = adapter_only and (differs or bool(origin.config_overrides(base, options)))
     if has_adapter and (merge or own_base):
         require_writable_weights(model)
     if adapter_only:

@@ -1,18 +1,21 @@
 """Three ways from a forward pass to log-probs: tiles of the weight, the head on chunks, the model's own logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from lightning_grpo.model.dtypes import in_float32
-from lightning_grpo.model.hidden_states import HiddenStateHook
 from lightning_grpo.ops.filters import KeptSet, find_kept
-from lightning_grpo.ops.float32_logits import Float32Logits
+from lightning_grpo.ops.matmul import Float32Logits
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.ops.tiles import LOG_FLOOR, TokenScores, Transform, token_logprobs
 from lightning_grpo.records import Kept
 
@@ -20,32 +23,54 @@ Tile = tuple[int, int]
 MAX_SEARCHED_TOKENS = 256  # whose logits exist at once while their kept sets are found
 
 
-def _tokens_per_chunk(tile: Tile) -> int:
-    """Whole rows of logits are far wider than a tile, so fewer go together."""
-    return max(1, tile[0] // 8)
+class HiddenStateHook:
+    """Records the head's input, and lets the head itself see next to nothing, so that no logits are computed.
+
+    The model runs its own `forward`, and its output keeps its meaning. So no architecture needs code of its own.
+    """
+
+    def __init__(self, head: nn.Module, tokens_passed_on: int) -> None:
+        self.head = head
+        self.tokens_passed_on = tokens_passed_on
+        self._recorded: list[Tensor] | None = None
+
+    def install(self) -> RemovableHandle:
+        """Once for a phase. Outside `recording`, the hook does nothing."""
+        return self.head.register_forward_pre_hook(self._intercept, prepend=True)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Around one forward pass. The list then begins with its hidden states, [batch, tokens, size]."""
+        recorded: list[Tensor] = []
+        with shadow(self, _recorded=recorded):
+            yield recorded
+
+    def _intercept(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if self._recorded is None:
+            return None
+        hidden_states, *others = args
+        self._recorded.append(hidden_states)
+        return hidden_states.detach()[..., : self.tokens_passed_on, :], *others
 
 
-def _chunks(tokens: int, tile: Tile) -> list[slice]:
-    size = _tokens_per_chunk(tile)
-    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score, and how."""
 
+    indices: Tensor  # of the states that predict them
+    ids: Tensor
+    temperature: float
+    entropy: bool
+    tile: Tile
 
-def _dense_scores(logits: Tensor, targets: Tensor, kept: KeptSet | None, rows: slice) -> Tensor:
-    """The log-probs and the entropy of these rows, and with `kept` the log-probs within it: [2 or 3, rows]."""
-    column = targets[rows, None]
-    logprobs = logits.log_softmax(-1)
-    scores = [logprobs.gather(1, column)[:, 0], -(logprobs.exp() * logprobs.clamp(min=LOG_FLOOR)).sum(-1)]
-    if kept is not None:
-        is_kept = kept.part(rows).above_floor(logits).scatter_(1, column, True)
-        scores.append(logits.masked_fill(~is_kept, -math.inf).log_softmax(-1).gather(1, column)[:, 0])
-    return torch.stack(scores)
+    @property
+    def chunk(self) -> int:
+        """Whole rows of logits are far wider than a tile, so fewer go together."""
+        return max(1, self.tile[0] // 8)
 
-
-def _named(scores: Tensor, entropy: bool) -> TokenScores:
-    logprobs, entropies, *filtered = scores
-    if filtered:
-        return TokenScores(filtered[0], entropies if entropy else None, logprobs)
-    return TokenScores(logprobs, entropies if entropy else None)
+    @property
+    def chunks(self) -> list[slice]:
+        return [slice(start, start + self.chunk) for start in range(0, max(len(self.ids), 1), self.chunk)]
 
 
 class _ChunkedSoftmax(torch.autograd.Function):
@@ -85,33 +110,29 @@ class Head:
     def _width(self, states: Tensor) -> int:
         return states.shape[1]
 
-    def kept_set(
-        self, states: Tensor, indices: Tensor, targets: Tensor, temperature: float, kept: Kept, tile: Tile
-    ) -> KeptSet:
-        """The entries that the sampler drew each of `targets` from, among the logits of `states[indices]`."""
+    def kept_set(self, states: Tensor, targets: Targets, kept: Kept) -> KeptSet:
+        """The entries that the sampler drew each target from."""
 
         def logits_of(rows: Tensor) -> Tensor:
-            return self.logits(states[indices[rows]], temperature)
+            return self.logits(states[targets.indices[rows]], targets.temperature)
 
-        chunk = min(_tokens_per_chunk(tile), MAX_SEARCHED_TOKENS)
-        return find_kept(logits_of, targets, kept.counts, kept.rule, self._width(states), chunk)
+        chunk = min(targets.chunk, MAX_SEARCHED_TOKENS)
+        return find_kept(logits_of, targets.ids, kept.counts, kept.rule, self._width(states), chunk)
 
-    def logprobs(
-        self,
-        states: Tensor,
-        indices: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy: bool,
-        tile: Tile,
-        kept: KeptSet | None = None,
-    ) -> TokenScores:
-        """Scores `targets` from `states[indices]`."""
+    def _dense_scores(self, targets: Targets, kept: KeptSet | None, states: Tensor, rows: slice) -> Tensor:
+        """The log-probs and the entropy of these rows, and with `kept` the log-probs within it: [2 or 3, rows]."""
+        logits = self.logits(states, targets.temperature)
+        column = targets.ids[rows, None]
+        logprobs = logits.log_softmax(-1)
+        scores = [logprobs.gather(1, column)[:, 0], -(logprobs.exp() * logprobs.clamp(min=LOG_FLOOR)).sum(-1)]
+        if kept is not None:
+            is_kept = kept.part(rows).above_floor(logits).scatter_(1, column, True)
+            scores.append(logits.masked_fill(~is_kept, -math.inf).log_softmax(-1).gather(1, column)[:, 0])
+        return torch.stack(scores)
 
-        def score(logits: Tensor, rows: slice) -> Tensor:
-            return _dense_scores(self.logits(logits, temperature), targets, kept, rows)
-
-        return _named(_ChunkedSoftmax.apply(states, indices, score, _chunks(len(targets), tile)), entropy)
+    def logprobs(self, states: Tensor, targets: Targets, kept: KeptSet | None) -> TokenScores:
+        score = partial(self._dense_scores, targets, kept)
+        return TokenScores.of(targets.entropy, *_ChunkedSoftmax.apply(states, targets.indices, score, targets.chunks))
 
 
 @dataclass
@@ -139,21 +160,10 @@ class ModuleHead(Head):
     def _width(self, states: Tensor) -> int:
         return self.vocabulary
 
-    def logprobs(
-        self,
-        states: Tensor,
-        indices: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy: bool,
-        tile: Tile,
-        kept: KeptSet | None = None,
-    ) -> TokenScores:
-        def score(hidden: Tensor, rows: slice) -> Tensor:
-            return _dense_scores(self.logits(hidden, temperature), targets, kept, rows)
-
-        pairs = zip(states[indices].split(_tokens_per_chunk(tile)), _chunks(len(targets), tile), strict=True)
-        return _named(torch.cat([checkpoint(score, *pair, use_reentrant=False) for pair in pairs], 1), entropy)
+    def logprobs(self, states: Tensor, targets: Targets, kept: KeptSet | None) -> TokenScores:
+        pairs = zip(states[targets.indices].split(targets.chunk), targets.chunks, strict=True)
+        scores = [checkpoint(self._dense_scores, targets, kept, *pair, use_reentrant=False) for pair in pairs]
+        return TokenScores.of(targets.entropy, *torch.cat(scores, 1))
 
 
 @dataclass
@@ -165,31 +175,13 @@ class FusedHead(ModuleHead):
     name = "fused"
     tokens_passed_on = 0
 
-    def logprobs(
-        self,
-        states: Tensor,
-        indices: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy: bool,
-        tile: Tile,
-        kept: KeptSet | None = None,
-    ) -> TokenScores:
+    def logprobs(self, states: Tensor, targets: Targets, kept: KeptSet | None) -> TokenScores:
         weight = self.module.weight
         bias = self.module.bias
         if len(weight) > self.vocabulary:
             weight = weight[: self.vocabulary]
             bias = None if bias is None else bias[: self.vocabulary]
-        return token_logprobs(
-            states[indices],
-            weight,
-            targets,
-            entropy=entropy,
-            bias=bias,
-            tile=tile,
-            dtype=torch.float32 if self.float32 else None,
-            compile=self.compile,
-            kept=kept,
-            may_switch_precision=self.may_switch_precision,
-            **asdict(replace(self.transform, temperature=temperature)),
-        )
+        options = asdict(replace(self.transform, temperature=targets.temperature))
+        options |= {"entropy": targets.entropy, "tile": targets.tile, "dtype": torch.float32 if self.float32 else None}
+        options |= {"compile": self.compile, "may_switch_precision": self.may_switch_precision}
+        return token_logprobs(states[targets.indices], weight, targets.ids, bias=bias, kept=kept, **options)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.errors import REFUSALS
 from lightning_grpo.model import experts
-from lightning_grpo.model.plainness import has_one_adapter, is_untouched
+from lightning_grpo.model.anatomy import has_one_adapter, is_untouched
 from lightning_grpo.ops.matmul import frozen_linear, suits_onednn, takes_onednn
 from lightning_grpo.ops.shadow import shadow
 

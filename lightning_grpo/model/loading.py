@@ -49,6 +49,11 @@ def file_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
 
 
+def chooses_files(options: dict[str, Any]) -> bool:
+    """Among a repository's files, in a way that neither an adapter's config nor vLLM can express."""
+    return any(options.get(name) for name in ("subfolder", "variant", "gguf_file"))
+
+
 def elsewhere(options: dict[str, Any]) -> dict[str, Any]:
     """Another repository has other revisions and folders."""
     return {name: value for name, value in options.items() if name not in ("revision", "subfolder")}
@@ -212,10 +217,8 @@ def load_model(source: ModelSource, precision: Precision, device: torch.device, 
         in_layers = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
         require(in_layers, "Prompt tuning and activated LoRA act outside the model's layers. Use plain LoRA.")
         start = str(getattr(config, "init_lora_weights", ""))
-        unrepeatable = (
-            f"init_lora_weights={start!r} changes the base model in a way that no checkpoint or export holds."
-        )
-        require(not start.startswith(_UNREPEATABLE_INITS), f'{unrepeatable} Use "pissa", "olora" or the default.')
+        unrepeatable = f"init_lora_weights={start!r} changes the base model in a way that no checkpoint or export holds"
+        require(not start.startswith(_UNREPEATABLE_INITS), f'{unrepeatable}. Use "pissa", "olora" or the default.')
     else:
         quantised = quantizer is not None or any(is_quantised(parameter) for parameter in model.parameters())
         require(not quantised, "Quantised weights cannot be trained. Add an adapter with lora=... (QLoRA).")

@@ -1,8 +1,7 @@
 """Finds a hybrid's recurrent mixers, and routes them as attention is routed: each is handed its states."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,8 @@ from transformers.cache_utils import Cache, LinearAttentionLayer
 from lightning_grpo.model import compat
 from lightning_grpo.model.cache import DifferentiableCache, with_states
 from lightning_grpo.model.mixing import Batching, Mixing
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.precision import autocast_to
+from lightning_grpo.ops.shadow import assigned, entered, shadow, with_forwards
 
 # A mixer's activations are several times a layer's, and only an accelerator needs large passes.
 KEEPING_DEVICES = ("cpu",)
@@ -25,14 +25,9 @@ _by_handle: "WeakValueDictionary[int, _Packed]" = WeakValueDictionary()
 _by_ticket: WeakKeyDictionary[torch.UntypedStorage, Mixing] = WeakKeyDictionary()
 
 
-@contextmanager
-def mixed_by(mixing: Mixing | None) -> Iterator[None]:
+def mixed_by(mixing: Mixing | None) -> AbstractContextManager[None]:
     """Around one forward pass over a pack."""
-    token = _mixing.set(mixing)
-    try:
-        yield
-    finally:
-        _mixing.reset(token)
+    return assigned(_mixing, mixing)
 
 
 class _Packed:
@@ -71,12 +66,8 @@ class _Packed:
     def gradients(self, mixing: Mixing, pack: Tensor, incoming: Tensor, autocast: torch.dtype | None) -> list[Tensor]:
         not_offloaded = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         # Autograd is off inside an operator, and `enable_grad` alone does not bring it back.
-        with torch.inference_mode(False), torch.enable_grad(), not_offloaded, _precision(pack, autocast):
+        with torch.inference_mode(False), torch.enable_grad(), not_offloaded, autocast_to(pack.device, autocast):
             return mixing.gradients(self.call, pack, self.weights(), incoming)
-
-
-def _precision(like: Tensor, autocast: torch.dtype | None) -> torch.autocast:
-    return torch.autocast(like.device.type, autocast, autocast is not None, cache_enabled=False)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -100,7 +91,7 @@ def _forward(pack: Tensor, handle: Tensor, weights: list[Tensor]) -> tuple[Tenso
     mixing = _mixing.get()
     assert mixing is not None, "a compiled mixer runs only on a pack"
     _by_ticket[ticket.untyped_storage()] = mixing
-    with torch.no_grad(), _precision(pack, packed.autocast):
+    with torch.no_grad(), autocast_to(pack.device, packed.autocast):
         return mixing(packed.call, packed.index, pack).to(pack.dtype), ticket
 
 
@@ -172,26 +163,16 @@ class Mixers:
         """A projection's bias would carry padding into the states."""
         inside = [inner for module in self.modules for inner in module.modules()]
         has_bias = any(isinstance(inner, nn.Linear) and inner.bias is not None for inner in inside)
-        chunk = max(vars(module).get("chunk_size", 64 if self._is_chunked(module) else 1) for module in self.modules)
+        # A bare convolution is not chunked, and has no weights of its own, such as a rate of decay.
+        chunk = max(vars(m).get("chunk_size", 64 if list(m.parameters(recurse=False)) else 1) for m in self.modules)
         return Batching(device, budget, chunk, may_pad_left=not has_bias)
 
-    @staticmethod
-    def _is_chunked(module: nn.Module) -> bool:
-        """A bare convolution has no weights of its own, such as a rate of decay."""
-        return any(True for _ in module.parameters(recurse=False))
-
-    @contextmanager
-    def routed(self, autocast: torch.dtype | None) -> Iterator[None]:
+    def routed(self, autocast: torch.dtype | None) -> AbstractContextManager[None]:
         """Around a phase, in which `mixed_by` may be used."""
-        with ExitStack() as stack:
-            for module, index in self.modules.items():
-                stack.enter_context(shadow(module, forward=_Packed(module, index, self.empty, autocast).forward))
-            yield
+        packed = {module: _Packed(module, index, self.empty, autocast) for module, index in self.modules.items()}
+        return with_forwards({module: own.forward for module, own in packed.items()})
 
-    @contextmanager
-    def decoding(self, state: DifferentiableCache) -> Iterator[None]:
+    def decoding(self, state: DifferentiableCache) -> AbstractContextManager[None]:
         """Around a pass of one token a row. No mixer knows its own number, so layers of one kind share a graph."""
-        with ExitStack() as stack:
-            for module, index in self.modules.items():
-                stack.enter_context(shadow(module, forward=_Decoding(module, state.layers[index]).forward, layer_idx=0))
-            yield
+        forwards = {module: _Decoding(module, state.layers[index]).forward for module, index in self.modules.items()}
+        return entered(shadow(module, forward=forward, layer_idx=0) for module, forward in forwards.items())

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.model.cache import states_of, with_states
-from lightning_grpo.ops.batching import of_like_lengths
-from lightning_grpo.ops.prefix_tree import Node
-from lightning_grpo.ops.transfer import send
+from lightning_grpo.ops.devices import send
+from lightning_grpo.ops.prefix_tree import Node, of_like_lengths
 
 # What one more call is taken to cost, in tokens. On a GPU it is all launches.
 CALL_TOKENS = 4096
@@ -24,10 +23,6 @@ CPU_CALL_TOKENS = 128
 
 # Takes a batch, its mask if it is padded on the left, and a layer of a cache or None. Returns the output and the layer.
 Mixer = Callable[[Tensor, Tensor | None, Any], tuple[Tensor, Any]]
-
-
-def _add(totals: list[Tensor], parts: Sequence[Tensor]) -> None:
-    torch._foreach_add_(totals, list(parts))
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class Mixing:
         """Runs the calls again. Only the prompts' activations and those of one other call exist at a time."""
         leaves = [pack.detach().requires_grad_(), *weights]
 
-        def gradient(outputs: list[Tensor], by: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+        def gradient(outputs: list[Tensor], by: list[Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
             with torch.autocast(pack.device.type, enabled=False):
                 return torch.autograd.grad(outputs, inputs, by, materialize_grads=True)
 
@@ -89,10 +84,10 @@ class Mixing:
         totals = [torch.zeros_like(x) for x in inputs]
         for call in filter(lambda call: not call.keeps, self.calls):
             output, _ = call(mixer, leaves[0], kept and with_states(kept, inputs[len(leaves) :]))
-            _add(totals, gradient([output], [call.rows_of(incoming)], inputs))
+            torch._foreach_add_(totals, gradient([output], [call.rows_of(incoming)], inputs))
         if prompts:
             by = [call.rows_of(incoming) for call in self.calls if call.keeps] + totals[len(leaves) :]
-            _add(totals[: len(leaves)], gradient(prompts + states, by, leaves))
+            torch._foreach_add_(totals[: len(leaves)], gradient(prompts + states, by, leaves))
         return totals[: len(leaves)]
 
 
@@ -113,9 +108,7 @@ class Batching:
         else:
             alike = of_like_lengths(nodes, self._padded, CPU_CALL_TOKENS if self.device.type == "cpu" else CALL_TOKENS)
         sizes = [max(1, self.budget // self._padded(same[0])) for same in alike]
-        return [
-            same[at : at + size] for same, size in zip(alike, sizes, strict=True) for at in range(0, len(same), size)
-        ]
+        return [same[i : i + size] for same, size in zip(alike, sizes, strict=True) for i in range(0, len(same), size)]
 
     def _padded(self, node: Node) -> int:
         return -(-node.length // self.chunk) * self.chunk
@@ -140,9 +133,8 @@ class Batching:
                 real_places.append(np.where(is_real, starts + steps, tokens).flatten())
                 parents = self._sent([rows[node.ancestors[-1]] for node in batch]) if depth else None
                 pads_left = not (is_leaf or is_real.all())
-                calls.append(
-                    Call(self._sent((starts + steps) % tokens), self._sent(is_real), parents, not is_leaf, pads_left)
-                )
+                places = self._sent((starts + steps) % tokens)
+                calls.append(Call(places, self._sent(is_real), parents, not is_leaf, pads_left))
                 rows |= {} if is_leaf else {node: len(rows) + row for row, node in enumerate(batch)}
         return Mixing(calls, self._sent(np.concatenate(real_places).argsort(kind="stable")[:tokens]), rows)
 

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_grpo.model import anatomy, attention, compat, fla, fusion, lean, savings
+from lightning_grpo.model import anatomy, attention, compat, fusion, lean, savings
 from lightning_grpo.model.dtypes import HALF, default_float32
+from lightning_grpo.model.fusion import StackedAdapters
 from lightning_grpo.model.head import Head
 from lightning_grpo.model.mixers import Mixers
 from lightning_grpo.model.rope import Rope
 from lightning_grpo.model.routing import Routing
-from lightning_grpo.model.stacked_adapters import StackedAdapters
 from lightning_grpo.model.traced_attention import TRACED
 from lightning_grpo.model.vision import Vision
-from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.ops.transfer import send
+from lightning_grpo.ops.devices import send
+from lightning_grpo.ops.precision import autocast_to
+from lightning_grpo.ops.shadow import shadow, with_forwards
 from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Sizes
 
@@ -46,7 +47,7 @@ class Network:
         self.fused: fusion.FusedUpdate | None = None
         self.mixers: Mixers | None = None  # a hybrid's, where they can run on a pack
         sources = {type(module).__module__ for layer in self.layers for module in layer.modules()}
-        self.fla_sources = sorted(filter(fla.own_code, sources)) if "fla" in sys.modules else []
+        self.fla_sources = sorted(filter(compat.own_code, sources)) if "fla" in sys.modules else []
         self.takes_fla = False  # in a layout's passes
         self.packs_images = False  # several prompts with images have been seen to share a pass
         self.can_slice = True  # its MLPs treat each token alone
@@ -83,14 +84,6 @@ class Network:
     def sized(self, **changes: Any) -> Self:
         return self.variant(sizes=replace(self.sizes, **changes))
 
-    def resize(self, sizes: Sizes) -> None:
-        """In a run, `Sizing` alone calls this on the policy's network."""
-        self.sizes = sizes
-
-    def use_precision(self, autocast: torch.dtype | None, gathered: torch.dtype | None) -> None:
-        self.autocast = autocast
-        self.gathered_dtype = gathered
-
     @property
     def slices_mlps(self) -> bool:
         may_slice = self.can_slice and bool(self.mlps) and not self.router_loss and self.routing is None
@@ -121,9 +114,7 @@ class Network:
 
     @contextmanager
     def precision(self, autocast: bool = True) -> Iterator[None]:
-        enabled = autocast and self.autocast is not None
-        # Without its cache: a cast made in a pass with no gradients would cut them off in the next.
-        with default_float32(), torch.autocast(self.device.type, self.autocast, enabled, cache_enabled=False):
+        with default_float32(), autocast_to(self.device, self.autocast if autocast else None):
             yield
 
     @contextmanager
@@ -138,13 +129,14 @@ class Network:
             whole_layers = fused is not None and not isinstance(fused, fusion.FusedParts)
             self._patch_attention(stack, TRACED if whole_layers else implementation)
             if fused is None:
-                self._patch_layers(stack, training)
+                halved = self._gated if training and not (self.sizes.recomputes or self.sizes.mlp_slice_tokens) else []
+                stack.enter_context(with_forwards(dict(lean.forwards(self.layers + self._tower, halved))))
             else:
                 self._fuse_layers(stack, fused)
             if self.mixers is not None and implementation == attention.ROUTED:
                 stack.enter_context(self.mixers.routed(self.autocast))
             if not (self.takes_fla and fuse):
-                stack.enter_context(fla.without_fla(self.fla_sources))
+                stack.enter_context(compat.without_fla(self.fla_sources))
             stack.enter_context(self.rope.by_row())
             if self.routing is not None:  # a layout's passes replay what the engine's have recorded
                 stack.enter_context(self.routing.replaying() if fuse else self.routing.recording())
@@ -163,24 +155,16 @@ class Network:
             for config in self._configs:
                 stack.enter_context(shadow(config, _attn_implementation_internal=implementation))
 
-    def _patch_layers(self, stack: ExitStack, training: bool) -> None:
-        sizes = self.sizes
-        halve_mlps = training and not (sizes.recomputes or sizes.mlp_slice_tokens)
-        for module, forward in list(lean.forwards(self.layers + self._tower, self._gated if halve_mlps else [])):
-            stack.enter_context(shadow(module, forward=forward))
-
     def _fuse_layers(self, stack: ExitStack, fused: fusion.FusedUpdate) -> None:
         gated = [mlp for mlp in self._gated if mlp not in fused.modules]
-        forwards = {
-            module: fusion.StandIn(own).forward for module, own in lean.forwards(self.layers + self._tower, gated)
-        }
+        plain = lean.forwards(self.layers + self._tower, gated)
+        forwards = {module: fusion.StandIn(forward).forward for module, forward in plain}
         in_mixers = {inner for mixer in (self.mixers.modules if self.mixers else ()) for inner in mixer.modules()}
         for owner in fused.modules:
             adapters = StackedAdapters(owner, in_mixers, self.compute_dtype, may_narrow=self.autocast is not None)
             stack.enter_context(shadow(owner, stacked_adapters=adapters))
             forwards |= adapters.forwards
-        for module, forward in forwards.items():
-            stack.enter_context(shadow(module, forward=forward))
+        stack.enter_context(with_forwards(forwards))
         stack.enter_context(fused.in_place())
 
     def _save_memory(self, stack: ExitStack, training: bool) -> None:

@@ -6,20 +6,24 @@ Nothing is downloaded. Where the files are gone, or in a cache that only the use
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from lightning_grpo.distributed.sharding import whole
+from lightning_grpo.distributed import whole
+from lightning_grpo.errors import require
 from lightning_grpo.model import anatomy, quantisation
+from lightning_grpo.model.anatomy import generation_config_of, transformer_of
 from lightning_grpo.model.dtypes import HALF, is_quantised
-from lightning_grpo.model.loading import PLAIN_INITS, file_options
+from lightning_grpo.model.loading import PLAIN_INITS, ModelSource, file_options
 from lightning_grpo.model.weights import in_checkpoint_form, name_without_adapter
 
 # Fields of a config that leave the logits alone, and the vocabulary's size, which `was_resized` covers.
@@ -133,3 +137,26 @@ def has_edited_weights(model: Any, options: dict[str, Any]) -> bool:
             theirs = stored.get(name, stored.get(name.removeprefix(f"{base.base_model_prefix}.")))
             edited = edited or (theirs is not None and not _same_but_for_dtype(ours, theirs))
     return edited
+
+
+def record_changes(model: Any, options: dict[str, Any], edited: bool, stop_ids: Iterable[int] = ()) -> dict[str, Any]:
+    """For a checkpoint. `edited` says that the frozen weights differ from the files'. `stop_ids` are the sampling's."""
+    base = transformer_of(model)
+    config = generation_config_of(base, stop_ids)
+    generation = None if config is None else json.loads(config.to_json_string())
+    return {"config": config_overrides(base, options), "generation_config": generation, "edited": edited}
+
+
+def source_for(source: ModelSource, recorded: dict[str, Any], given_again: bool) -> ModelSource:
+    """The source that builds the recorded model. `given_again` says that the user has chosen its base."""
+    require(
+        given_again or not recorded.get("edited"),
+        f"This checkpoint's adapter was trained on frozen weights that differ from those of {source.name}. Give that "
+        "changed model, or a folder with it, as model. An export of the run has one, named base_model.",
+    )
+    return replace(source, config_overrides=recorded.get("config", {}))
+
+
+def restore_generation_config(model: Any, recorded: dict[str, Any]) -> None:
+    if recorded.get("generation_config") is not None:
+        transformer_of(model).generation_config = GenerationConfig.from_dict(recorded["generation_config"])

@@ -5,8 +5,8 @@ goes by its own, and no length is read on the host.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import shadow, with_forwards
 
 Rotation = Tensor | tuple[Tensor, ...]  # complex numbers, or cosines and sines; each [batch, tokens, size]
 
@@ -51,9 +51,7 @@ def _each(function: Callable[..., Tensor], *rotations: Rotation) -> Rotation:
     return function(*rotations) if isinstance(rotations[0], Tensor) else tuple(map(function, *rotations))
 
 
-def _longrope(
-    module: nn.Module, scaling: Scaling, x: Tensor, positions: Tensor, lengths: Tensor, *kind: str
-) -> Rotation:
+def _longrope(module: Any, scaling: Scaling, x: Tensor, positions: Tensor, lengths: Tensor, *kind: str) -> Rotation:
     """The module's own forward, once for each set of frequencies."""
     forward = partial(type(module).forward, module, x)
     short = forward(positions.clamp(max=scaling.threshold - 1), *kind)
@@ -62,9 +60,7 @@ def _longrope(
     return _each(lambda past, within: torch.where(is_long, past[:, :-1], within), long, short)
 
 
-def _dynamic(
-    module: nn.Module, scaling: Scaling, x: Tensor, positions: Tensor, lengths: Tensor, *kind: str
-) -> Rotation:
+def _dynamic(module: Any, scaling: Scaling, x: Tensor, positions: Tensor, lengths: Tensor, *kind: str) -> Rotation:
     """The module's forward without its update of the frequencies, on each token with frequencies of its own."""
     assert scaling.factor is not None
     prefix = "".join(f"{name}_" for name in kind)
@@ -94,25 +90,16 @@ class Rope:
         """Sequences may share a pack or a padded batch only if this is the same for them."""
         return tuple(scaling.band(length) for scaling in self.scalings)
 
-    @contextmanager
-    def by_row(self) -> Iterator[None]:
+    def by_row(self) -> AbstractContextManager[None]:
         """Around a phase. A row's length is then its last position plus one."""
-        with ExitStack() as stack:
-            for module in self._modules:
-                stack.enter_context(shadow(module, forward=partial(self._forward, module)))
-            yield
+        return with_forwards({module: partial(self._forward, module) for module in self._modules})
 
-    @contextmanager
-    def reading(self, prompt_length: int) -> Iterator[None]:
+    def reading(self, prompt_length: int) -> AbstractContextManager[None]:
         """Around a prefill. A prompt's tokens go by its length, and each later one by the length when it was drawn.
 
         So it does not matter how a row is sliced, how much of it is cached, or whether it has been paused.
         """
-        self._prompt_length = prompt_length
-        try:
-            yield
-        finally:
-            self._prompt_length = None
+        return shadow(self, _prompt_length=prompt_length)
 
     def _forward(self, module: nn.Module, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Rotation:
         kind = () if layer_type is None else (layer_type,)

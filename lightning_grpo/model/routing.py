@@ -4,7 +4,7 @@ Only the router's `topk` is overruled. The router still computes the experts' we
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.model import savings
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import assigned, entered, shadow
 from lightning_grpo.records import UNKNOWN_EXPERT
 
 _TOP_K = (torch.topk, Tensor.topk)
@@ -87,22 +87,13 @@ class Routing:
         chosen = [tap.chosen.flatten(0, -2) for tap in self._taps if tap.chosen is not None]
         return torch.stack(chosen, 1).to(torch.int16)
 
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
+    def replaying(self) -> AbstractContextManager[None]:
         """Around a phase, in which `given` may be called."""
-        with ExitStack() as stack:
-            for index, router in enumerate(self.routers):
-                stack.enter_context(savings.wrapped([router.module], partial(self._route, index)))
-            yield
+        return entered(savings.wrapped([r.module], partial(self._route, i)) for i, r in enumerate(self.routers))
 
-    @contextmanager
-    def given(self, chosen: Tensor) -> Iterator[None]:
+    def given(self, chosen: Tensor) -> AbstractContextManager[None]:
         """Around one forward pass."""
-        token = _given.set(chosen)
-        try:
-            yield
-        finally:
-            _given.reset(token)
+        return assigned(_given, chosen)
 
     def _route(self, index: int, forward: savings.Forward, *args: Any, **kwargs: Any) -> Any:
         if (chosen := _given.get()) is None:

@@ -1,7 +1,7 @@
 """Memory traded for time: recomputed layers, MLPs in slices, and saved activations in host memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_grpo.model.cache import DifferentiableCache
-from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.ops.transfer import send
+from lightning_grpo.ops.devices import send
+from lightning_grpo.ops.shadow import entered, shadow
 
 Forward = Callable[..., Any]
 
@@ -26,22 +26,15 @@ def recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     calls = 0
     context = copy_context()  # which tells a mixer and a router what pass this is
 
-    # Only the states are saved, and so offloaded. A copy of the mask would lose the handler that it carries.
-    first = args[:1]
-    rest = args[1:]
-
     def run(*states: Any) -> Any:
         nonlocal calls
         calls += 1
         replay = cache if before is None or calls == 1 else before.snapshot()  # the real cache has moved on
-        return context.run(
-            forward,
-            *states,
-            *(replay if value is cache else value for value in rest),
-            **{name: replay if value is cache else value for name, value in kwargs.items()},
-        )
+        named = {name: replay if value is cache else value for name, value in kwargs.items()}
+        return context.run(forward, *states, *(replay if value is cache else value for value in args[1:]), **named)
 
-    return checkpoint(run, *first, use_reentrant=False)
+    # Only the states are saved, and so offloaded. A copy of the mask would lose the handler that it carries.
+    return checkpoint(run, *args[:1], use_reentrant=False)
 
 
 def sliced(tokens: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -56,13 +49,9 @@ def sliced(tokens: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return torch.cat(states, 1), *parts[0][1:]  # the rest are a router's scores
 
 
-@contextmanager
-def wrapped(modules: list[nn.Module], wrapper: Forward) -> Iterator[None]:
+def wrapped(modules: list[nn.Module], wrapper: Forward) -> AbstractContextManager[None]:
     """Calls `wrapper(forward, *args, **kwargs)` in place of each module's `forward`."""
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(shadow(module, forward=partial(wrapper, module.forward)))
-        yield
+    return entered(shadow(module, forward=partial(wrapper, module.forward)) for module in modules)
 
 
 @cache

@@ -118,9 +118,8 @@ def _attend(
     inputs = [x.contiguous() for x in tokens_first(query, key, value)]
     if options.get("s_aux") is not None:
         inputs.append(options["s_aux"])
-    output, _ = _forward(
-        inputs, attention_mask, type(module).__module__, options.get("scaling"), options.get("softcap")
-    )
+    source = type(module).__module__
+    output, _ = _forward(inputs, attention_mask, source, options.get("scaling"), options.get("softcap"))
     return output[None], None
 
 

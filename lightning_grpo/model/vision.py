@@ -101,9 +101,8 @@ class Vision:
             for main, *levels in zip(*parts, strict=True)  # type: ignore[misc, arg-type]
         ]
         if self.can_batch is None:
-            ours, alone = (
-                torch.cat([x.flatten() for x in tree_leaves(y)]) for y in (found[-1], self.encode(batch[-1][1]))
-            )
+            both = found[-1], self.encode(batch[-1][1])
+            ours, alone = (torch.cat([x.flatten() for x in tree_leaves(features)]) for features in both)
             self.can_batch = ours.shape == alone.shape and is_close(ours, alone, 3 * tolerance_of(alone.dtype))
         return found if self.can_batch else None
 

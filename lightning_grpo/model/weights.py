@@ -10,7 +10,7 @@ from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from lightning_grpo.distributed.sharding import whole
+from lightning_grpo.distributed import whole
 from lightning_grpo.model.dtypes import is_quantised
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.records import Branch, Completion, Filter, Group, Kept, MiniBatch, Prompt, Routes, Sample

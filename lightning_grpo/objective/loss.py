@@ -1,22 +1,16 @@
 """The objective and its settings."""
 
+from abc import ABC
 from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from torch import Tensor
 
 from lightning_grpo.errors import require, require_choice, require_count, require_flag, require_number
-from lightning_grpo.objective.surrogates import OBJECTIVES, Surrogate
-from lightning_grpo.objective.tokens import Tokens, Totals, bounded_exp
+from lightning_grpo.objective.surrogates import OBJECTIVES, Surrogate, Tokens, Totals, bounded_exp
 from lightning_grpo.records import Group
 
-_FLAGS = (
-    "use_bias_correction_kl",
-    "mask_truncated_completions",
-    "leave_one_out",
-    "sync_ref_model",
-    "vllm_importance_sampling_correction",
-)
 _NUMBERS: dict[str, dict[str, Any]] = {
     "beta": {"at_least": 0},
     "epsilon": {"at_least": 0},
@@ -40,7 +34,8 @@ _NUMBERS: dict[str, dict[str, Any]] = {
 }
 
 
-class GRPOLoss:
+@dataclass(eq=False, repr=False)
+class GRPOLoss(ABC):
     """Settings have TRL's names. For a new objective, subclass this and override `token_loss` or `group_advantages`.
 
     Args:
@@ -76,72 +71,41 @@ class GRPOLoss:
         teacher_coef: With a teacher, a token's advantage gains this times the teacher's log-prob less the policy's.
     """
 
-    def __init__(
-        self,
-        loss_type: str = "dapo",
-        beta: float = 0.0,
-        use_bias_correction_kl: bool = True,
-        epsilon: float = 0.2,
-        epsilon_high: float | None = None,
-        delta: float | None = None,
-        importance_sampling_level: str = "token",
-        scale_rewards: str | bool = "group",
-        mask_truncated_completions: bool = False,
-        *,
-        leave_one_out: bool = False,
-        multi_objective_aggregation: str = "sum_then_normalize",
-        entropy_coef: float = 0.0,
-        top_entropy_quantile: float = 1.0,
-        off_policy_mask_threshold: float | None = None,
-        sync_ref_model: bool = False,
-        ref_model_mixup_alpha: float = 0.6,
-        ref_model_sync_steps: int = 512,
-        router_aux_loss_coef: float = 0.0,
-        sapo_temperature_pos: float = 1.0,
-        sapo_temperature_neg: float = 1.05,
-        vespo_k_pos: float = 2.0,
-        vespo_lambda_pos: float = 3.0,
-        vespo_k_neg: float = 3.0,
-        vespo_lambda_neg: float = 2.0,
-        vllm_importance_sampling_correction: bool = True,
-        vllm_importance_sampling_mode: str = "token_truncate",
-        vllm_importance_sampling_clip_max: float | None = 2.0,
-        vllm_importance_sampling_clip_min: float | None = None,
-        teacher_coef: float = 1.0,
-    ) -> None:
-        self.loss_type = loss_type
-        self.beta = beta
-        self.use_bias_correction_kl = use_bias_correction_kl
-        self.epsilon = epsilon
-        self.epsilon_high = epsilon_high
-        self.delta = delta
-        self.importance_sampling_level = importance_sampling_level
-        self.scale_rewards = "group" if scale_rewards is True else "none" if scale_rewards is False else scale_rewards
-        self.mask_truncated_completions = mask_truncated_completions
-        self.leave_one_out = leave_one_out
-        self.multi_objective_aggregation = multi_objective_aggregation
-        self.entropy_coef = entropy_coef
-        self.top_entropy_quantile = top_entropy_quantile
-        self.off_policy_mask_threshold = off_policy_mask_threshold
-        self.sync_ref_model = sync_ref_model
-        self.ref_model_mixup_alpha = ref_model_mixup_alpha
-        self.ref_model_sync_steps = ref_model_sync_steps
-        self.router_aux_loss_coef = router_aux_loss_coef
-        self.sapo_temperature_pos = sapo_temperature_pos
-        self.sapo_temperature_neg = sapo_temperature_neg
-        self.vespo_k_pos = vespo_k_pos
-        self.vespo_lambda_pos = vespo_lambda_pos
-        self.vespo_k_neg = vespo_k_neg
-        self.vespo_lambda_neg = vespo_lambda_neg
-        self.vllm_importance_sampling_correction = vllm_importance_sampling_correction
-        self.vllm_importance_sampling_mode = vllm_importance_sampling_mode
-        self.vllm_importance_sampling_clip_max = vllm_importance_sampling_clip_max
-        self.vllm_importance_sampling_clip_min = vllm_importance_sampling_clip_min
-        self.teacher_coef = teacher_coef
-        self.default_cap = 5.0  # cispo's, without epsilon_high; a resumed run keeps the one that it began with
-        self._check()
+    loss_type: str = "dapo"
+    beta: float = 0.0
+    use_bias_correction_kl: bool = True
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    delta: float | None = None
+    importance_sampling_level: str = "token"
+    scale_rewards: str | bool = "group"
+    mask_truncated_completions: bool = False
+    _: KW_ONLY
+    leave_one_out: bool = False
+    multi_objective_aggregation: str = "sum_then_normalize"
+    entropy_coef: float = 0.0
+    top_entropy_quantile: float = 1.0
+    off_policy_mask_threshold: float | None = None
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = 0.6
+    ref_model_sync_steps: int = 512
+    router_aux_loss_coef: float = 0.0
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = "token_truncate"
+    vllm_importance_sampling_clip_max: float | None = 2.0
+    vllm_importance_sampling_clip_min: float | None = None
+    teacher_coef: float = 1.0
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
+        if isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        self.default_cap = 5.0  # cispo's, without epsilon_high; a resumed run keeps the one that it began with
         choices = {
             "loss_type": tuple(OBJECTIVES),
             "importance_sampling_level": ("token", "sequence"),
@@ -152,7 +116,7 @@ class GRPOLoss:
         settings = vars(self)
         for name, known in choices.items():
             require_choice(name, settings[name], known)
-        for name in _FLAGS:
+        for name in (setting.name for setting in fields(GRPOLoss) if setting.type is bool):
             require_flag(name, settings[name])
         for name, bounds in _NUMBERS.items():
             require_number(name, settings[name], **bounds)

@@ -1,17 +1,19 @@
-"""`torch.compile` for runs that must repeat."""
+"""`torch.compile` for runs that must repeat, and functions that a compiled graph calls and does not look into."""
 
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakMethod, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from lightning_grpo.log import log
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.precision import autocast_to
+from lightning_grpo.ops.shadow import with_forwards
 
 # Inductor would otherwise time several forms of a kernel, whose sums round differently, and take the fastest.
 NO_TIMING = {
@@ -27,6 +29,7 @@ NO_TIMING = {
 }
 FUSED_DEVICES = ("cuda",)  # whose layers are compiled by default
 LAYER_OPTIONS = {"force_pointwise_cat": True}  # so that a rotation's two halves need no kernel of their own
+_by_handle: "WeakValueDictionary[int, Opaque]" = WeakValueDictionary()
 
 
 def repeatable_compile(
@@ -69,10 +72,8 @@ class CompiledModules:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in self.modules:
-                if self.failure is None and "forward" not in vars(module):
-                    stack.enter_context(shadow(module, forward=partial(self.call, module)))
+        free = [module for module in self.modules if self.failure is None and "forward" not in vars(module)]
+        with with_forwards({module: partial(self.call, module) for module in free}):
             yield
         self.passes += 1
 
@@ -94,3 +95,39 @@ class CompiledModules:
     def run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A subclass first marks the axes whose sizes vary."""
         return self._compiled[type(module)](module, args, kwargs)
+
+
+class Opaque:
+    """For work without gradients, whose result is like its first input, but `width` wide.
+
+    The graph knows it by a tensor, and so layers of one kind share a graph although each has functions of its own.
+    """
+
+    def __init__(self, method: Callable[..., Tensor], width: int, autocast: torch.dtype | None) -> None:
+        self._method = WeakMethod(method)  # a cycle with its owner would keep copies of the weights through the update
+        self.width = width
+        self.autocast = autocast
+        self.handle = torch.empty(1, device="cpu")
+        _by_handle[self.handle.data_ptr()] = self
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return _call(self.handle, list(inputs), self.width)
+        return self.run(*inputs)
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        method = self._method()
+        assert method is not None
+        return method(*inputs)
+
+
+@torch.library.custom_op("lightning_grpo::opaque", mutates_args=())
+def _call(handle: Tensor, inputs: list[Tensor], width: int) -> Tensor:
+    opaque = _by_handle[handle.data_ptr()]
+    with autocast_to(inputs[0].device, opaque.autocast):
+        return opaque.run(*inputs).to(inputs[0].dtype).contiguous()
+
+
+@_call.register_fake
+def _(handle: Tensor, inputs: list[Tensor], width: int) -> Tensor:
+    return inputs[0].new_empty(*inputs[0].shape[:-1], width)

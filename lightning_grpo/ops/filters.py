@@ -8,11 +8,34 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_grpo.ops.nucleus import least_kept
-from lightning_grpo.ops.transfer import send
+from lightning_grpo.ops.devices import send
 from lightning_grpo.records import Filter
 
+_BITS = 30  # of a float32 between 0 and 1, which sorts as the integer with the same bits does
+_UNIT = 2.0**40  # masses are summed as integers, so that the order of a GPU's additions cannot matter
 _ROWS_BY_RULE = 32  # top-p takes several times the memory of its logits
+
+
+def least_kept(probs: Tensor, top_p: float) -> Tensor:
+    """[rows, 1]: the largest probability at which those of at least that size make up `top_p` of a row.
+
+    It is found digit by digit, each from a histogram of the mass. That takes two passes over a real vocabulary.
+    """
+    bits = probs.view(torch.int32)
+    mass = (probs * _UNIT).long()
+    wanted = (mass.sum(1, keepdim=True) * top_p * (1 - 2**-22)).long().clamp(min=1)  # rounding must not exceed the sum
+    width = next((width for width in (15, 10, 6) if probs.shape[1] >= 1 << width), 5)
+    found = torch.zeros_like(bits[:, :1])
+    for shift in range(_BITS - width, -1, -width):
+        digits = (bits >> shift) & ((1 << width) - 1)
+        histogram = mass.new_zeros(len(mass), 1 << width).scatter_add_(1, digits.long(), mass)
+        above = histogram.sum(1, keepdim=True) - histogram.cumsum(1)  # the mass of the higher digits
+        digit = (above >= wanted).sum(1, keepdim=True)
+        found |= digit.int() << shift
+        if shift:
+            wanted = wanted - above.gather(1, digit)
+            mass.masked_fill_(digits != digit, 0)
+    return found.view(torch.float32)
 
 
 def _apply_min_p(probs: Tensor, min_p: float) -> None:
@@ -76,13 +99,8 @@ def find_kept(
 ) -> KeptSet:
     """Finds the sets again from their sizes, which holds however far the logits have moved from the sampler's.
 
-    Args:
-        logits_of: Gives fresh float32 logits for the tokens at some indices.
-        targets: [tokens], the sampled ids.
-        counts: [tokens], on the host: how many ids the sampler kept. Where that is 0, `rule` decides.
-        rule: The sampler's filter.
-        vocabulary: The width of the logits.
-        chunk: The tokens whose logits exist at one time.
+    `logits_of` gives fresh float32 logits for the tokens at some indices, of which it gets `chunk` at a time.
+    `counts`, on the host, says how many ids the sampler kept for each of `targets`. Where that is 0, `rule` decides.
     """
     device = targets.device
     banned = send(torch.tensor([token for token in rule.banned_ids if token < vocabulary], dtype=torch.long), device)

@@ -156,9 +156,8 @@ class PackedAttention:
         if len(self.segments) == 1:
             return attend(kernel, rule, query, key, value, self.segments[0])
         sizes = [sum(segment.lengths) for segment in self.segments]
-        own = {
-            run[0]: qkv for run, *qkv in zip(self.runs, *(x.split(sizes, 2) for x in (query, key, value)), strict=True)
-        }
+        parts = zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)
+        own = dict(zip((run[0] for run in self.runs), parts, strict=True))
         outputs = []
         for (node, (q, k, v)), segment in zip(own.items(), self.segments, strict=True):
             if node.ancestors:

@@ -17,6 +17,7 @@ from torch.nn.functional import embedding_bag
 from lightning_grpo.ops.matmul import float32_bmm
 from lightning_grpo.ops.packed_attention import MaskRule, additive
 
+Array = np.ndarray
 _FIXED_READERS = 8
 _LEAST_FIXED_TILES = 64
 _TILE_COST = 8  # of reading a tile's keys, in readers
@@ -48,14 +49,14 @@ class Tiles(NamedTuple):
         return (pool.index_select(0, self.pages) if len(self.pages) else pool[: len(self.rows)]).flatten(0, 1)
 
 
-def _tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: int, pad: bool) -> list[np.ndarray]:
+def _tiles(pages: Array, rows: Array, indices: Array, batch: int, pad: bool) -> list[Array]:
     if not (pad and len(pages)):
         return [pages, rows, indices]
     extra = (0, power_of_two(max(len(pages), _LEAST_FIXED_TILES)) - len(pages))
     return [np.pad(pages, extra), np.pad(rows, (extra, (0, 0)), constant_values=batch), np.pad(indices, extra)]
 
 
-def _own_tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: int, fixed: bool) -> list[np.ndarray]:
+def _own_tiles(pages: Array, rows: Array, indices: Array, batch: int, fixed: bool) -> list[Array]:
     """Where most pages at the pool's start are in use, going over all of those is quicker than gathering."""
     if fixed or not len(pages) or (spanned := pages.max() + 1) > 1.5 * len(pages) + 1:
         return _tiles(pages, rows[:, None], indices, batch, fixed)
@@ -66,9 +67,7 @@ def _own_tiles(pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: 
     return [pages[:0], all_rows, all_indices]
 
 
-def _shared_tiles(
-    pages: np.ndarray, rows: np.ndarray, indices: np.ndarray, batch: int, fixed: bool
-) -> list[np.ndarray]:
+def _shared_tiles(pages: Array, rows: Array, indices: Array, batch: int, fixed: bool) -> list[Array]:
     order = np.argsort(pages, kind="stable")
     distinct, firsts, counts = np.unique(pages[order], return_index=True, return_counts=True)
 
@@ -87,10 +86,7 @@ def _shared_tiles(
 def plan(tables: Mapping[int, Sequence[int]], batch: int, fixed_shapes: bool) -> list[np.ndarray]:
     """On the host: the fields of two `Tiles`, for pages with one reader and for shared ones.
 
-    Args:
-        tables: The pages of each row that is in use, by row. Page 0 is none.
-        batch: How many rows there are.
-        fixed_shapes: Pads to a few sizes, so that a graph can be used again.
+    `tables` has the pages of each row in use, where 0 is none. `fixed_shapes` pads them, so that a graph can be reused.
     """
     counts = np.array([len(table) for table in tables.values()])
     pages = np.fromiter(chain.from_iterable(tables.values()), np.int64, counts.sum())
@@ -160,25 +156,15 @@ class Reading:
 
 
 def attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    query: Tensor,  # [rows, query heads, key size], like the result
+    keys: Tensor,  # [pages, heads, key size, page size]
+    values: Tensor,  # [pages, heads, page size, value size]
     reading: Reading,
     scale: float,
     softcap: float | None,
-    sinks: Tensor | None,
+    sinks: Tensor | None,  # [query heads]: a further score, which takes weight and has no value
 ) -> Tensor:
-    """The softmax is in float32, and in base 2, which a CPU computes far faster for masked scores.
-
-    Args:
-        query: [rows, query heads, key size], like the result.
-        keys: [pages, heads, key size, page size].
-        values: [pages, heads, page size, value size].
-        reading: Which rows read which pages. Autocast must be off.
-        scale: Of the scores.
-        softcap: Their bound, if any.
-        sinks: [query heads]: a further score, which takes weight and has no value.
-    """
+    """Autocast must be off. The softmax is in float32, and in base 2, which on a CPU is faster for masked scores."""
     rows, query_heads, _ = query.shape
     scores = reading.times_pages(reading.at_entries(query.flatten(0, 1)), keys, "scores")
     if softcap:

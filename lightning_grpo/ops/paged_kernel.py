@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_grpo.ops.devices import Launch
 from lightning_grpo.ops.paged_attention import power_of_two
-from lightning_grpo.ops.triton_support import Launch
 
 _PROGRAMS = 2048  # enough to fill a large card several times over
 _MOST_SPLITS = 32
@@ -199,23 +199,19 @@ def merge_and_store(
             tl.store(values + place * VALUE_SIZE + value_axis, new_value, in_value)
 
 
-def _dense_last_axis(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def launches(
-    query: Tensor,
-    key: Tensor,
+def attend(
+    query: Tensor,  # [new tokens, query heads, key size], like the result. Each row has as many, which stand together
+    key: Tensor,  # [new tokens, heads, key size]
     value: Tensor,
-    keys: Tensor,
+    keys: Tensor,  # [pages, heads, page size, key size], contiguous
     values: Tensor,
-    table: Tensor,
-    lengths: Tensor,
-    sinks: Tensor | None,
+    table: Tensor,  # [rows, pages a row]: where each row's tokens are
+    lengths: Tensor,  # [rows]: how many are stored
+    sinks: Tensor | None,  # [query heads]: a further score, which takes weight and has no value
     options: Options,
-) -> tuple[Tensor, list[Launch]]:
-    """The output that `attend` will fill, and its two launches."""
-    query, key, value = map(_dense_last_axis, (query, key, value))
+) -> Tensor:
+    """Attends to each row's stored tokens and causally to its new ones, and stores those."""
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
     tokens, query_heads, key_size = query.shape
     rows = len(lengths)
     _, heads, page_size, value_size = values.shape
@@ -233,51 +229,14 @@ def launches(
     key_bytes = max(blocks.values()) * value.element_size()
     most_tokens = 32 if value.dtype == torch.float32 else 64  # without tensor cores, a product takes more registers
     token_block = min(most_tokens, max(16, (16 << 10) // key_bytes))
-    first = Launch(
-        attend_to_stored,
-        (rows, heads * triton.cdiv(group * tokens // rows, _QUERY_BLOCK.value), splits),
-        (query, keys, values, table, lengths, partial, partial_lse, *query.stride()[:2], *counts),
-        common | {"TOKEN_BLOCK": token_block},
-        {"num_warps": 4 if key_bytes <= 512 else 8, "num_stages": 2},
-    )
-    if sinks is None:
-        sinks = output  # it is never read
-    tensors = (query, key, value, keys, values, table, lengths, partial, partial_lse, sinks)
-    second = Launch(
-        merge_and_store,
-        (tokens, query_heads),
-        (*tensors, output, *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *counts),
-        common | {"HAS_SINKS": sinks is not output, "WRITES": options.writes},
-        {"num_warps": 4, "num_stages": 1},
-    )
-    return output, [first, second]
+    grid = rows, heads * triton.cdiv(group * tokens // rows, _QUERY_BLOCK.value), splits
+    shared = keys, values, table, lengths, partial, partial_lse
+    settings = {"num_warps": 4 if key_bytes <= 512 else 8, "num_stages": 2}
+    arguments: tuple[object, ...] = query, *shared, *query.stride()[:2], *counts
+    Launch(attend_to_stored, grid, arguments, common | {"TOKEN_BLOCK": token_block}, settings)()
 
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    lengths: Tensor,
-    sinks: Tensor | None,
-    options: Options,
-) -> Tensor:
-    """Attends to each row's stored tokens and causally to its new ones, and stores those.
-
-    Args:
-        query: [new tokens, query heads, key size], like the result. Each row has as many, and they stand together.
-        key: [new tokens, heads, key size].
-        value: [new tokens, heads, value size].
-        keys: [pages, heads, page size, key size], contiguous.
-        values: Likewise.
-        table: [rows, pages a row]: where each row's tokens are.
-        lengths: [rows]: how many are stored.
-        sinks: [query heads]: a further score, which takes weight and has no value.
-        options: The rest of what the layer does.
-    """
-    output, both = launches(query, key, value, keys, values, table, lengths, sinks, options)
-    for launch in both:
-        launch()
+    strides = *query.stride()[:2], *key.stride()[:2], *value.stride()[:2]
+    arguments = query, key, value, *shared, output if sinks is None else sinks, output, *strides, *counts
+    flags = {"HAS_SINKS": sinks is not None, "WRITES": options.writes}
+    Launch(merge_and_store, (tokens, query_heads), arguments, common | flags, {"num_warps": 4, "num_stages": 1})()
     return output

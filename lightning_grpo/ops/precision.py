@@ -1,13 +1,13 @@
-"""The global switches for how exact a float32 matmul is."""
+"""Autocast, and the global switches for how exact a float32 matmul is."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_TRITON_SWITCH = "TRITON_F32_DEFAULT"
+from lightning_grpo.ops.shadow import environment_variables
 
 
 def _switches() -> list[Any]:
@@ -58,22 +58,19 @@ def _exact_convolutions() -> Iterator[None]:
 
 
 @contextmanager
-def _exact_triton() -> Iterator[None]:
-    """Triton reads this as it compiles a kernel, so a kernel's first call with given dtypes decides for the process."""
-    before = os.environ.get(_TRITON_SWITCH)
-    os.environ[_TRITON_SWITCH] = "ieee"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_TRITON_SWITCH]
-        else:
-            os.environ[_TRITON_SWITCH] = before
-
-
-@contextmanager
 def exact_matmuls() -> Iterator[None]:
     """Turns TF32 off in torch's matmuls, and in cuDNN and Triton kernels such as fla's, which use it by default."""
-    with kept_matmul_precision(), _exact_convolutions(), _exact_triton():
+    # Triton reads its variable as it compiles, so a kernel's first call with given dtypes decides for the process.
+    with kept_matmul_precision(), _exact_convolutions(), environment_variables(TRITON_F32_DEFAULT="ieee"):
         torch.set_float32_matmul_precision("highest")
         yield
+
+
+def autocast_to(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    """Without its cache: a cast made in a pass with no gradients would cut them off in the next."""
+    return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """That in which a linear layer would multiply this input."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype

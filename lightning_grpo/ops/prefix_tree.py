@@ -1,11 +1,13 @@
-"""A pack as a tree: whatever several sequences begin with is one node, and is computed once."""
+"""Sequences together: as a tree, in which what several begin with is computed once, or in few padded batches."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import TypeVar
 
 MIN_SHARED = 16  # tokens; fewer are computed again faster than they are kept apart
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,3 +90,12 @@ class PrefixTree:
         for node, length in lengths.items():
             new[node] = Node(node.start, length, tuple(new[old] for old in node.ancestors if old in new))
         return list(new.values())
+
+
+def of_like_lengths(items: list[T], length: Callable[[T], int], price: int) -> list[list[T]]:
+    """Cuts a list, whose longest items come first, wherever that saves more than `price` tokens of padding."""
+    saved = [(len(items) - index) * (length(items[0]) - length(item)) for index, item in enumerate(items)]
+    if max(saved) <= price:
+        return [items]
+    cut = saved.index(max(saved))
+    return of_like_lengths(items[:cut], length, price) + of_like_lengths(items[cut:], length, price)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_grpo.ops.triton_support import Launch
+from lightning_grpo.ops.devices import Launch
 from lightning_grpo.records import Filter
 
 _CHUNK = tl.constexpr(2048)  # logits of one program

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_grpo.ops.devices import Launch
 from lightning_grpo.ops.filters import KeptSet
-from lightning_grpo.ops.triton_support import Launch
 
 _BLOCK = 2048
 _LOG_FLOOR = tl.constexpr(-60.0)

@@ -1,10 +1,10 @@
 """Log-probs of chosen tokens from hidden states, one tile of logits at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,13 +12,14 @@ from torch.autograd.function import once_differentiable
 
 from lightning_grpo.errors import REFUSALS, reason_to_step_aside, require
 from lightning_grpo.ops.agreement import agree, made_up, tolerance_of
+from lightning_grpo.ops.devices import KERNEL_DEVICES, first_launch
 from lightning_grpo.ops.filters import KeptSet
-from lightning_grpo.ops.float32_logits import TileProducts
-from lightning_grpo.ops.matmul import onednn_linear, takes_onednn
-from lightning_grpo.ops.triton_support import KERNEL_DEVICES, first_launch
+from lightning_grpo.ops.matmul import TileProducts, onednn_linear, takes_onednn
 
 # e^-60 adds nothing to a float32 sum. The floor keeps out 0 × -inf, and denormals, which slow a CPU's matmuls.
 LOG_FLOOR = -60.0
+_ByRow = tuple[Tensor, ...]  # each with a value for every row of a tile
+_Band = tuple[slice, Tensor, Iterator[tuple[Tensor, "_Tile"]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,11 @@ class TokenScores:
     logprobs: Tensor  # [tokens], float32
     entropy: Tensor | None  # [tokens], float32; always of the whole distribution
     unfiltered_logprobs: Tensor | None = None  # [tokens], float32, where `logprobs` are those of a filtered one
+
+    @classmethod
+    def of(cls, with_entropy: bool, logprobs: Tensor, entropy: Tensor, filtered: Tensor | None = None) -> Self:
+        wanted = entropy if with_entropy else None
+        return cls(logprobs, wanted) if filtered is None else cls(filtered, wanted, logprobs)
 
     def split(self, counts: list[int]) -> list["TokenScores"]:
         def parts(values: Tensor | None) -> Sequence[Tensor | None]:
@@ -61,111 +67,11 @@ class Transform:
         return None if self.softcap is None else 1 - (z * (self.temperature / self.softcap)).square()
 
 
-def _put_at_targets(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
-    """Gives each row's target its value, [rows, 1], if it lies in this tile. It overwrites `tile`."""
-    column = targets.clamp(0, tile.shape[1] - 1)[:, None]
-    return tile.scatter_(1, column, torch.where(column == targets[:, None], values, tile.gather(1, column)))
-
-
-def _fold(
-    x: Tensor,
-    targets: Tensor,
-    running: tuple[Tensor, ...],
-    transform: Transform,
-    entropy: bool,
-    dtype: torch.dtype,
-    kept: KeptSet | None = None,
-) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-    """Fold one tile into each row's running sums. Overwrites `x`; `targets` count from the tile's first column.
-
-    Also returns the tile's weights in E_p[W], and the factor that brings earlier sums to the new peak. The target is
-    left out of both those weights and `others`: W[target] − E_p[W] would cancel to noise where p is near 1.
-    So is whatever lies outside `kept`.
-    """
-    peak, total, others, moment, chosen = running
-    z = transform(x)
-    is_kept = None if kept is None else kept.above_floor(z)
-    column = targets.clamp(0, z.shape[1] - 1)[:, None]
-    inside = column[:, 0] == targets
-    chosen = torch.where(inside, z.gather(1, column)[:, 0], chosen)
-    damping = transform.damping(z)
-    new_peak = torch.maximum(peak, z.amax(1))
-    rescale = (peak - new_peak).exp()
-    z = z.sub_(new_peak[:, None]).clamp_(min=LOG_FLOOR)
-    weights = z.exp() if entropy else z.exp_()
-    if entropy:
-        moment = rescale * (moment + (peak - new_peak) * total) + z.mul_(weights).sum(1)
-    at_target = (chosen - new_peak).clamp(min=LOG_FLOOR).exp()
-    weights = _put_at_targets(weights, targets, torch.zeros_like(peak)[:, None])
-    mass = weights.sum(1)
-    total = rescale * total + mass + torch.where(inside, at_target, 0.0)
-    if is_kept is not None:
-        mass = weights.mul_(is_kept).sum(1)
-    others = rescale * others + mass
-    if damping is not None:
-        weights.mul_(damping)
-    return (new_peak, total, others, moment, chosen), weights.to(dtype), rescale
-
-
-def _logit_gradient(
-    x: Tensor,
-    targets: Tensor,
-    rows: tuple[Tensor, ...],
-    by_entropy: Tensor | None,
-    transform: Transform,
-    dtype: torch.dtype,
-    kept: KeptSet | None,
-) -> Tensor:
-    """The gradient with respect to one tile of the head's output. Overwrites `x`."""
-    log_total, entropy, by_logprob, at_target, log_kept, by_filtered = (value[:, None] for value in rows)
-    z = transform(x)
-    damping = transform.damping(z)
-    from_filtered = None
-    if kept is not None:
-        from_filtered = (z - log_kept).clamp_(LOG_FLOOR, 0).exp_().mul_(kept.above_floor(z)).mul_(by_filtered)
-    logprobs = z.sub_(log_total).clamp_(min=LOG_FLOOR)
-    from_entropy = None if by_entropy is None else logprobs.exp().mul_(logprobs + entropy).mul_(by_entropy[:, None])
-    gradient = logprobs.exp_().mul_(-by_logprob)
-    if from_filtered is not None:
-        gradient.sub_(from_filtered)
-    gradient = _put_at_targets(gradient, targets, at_target)
-    if from_entropy is not None:
-        gradient.sub_(from_entropy)
-    return (gradient if damping is None else gradient.mul_(damping)).to(dtype)
-
-
-def _fused_fold(
-    x: Tensor,
-    targets: Tensor,
-    running: tuple[Tensor, ...],
-    transform: Transform,
-    entropy: bool,
-    dtype: torch.dtype,
-    kept: KeptSet | None,
-) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-    from lightning_grpo.ops.tile_kernel import fold_rows, launch
-
-    weights = torch.empty_like(x, dtype=dtype)
-    rescale = torch.empty_like(running[0])
-    launch(fold_rows, x, [targets, *running, weights, rescale], kept, transform.gain, transform.ceiling)()
-    return running, weights, rescale
-
-
-def _fused_gradient(
-    x: Tensor,
-    targets: Tensor,
-    rows: tuple[Tensor, ...],
-    by_entropy: Tensor | None,
-    transform: Transform,
-    dtype: torch.dtype,
-    kept: KeptSet | None,
-) -> Tensor:
-    from lightning_grpo.ops.tile_kernel import gradient_rows, launch
-
-    gradient = torch.empty_like(x, dtype=dtype)
-    by_entropy = torch.zeros_like(rows[0]) if by_entropy is None else by_entropy
-    launch(gradient_rows, x, [targets, *rows, by_entropy, gradient], kept, transform.gain, transform.ceiling)()
-    return gradient
+class _Tile(NamedTuple):
+    columns: slice
+    weight: Tensor  # those rows of the head's
+    targets: Tensor  # counted from its first column
+    kept: KeptSet | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,12 +85,103 @@ class _Job:
     may_switch_precision: bool
     kept: KeptSet | None
 
-    def kept_in(self, rows: slice, columns: slice) -> KeptSet | None:
-        return None if self.kept is None else self.kept.part(rows, columns)
+    def bands(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Iterator[_Band]:
+        """For some rows at a time: their states, and then their logits tile by tile, which all share one buffer."""
+        height, width = min(len(hidden), self.tile[0]), min(len(weight), self.tile[1])
+        space = hidden.new_empty(height * width, dtype=torch.float32)
+
+        def tiles(rows: slice, states: Tensor) -> Iterator[tuple[Tensor, _Tile]]:
+            multiply = TileProducts(states, width, self.may_switch_precision)
+            for columns in _spans(len(weight), width):
+                part = weight[columns].to(self.dtype)
+                x = multiply(part, None if bias is None else bias[columns].to(self.dtype), space)
+                kept = self.kept and self.kept.part(rows, columns)
+                yield x, _Tile(columns, part, targets[rows] - columns.start, kept)
+
+        for rows in _spans(len(hidden), self.tile[0]):
+            states = hidden[rows].to(self.dtype)
+            yield rows, states, tiles(rows, states)
 
 
 def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def _put_at_targets(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
+    """Gives each row's target its value, [rows, 1], if it lies in this tile. It overwrites `tile`."""
+    column = targets.clamp(0, tile.shape[1] - 1)[:, None]
+    return tile.scatter_(1, column, torch.where(column == targets[:, None], values, tile.gather(1, column)))
+
+
+def _fold(x: Tensor, tile: _Tile, running: _ByRow, job: _Job) -> tuple[_ByRow, Tensor, Tensor]:
+    """Fold one tile into each row's running sums. Overwrites `x`.
+
+    Also returns the tile's weights in E_p[W], and the factor that brings earlier sums to the new peak. The target is
+    left out of both those weights and `others`: W[target] − E_p[W] would cancel to noise where p is near 1.
+    So is whatever lies outside `kept`.
+    """
+    peak, total, others, moment, chosen = running
+    _, _, targets, kept = tile
+    z = job.transform(x)
+    is_kept = None if kept is None else kept.above_floor(z)
+    column = targets.clamp(0, z.shape[1] - 1)[:, None]
+    inside = column[:, 0] == targets
+    chosen = torch.where(inside, z.gather(1, column)[:, 0], chosen)
+    damping = job.transform.damping(z)
+    new_peak = torch.maximum(peak, z.amax(1))
+    rescale = (peak - new_peak).exp()
+    z = z.sub_(new_peak[:, None]).clamp_(min=LOG_FLOOR)
+    weights = z.exp() if job.entropy else z.exp_()
+    if job.entropy:
+        moment = rescale * (moment + (peak - new_peak) * total) + z.mul_(weights).sum(1)
+    at_target = (chosen - new_peak).clamp(min=LOG_FLOOR).exp()
+    weights = _put_at_targets(weights, targets, torch.zeros_like(peak)[:, None])
+    mass = weights.sum(1)
+    total = rescale * total + mass + torch.where(inside, at_target, 0.0)
+    if is_kept is not None:
+        mass = weights.mul_(is_kept).sum(1)
+    others = rescale * others + mass
+    if damping is not None:
+        weights.mul_(damping)
+    return (new_peak, total, others, moment, chosen), weights.to(job.dtype), rescale
+
+
+def _logit_gradient(x: Tensor, tile: _Tile, rows: _ByRow, by_entropy: Tensor | None, job: _Job) -> Tensor:
+    """The gradient with respect to one tile of the head's output. Overwrites `x`."""
+    log_total, entropy, by_logprob, at_target, log_kept, by_filtered = (value[:, None] for value in rows)
+    z = job.transform(x)
+    damping = job.transform.damping(z)
+    from_filtered = None
+    if (kept := tile.kept) is not None:
+        from_filtered = (z - log_kept).clamp_(LOG_FLOOR, 0).exp_().mul_(kept.above_floor(z)).mul_(by_filtered)
+    logprobs = z.sub_(log_total).clamp_(min=LOG_FLOOR)
+    from_entropy = None if by_entropy is None else logprobs.exp().mul_(logprobs + entropy).mul_(by_entropy[:, None])
+    gradient = logprobs.exp_().mul_(-by_logprob)
+    if from_filtered is not None:
+        gradient.sub_(from_filtered)
+    gradient = _put_at_targets(gradient, tile.targets, at_target)
+    if from_entropy is not None:
+        gradient.sub_(from_entropy)
+    return (gradient if damping is None else gradient.mul_(damping)).to(job.dtype)
+
+
+def _fused_fold(x: Tensor, tile: _Tile, running: _ByRow, job: _Job) -> tuple[_ByRow, Tensor, Tensor]:
+    from lightning_grpo.ops.tile_kernel import fold_rows, launch
+
+    weights = torch.empty_like(x, dtype=job.dtype)
+    rescale = torch.empty_like(running[0])
+    tensors = [tile.targets, *running, weights, rescale]
+    launch(fold_rows, x, tensors, tile.kept, job.transform.gain, job.transform.ceiling)()
+    return running, weights, rescale
+
+
+def _fused_gradient(x: Tensor, tile: _Tile, rows: _ByRow, by_entropy: Tensor | None, job: _Job) -> Tensor:
+    from lightning_grpo.ops.tile_kernel import gradient_rows, launch
+
+    gradient = torch.empty_like(x, dtype=job.dtype)
+    tensors = [tile.targets, *rows, torch.zeros_like(rows[0]) if by_entropy is None else by_entropy, gradient]
+    launch(gradient_rows, x, tensors, tile.kept, job.transform.gain, job.transform.ceiling)()
+    return gradient
 
 
 def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -194,10 +191,6 @@ def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a, b)
     else:
         total.add_(a @ b)
-
-
-def _workspace(hidden: Tensor, weight: Tensor, job: _Job) -> Tensor:
-    return hidden.new_empty(min(len(hidden), job.tile[0]) * min(len(weight), job.tile[1]), dtype=torch.float32)
 
 
 class _TiledHead(torch.autograd.Function):
@@ -211,20 +204,13 @@ class _TiledHead(torch.autograd.Function):
         sums = hidden.new_zeros((5, len(hidden)), dtype=torch.float32)
         sums[0] = -1e30  # not -inf, whose difference from the first peak would make 0 × inf
         expected = torch.zeros_like(hidden, dtype=torch.float32) if job.gather_slope else None
-        space = _workspace(hidden, weight, job)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _spans(len(hidden), job.tile[0]):
-                states = hidden[rows].to(job.dtype)
-                multiply = TileProducts(states, min(len(weight), job.tile[1]), job.may_switch_precision)
+            for rows, _, tiles in job.bands(hidden, weight, bias, targets):
                 running = tuple(row[rows].clone() for row in sums)
-                for span in _spans(len(weight), job.tile[1]):
-                    part = weight[span].to(job.dtype)
-                    x = multiply(part, None if bias is None else bias[span].to(job.dtype), space)
-                    local = targets[rows] - span.start
-                    kept = job.kept_in(rows, span)
-                    running, weights, rescale = fold(x, local, running, job.transform, job.entropy, job.dtype, kept)
+                for x, tile in tiles:
+                    running, weights, rescale = fold(x, tile, running, job)
                     if expected is not None:
-                        _add_matmul(expected[rows].mul_(rescale[:, None]), weights, part)
+                        _add_matmul(expected[rows].mul_(rescale[:, None]), weights, tile.weight)
                     del weights
                 sums[:, rows] = torch.stack(running)
             peak, total, others, moment, chosen = sums
@@ -264,28 +250,21 @@ class _TiledHead(torch.autograd.Function):
             torch.zeros_like(value, dtype=torch.float32) if wanted else None
             for value, wanted in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        space = _workspace(hidden, weight, job)
         gain = job.transform.gain
         at_target = by_slope * miss if job.kept is None else by_slope * miss + by_logprob * unfiltered_miss
         by_token = log_total, entropy, by_logprob * gain, at_target * gain, log_kept, by_filtered * gain
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _spans(len(hidden), job.tile[0]):
-                states = hidden[rows].to(job.dtype)
-                multiply = TileProducts(states, min(len(weight), job.tile[1]), job.may_switch_precision)
+            for rows, states, tiles in job.bands(hidden, weight, bias, targets):
                 own = tuple(value[rows].clone() for value in by_token)
                 entropy_weight = None if by_entropy is None else by_entropy[rows] * gain
-                for span in _spans(len(weight), job.tile[1]):
-                    part = weight[span].to(job.dtype)
-                    x = multiply(part, None if bias is None else bias[span].to(job.dtype), space)
-                    local = targets[rows] - span.start
-                    kept = job.kept_in(rows, span)
-                    gradient = logit_gradient(x, local, own, entropy_weight, job.transform, job.dtype, kept)
+                for x, tile in tiles:
+                    gradient = logit_gradient(x, tile, own, entropy_weight, job)
                     if to_hidden is not None:
-                        _add_matmul(to_hidden[rows], gradient, part)
+                        _add_matmul(to_hidden[rows], gradient, tile.weight)
                     if to_weight is not None:
-                        _add_matmul(to_weight[span], gradient.T, states)
+                        _add_matmul(to_weight[tile.columns], gradient.T, states)
                     if to_bias is not None:
-                        to_bias[span] += gradient.sum(0, dtype=torch.float32)
+                        to_bias[tile.columns] += gradient.sum(0, dtype=torch.float32)
         return to_hidden, to_weight, to_bias, None, None
 
 
@@ -371,6 +350,4 @@ def token_logprobs(
     transform = Transform(scale, softcap, temperature)
     job = _Job(transform, tile, dtype, entropy, fused, gather_slope, may_switch_precision, kept)
     logprobs, entropies, filtered = _TiledHead.apply(hidden, weight, bias, targets.long(), job)
-    if kept is None:
-        return TokenScores(logprobs, entropies if entropy else None)
-    return TokenScores(filtered, entropies if entropy else None, logprobs)
+    return TokenScores.of(entropy, logprobs, entropies, None if kept is None else filtered)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lightning_grpo.ops.devices import send
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, PackedAttention
 from lightning_grpo.ops.prefix_tree import Node
-from lightning_grpo.ops.transfer import send
 
 VARLEN_DEVICES = ("cuda",)
 VARLEN_DTYPES = (torch.bfloat16, torch.float16)
@@ -46,9 +46,7 @@ class _Plan:
     """Each node is a sequence to the kernel, whose keys are its ancestors' and then its own."""
 
     keys: Tensor | None  # places in the pack; None where no node has an ancestor
-    query_ends: Tensor  # [nodes + 1], int32, from 0
-    key_ends: Tensor
-    longest: tuple[int, int]  # queries, keys
+    extents: tuple[Tensor, Tensor, int, int]  # of queries and of keys: their ends from 0, in int32, and their longest
 
 
 def _plan(nodes: Sequence[Node], window: int | None, device: torch.device) -> _Plan:
@@ -59,7 +57,7 @@ def _plan(nodes: Sequence[Node], window: int | None, device: torch.device) -> _P
     ends = send(torch.from_numpy(lengths.cumsum(1).astype(np.int32)), device)
     shares = any(node.ancestors for node in nodes)
     places = send(torch.from_numpy(np.concatenate(keys)), device) if shares else None
-    return _Plan(places, ends[0], ends[1], (int(lengths[0].max()), int(lengths[1].max())))
+    return _Plan(places, (ends[0], ends[1], int(lengths[0].max()), int(lengths[1].max())))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,22 +79,18 @@ class Flash:
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the log of each softmax's sum as [heads, tokens]."""
-        plan = self.plan
         inputs = query, self._gathered(key), self._gathered(value)
-        ends = plan.query_ends, plan.key_ends
-        return _kernel()(*inputs, *ends, *plan.longest, scale=self.scale, window_size=self.window)
+        return _kernel()(*inputs, *self.plan.extents, scale=self.scale, window_size=self.window)
 
     def backward(
         self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        plan = self.plan
         inputs = query, self._gathered(key), self._gathered(value)
-        ends = plan.query_ends, plan.key_ends
         is_causal = self.window == (-1, 0)
         dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device)
         options = is_causal, dropout_state, self.scale, list(self.window)
         to_query, to_key, to_value = torch.ops.torch_attn._varlen_attn_backward(
-            gradient, *inputs, output, log_sums, *ends, *plan.longest, *options
+            gradient, *inputs, output, log_sums, *self.plan.extents, *options
         )
         del inputs
         return to_query, self._summed(to_key, key), self._summed(to_value, value)

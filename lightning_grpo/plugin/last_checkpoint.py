@@ -9,6 +9,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_grpo.log import log
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.plugin import loops
 from lightning_grpo.plugin.loops import checkpointers
 
@@ -20,9 +21,8 @@ def save_last(trainer: L.Trainer) -> str | None:
     """Writes `last.ckpt` into the first `ModelCheckpoint`'s folder. Another run's file there is left alone."""
     for callback in checkpointers(trainer)[:1]:
         names = (callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, n or None) for n in count())
-        callback.last_model_path = callback.last_model_path or next(
-            name for name in names if not callback.file_exists(name, trainer)
-        )
+        unused = (name for name in names if not callback.file_exists(name, trainer))
+        callback.last_model_path = callback.last_model_path or next(unused)
         trainer.save_checkpoint(callback.last_model_path, weights_only=False)
         return callback.last_model_path
     return None
@@ -35,13 +35,10 @@ def stopped_early(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
 
 
 class RecentCheckpoint(L.Callback):
-    """`make_trainer` puts it before the user's callbacks. `StepBoundary` then also saves when the run fails.
+    """`make_trainer` puts it before the user's callbacks. `TrainerCall` then also saves when the run fails.
 
     It validates the last step. A resume finishes what its step left undone: the validation, and the export.
-
-    Args:
-        record: What each checkpoint holds for `make_trainer`. It gains whether a validation is still due.
-        resumes_last: A run that had stopped early takes no further step.
+    Each checkpoint holds `record`. With `resumes_last`, a run that had stopped early takes no further step.
     """
 
     def __init__(self, record: dict[str, Any], resumes_last: bool) -> None:
@@ -49,16 +46,21 @@ class RecentCheckpoint(L.Callback):
         self.resumes_last = resumes_last
         self.is_saving = False
         self._had_stopped = False
-        self._users_limits: loops.Limits | None = None  # while Lightning sees wider ones
+        self._users_limits: tuple[int, int | None] | None = None  # while Lightning sees wider ones
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self._had_stopped = self.resumes_last and stopped_early(trainer, checkpoint)
-        self._users_limits = loops.Limits.of(trainer)
-        self._users_limits.past(checkpoint).apply_to(trainer)
+        steps, epochs = self._users_limits = trainer.max_steps, trainer.max_epochs
+        # At its limit, Lightning would call no hook of training.
+        if 0 <= steps <= checkpoint["global_step"]:
+            steps = checkpoint["global_step"] + 1
+        if epochs is not None and 0 <= epochs <= checkpoint["epoch"] + 1:
+            epochs = checkpoint["epoch"] + 2
+        loops.set_limits(trainer, steps, epochs)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._users_limits is not None:
-            self._users_limits.apply_to(trainer)
+            loops.set_limits(trainer, *self._users_limits)
         trainer.should_stop |= self._had_stopped
         self._saved_step = trainer.global_step
         self._next_save_time = 0.0
@@ -98,11 +100,8 @@ class RecentCheckpoint(L.Callback):
 
     def _save(self, trainer: L.Trainer) -> str | None:
         start = time.monotonic()
-        self.is_saving = True
-        try:
+        with shadow(self, is_saving=True):
             path = save_last(trainer)
-        finally:
-            self.is_saving = False
         took = time.monotonic() - start
         self._saved_step = trainer.global_step
         self._next_save_time = start + took + min(WORK_FOR_A_SAVE * took, LONGEST_GAP)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import lightning as L
@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from lightning_grpo.collect.lookahead import Upcoming
 from lightning_grpo.data.feed import PromptBatch, StreamFeed
 from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.rewards.scorer import TrainerState
 
@@ -160,27 +160,9 @@ def recount_batches(checkpoint: dict[str, Any], batches_done: int) -> None:
         progress.update({name: count + shift for name, count in progress.items()})
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_steps: int
-    max_epochs: int | None
-
-    @classmethod
-    def of(cls, trainer: L.Trainer) -> "Limits":
-        return cls(trainer.max_steps, trainer.max_epochs)
-
-    def past(self, checkpoint: dict[str, Any]) -> "Limits":
-        """Limits that this checkpoint has not reached. At its limit, Lightning would call no hook of training."""
-        limits = self
-        if 0 <= self.max_steps <= checkpoint["global_step"]:
-            limits = replace(limits, max_steps=checkpoint["global_step"] + 1)
-        if self.max_epochs is not None and 0 <= self.max_epochs <= checkpoint["epoch"] + 1:
-            limits = replace(limits, max_epochs=checkpoint["epoch"] + 2)
-        return limits
-
-    def apply_to(self, trainer: L.Trainer) -> None:
-        trainer.fit_loop.epoch_loop.max_steps = self.max_steps
-        trainer.fit_loop.max_epochs = self.max_epochs
+def set_limits(trainer: L.Trainer, max_steps: int, max_epochs: int | None) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = max_steps
+    trainer.fit_loop.max_epochs = max_epochs
 
 
 def validate_now(trainer: L.Trainer) -> None:

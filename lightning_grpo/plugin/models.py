@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from peft import LoraConfig, PeftModel
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import require
 from lightning_grpo.model.dtypes import Precision, default_float32, settle_dtypes
 from lightning_grpo.model.export import merged_or_refused, require_writable_weights
@@ -32,14 +32,15 @@ def build_policy(
         policy = next((one for one in _sharded_policies if one.model is source.model), None)
         if policy is not None:
             require(source.lora is None, "This model is sharded, so it takes no new adapter. Give an export of it.")
-            policy.network.resize(sizes)
+            policy.network.sizes = sizes
     if policy is not None and trainer is None:
         return policy
     strategy = None if trainer is None else trainer.strategy
     precision = Precision() if trainer is None else Precision.named(trainer.precision)
     if policy is not None and policy.sharded == isinstance(strategy, ModelParallelStrategy):
         policy.use_precision(precision)
-        policy.use_paths(paths, router_loss)
+        policy.paths = paths
+        policy.network.router_loss = router_loss
         return policy
     require(policy is None or not policy.sharded, "This module is sharded. Load its checkpoint into a new one.")
     device = torch.device("cpu") if strategy is None else strategy.root_device
@@ -77,7 +78,4 @@ def check_merge(model: Any, ranks: Ranks) -> None:
         return
     state = host_state(model, ranks.rank == 0, dtype=torch.float32)
 
-    def merge() -> None:
-        merged_or_refused(model, state)
-
-    on_first_rank(ranks, merge)
+    on_first_rank(ranks, lambda: merged_or_refused(model, state) is None)  # the copy must not go to the other ranks

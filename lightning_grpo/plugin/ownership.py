@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import lightning as L
 from filelock import BaseFileLock
 
 from lightning_grpo.checkpoint import folders
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import SettingError
-from lightning_grpo.plugin.loops import checkpointers, ranks_of
 
 T = TypeVar("T")
 
@@ -30,12 +28,6 @@ def on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
     return outcome
 
 
-def forget_other_runs_files(trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
-    """These callbacks' states hold that run's paths, which they would write to and delete, and its best scores."""
-    for callback in [*checkpointers(trainer), *trainer.early_stopping_callbacks]:
-        checkpoint.get("callbacks", {}).pop(callback.state_key, None)
-
-
 @dataclass
 class Locks:
     _held: list[BaseFileLock] = field(default_factory=list)
@@ -43,11 +35,6 @@ class Locks:
     def take(self, ranks: Ranks, folder: Path, purpose: str, setting: str) -> None:
         """Locks the folder for this run. All ranks must call it."""
         on_first_rank(ranks, lambda: self._held.append(folders.lock(folder, purpose, setting)))
-
-    def take_checkpoint_folders(self, trainer: L.Trainer) -> None:
-        for name in sorted({str(callback.dirpath) for callback in checkpointers(trainer)}):
-            if "://" not in name:
-                self.take(ranks_of(trainer), Path(name), "checkpoints", "default_root_dir or dirpath")
 
     def release(self) -> None:
         while self._held:

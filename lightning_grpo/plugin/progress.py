@@ -1,4 +1,4 @@
-"""Progress in the terminal: one bar for the whole run, or one plain line a step where output goes to a file."""
+"""A step's values: to Lightning's loggers and callbacks, and in the terminal as one bar or one plain line."""
 
 import logging
 import sys
@@ -8,26 +8,69 @@ from datetime import timedelta
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar, RichProgressBar, TQDMProgressBar
 from rich import get_console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from lightning_grpo.errors import visible
-from lightning_grpo.plugin.loops import all_callbacks, is_fitting, total_steps, validates_all_rows
-from lightning_grpo.plugin.results import Results
-from lightning_grpo.reporting.charts import source_rewards
+from lightning_grpo.log import log
+from lightning_grpo.ops.devices import send
+from lightning_grpo.plugin.loops import all_callbacks, callbacks_of, is_fitting, total_steps, validates_all_rows
+from lightning_grpo.reporting.report import source_rewards
+from lightning_grpo.reporting.results import Results, Validation
 
+_LARGEST = torch.finfo(torch.float32).max
 _INTERVAL = 0.5  # seconds
 _RECENT_STEPS = 50  # from which the time left is estimated
 
 
+def _log(module: L.LightningModule, stage: str, values: dict[str, float], step: int) -> None:
+    named = {f"{stage}/{name}": value for name, value in values.items()}
+    # Lightning would number a step by those before it. Given a step, it leaves the epoch to us.
+    named |= {"step": step, "epoch": module.current_epoch}
+    numbers = send(torch.tensor(list(named.values()), dtype=torch.float32), module.device)
+    for name, number in zip(named, numbers, strict=True):  # equal on all ranks already
+        module.log(name, number, prog_bar=name == f"{stage}/reward", batch_size=1, sync_dist=stage == "val")
+
+
+def log_step(module: L.LightningModule, values: dict[str, float], step: int) -> None:
+    """Call it from `optimizer_step`."""
+    results = module.trainer._results
+    assert results is not None
+    results.reset(fx="optimizer_step")  # Lightning would log an earlier step's value again for a name that this lacks
+    _log(module, "train", values, step)
+
+
+def log_validation(module: L.LightningModule, validation: Validation) -> None:
+    """A value with a flaw reaches the loggers, but callbacks that watch it see the worst value there is."""
+    trainer = module.trainer
+    values = dict(validation.values)
+    withheld = {}
+    watchers = [*callbacks_of(trainer, EarlyStopping), *callbacks_of(trainer, ModelCheckpoint)]
+    modes = {str(watcher.monitor): watcher.mode for watcher in watchers}  # type: ignore[attr-defined]
+    for name in (monitor.removeprefix("val/") for monitor in modes if monitor.startswith("val/")):
+        is_ours = name in values or validation.has_gaps
+        if not is_fitting(trainer) or trainer.sanity_checking or not is_ours or not (flaw := validation.flaw(name)):
+            continue
+        if name in values:
+            withheld[name] = values.pop(name)
+        trainer.callback_metrics[f"val/{name}"] = torch.tensor(_LARGEST if modes[f"val/{name}"] == "min" else -_LARGEST)
+        if trainer.is_global_zero:
+            log.warning("The validation of step %d is passed over for val/%s: %s.", validation.step, name, flaw)
+    _log(module, "val", values, validation.step)
+    if withheld:
+        log_directly(trainer, withheld, validation.step)
+
+
+def log_directly(trainer: L.Trainer, held_out: dict[str, float], step: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics({f"val/{name}": value for name, value in held_out.items()}, step)
+
+
 def _figures(labels: dict[str, str], values: dict[str, float]) -> list[str]:
     return [f"{label} {values[name]:.3f}" for name, label in labels.items() if name in values]
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 class RunProgress(ProgressBar):
@@ -80,9 +123,8 @@ class RunProgress(ProgressBar):
         total = total_steps(trainer)
         text = f"step {trainer.global_step}" + (f"/{total}" if total > 0 else "")
         if self._bar is not None:
-            self._bar.update(
-                self._task, description=text, completed=trainer.global_step, total=total if total > 0 else None
-            )
+            known = total if total > 0 else None
+            self._bar.update(self._task, description=text, completed=trainer.global_step, total=known)
         return text
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -105,7 +147,7 @@ class RunProgress(ProgressBar):
         self._step_ends.append((now, step))
         left = (total_steps(trainer) - step) * (now - first_time) / (step - first_step)
         figures = _figures(self.headline, values)
-        ending = [f"{_clock(left)} left"] if left > 0 else []
+        ending = [f"{timedelta(seconds=round(left))!s} left"] if left > 0 else []
         count = self._count(trainer)
         self._status = " · ".join([*figures, *ending])
         self.show()
@@ -118,9 +160,7 @@ class RunProgress(ProgressBar):
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._start()
 
-    def on_validation_batch_start(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
+    def on_validation_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, batch_idx: int, *_: Any) -> None:  # type: ignore[override]
         self.show(f"validating batch {batch_idx + 1}")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -181,7 +221,7 @@ class RolloutProgress:
     def __call__(self, tokens: int) -> None:
         self.tokens += tokens
         trainer = self.trainer
-        bar = self.trainer.progress_bar_callback
+        bar = trainer.progress_bar_callback
         if time.monotonic() - self.shown < _INTERVAL or not trainer.is_global_zero:
             return
         self.shown = time.monotonic()

@@ -1,22 +1,23 @@
 """Rows from Lightning's batches, and the check of the data's prompts before a run starts."""
 
 import heapq
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import lightning as L
 
+from lightning_grpo.collect.settings import StepSettings
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.data.feed import Feed, PromptBatch
-from lightning_grpo.data.module import PromptDataModule
-from lightning_grpo.data.rows import RowMaker, filled
+from lightning_grpo.data.hints import Hints, hinted_size
+from lightning_grpo.data.rows import Entry, RowMaker, filled
 from lightning_grpo.errors import DataError
 from lightning_grpo.plugin.loops import is_fitting, prompt_data
-from lightning_grpo.plugin.settings import RunSettings
+from lightning_grpo.policy.teacher import Teacher
 from lightning_grpo.records import Prompt, PromptFormat, Row
-from lightning_grpo.step import StepSettings
+from lightning_grpo.rollout.base import Sampling
 
 _ROWS_WITH_IMAGES = 4  # that are checked, since processing them is slow
 _LARGEST_ROWS = 32
@@ -45,10 +46,6 @@ def few_with_images(rows: list[Row]) -> list[Row]:
     return [*with_images, *(row for row in rows if not row.images)]
 
 
-def paths_of(data: L.LightningDataModule | None) -> list[str]:
-    return data.paths() if isinstance(data, PromptDataModule) else []
-
-
 def rows_of(batch: object, trainer: L.Trainer, batch_index: int, maker: RowMaker) -> list[Row]:
     """Also takes the batches of a user's own DataLoader."""
     if isinstance(batch, PromptBatch):
@@ -59,31 +56,36 @@ def rows_of(batch: object, trainer: L.Trainer, batch_index: int, maker: RowMaker
     rows = []
     for index, record in enumerate(batch):
         row_id = number, index * trainer.world_size + trainer.global_rank
-        rows.append(maker(record, f"batch {batch_index}, row {index}", Path(), row_id=row_id))
+        rows.append(maker.row_of(Entry(record, f"batch {batch_index}, row {index}"), row_id=row_id))
     return rows
 
 
-@dataclass(frozen=True)
-class Previewed:
-    prompt: Prompt
-    length: int  # with its longest completion
+def check_prompts(
+    trainer: L.Trainer, settings: StepSettings, encoder: PromptEncoder, teacher: Teacher | None
+) -> dict[Prompt, int]:
+    """Encodes the previewed rows, which refuses those that are bad. Gives each length with its longest completion."""
 
-
-def check_prompts(trainer: L.Trainer, run: RunSettings, step: StepSettings, encoder: PromptEncoder) -> list[Previewed]:
-    """Encodes the previewed rows, which refuses those that are bad."""
-    data = prompt_data(trainer)
-    if data is not None:
-        data.check(training=is_fitting(trainer))
-    found = []
-    for role, rows in preview(trainer).items():
-        sampling = step.sampling if role == "train" else step.val_sampling
-        new_tokens = 1 if run.has_agent else sampling.max_new_tokens  # an agent's requests are measured as they come
+    def encoded(rows: list[Row], sampling: Sampling) -> Iterator[tuple[Prompt, int]]:
+        room = 1 if settings.has_agent else sampling.max_new_tokens  # an agent's requests are measured as they come
         for row in few_with_images(rows):
-            prompt = encoder(run.episodes.as_chat(row) if run.episodes else row, new_tokens)
-            if prompt is not None:
-                found.append(Previewed(prompt, len(prompt.ids) + new_tokens))
-    encoder.announce(previewed.prompt.row for previewed in found)
-    return found
+            if (prompt := encoder(settings.episodes.as_chat(row) if settings.episodes else row, room)) is not None:
+                yield prompt, room
+
+    if (data := prompt_data(trainer)) is not None:
+        data.check(training=is_fitting(trainer))
+    lengths = {}
+    for role, rows in preview(trainer).items():
+        for prompt, room in encoded(rows, settings.sampling if role == "train" else settings.val_sampling):
+            lengths[prompt] = len(prompt.ids) + room
+            if teacher is not None:
+                teacher.check_reads(prompt, [], lengths[prompt])
+    encoder.announce(prompt.row for prompt in lengths)
+    if teacher is not None and (hint := settings.teacher_hint) is not None:
+        teacher.add_hint = Hints(hint, encoder, has_episodes=settings.episodes is not None)
+        for prompt, room in encoded(largest_rows(trainer, partial(hinted_size, hint)), settings.sampling):
+            shown = teacher.add_hint(prompt, room)
+            teacher.check_reads(shown, [], len(shown.ids) + room)
+    return lengths
 
 
 def settings_of(trainer: L.Trainer) -> dict[str, Any]:

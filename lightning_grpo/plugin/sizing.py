@@ -8,18 +8,17 @@ from typing import Any
 import lightning as L
 import torch
 
-from lightning_grpo.data.encoder import PromptEncoder
-from lightning_grpo.distributed.sharding import local
+from lightning_grpo.distributed import local
 from lightning_grpo.log import log
 from lightning_grpo.memory import plan, tuning
-from lightning_grpo.memory.free import free_bytes
+from lightning_grpo.memory.meter import free_bytes
 from lightning_grpo.memory.tuning import TunedUpdate
 from lightning_grpo.plugin.callback import GRPOCallback
 from lightning_grpo.plugin.loops import callbacks_of, is_fitting, prompt_data, ranks_of
-from lightning_grpo.plugin.results import Results
 from lightning_grpo.plugin.start_up import GIB, in_words
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Prompt
+from lightning_grpo.reporting.results import Results
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.local import graphs
 from lightning_grpo.settings import Sizes
@@ -45,7 +44,6 @@ class SizedRun:
 
     trainer: L.Trainer
     updater: Updater
-    encoder: PromptEncoder
     known_prompts: list[Prompt]  # some of the data, the longest among them
     results: Results
     rollout: Rollout | None  # None in supervised training
@@ -73,42 +71,34 @@ class Sizing(GRPOCallback):
     """
 
     headroom = 0.5
+    tunes_tower = False
     budget_gib: float | None = None
 
     def __init__(self) -> None:
         self.predicted_bytes: dict[str, float] = {}  # the peak of each phase, on top of the loaded model
+        self._patience = 1  # the batches for which a shortage keeps the sizes down
+        self._batches_left = 0
+        self.setup()
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self.saved: dict[str, Any] = {}  # a checkpoint's sizes, until they are taken
         self._policy: Policy | None = None
         self._run: SizedRun | None = None
-        self._saved: dict[str, Any] = {}  # a checkpoint's sizes, until they are taken
         self._tuned: Sizes | None = None  # while a shortage keeps the sizes in force below them
-        self._patience = 1  # the batches for which it does
-        self._batches_left = 0
-
-    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self._saved = {}
-        self._policy = None
-        self._run = None
-        self._tuned = None
 
     def begin(self, trainer: L.Trainer, policy: Policy, rollout: Rollout | None) -> None:
         """Before the start-up checks: takes the sizes that the user has set on the engine and on callbacks."""
         self._policy = policy
-        sizes = policy.network.sizes
-        if rollout is not None:
-            sizes = sizes.pinned(**rollout.pinned_sizes())
+        sizes = policy.network.sizes.pinned(**rollout.pinned_sizes() if rollout else {})
         for callback in callbacks_of(trainer, GRPOCallback):
             sizes = callback.first_sizes(sizes)
-        policy.network.resize(sizes)
-
-    @property
-    def has_saved_sizes(self) -> bool:
-        return bool(self._saved)
+        policy.network.sizes = sizes
 
     def tune(self, run: SizedRun) -> None:
         self._run = run
         network = run.policy.network
-        saved = self._saved if is_fitting(run.trainer) else {}
-        self._saved = {}
+        saved = self.saved if is_fitting(run.trainer) else {}
+        self.saved = {}
         sizes = network.sizes.suggested(**saved)
         if saved:
             old = self._forecast(run, replace(sizes, chosen_by_user=frozenset(sizes.values())))
@@ -125,7 +115,7 @@ class Sizing(GRPOCallback):
 
     @staticmethod
     def _settle_on(run: SizedRun, sizes: Sizes) -> None:
-        run.policy.network.resize(sizes)
+        run.policy.network.sizes = sizes
         if run.policy.plan.fused is not None:  # MLPs in slices take another form of it
             run.updater.recovery.attempt("start-up", partial(run.policy.fuse, ranks_of(run.trainer)))
 
@@ -143,7 +133,9 @@ class Sizing(GRPOCallback):
         work = run.workload(training)
         attempt = partial(run.updater.recovery.attempt, "start-up")
 
-        sizes = attempt(partial(self.tune_tower, run, sizes, room))
+        shown = next((prompt for prompt in run.known_prompts if prompt.images is not None), None)
+        if shown is not None and self.tunes_tower:
+            sizes = attempt(partial(tuning.tune_tower, run.policy, sizes, shown, room))
         self.predicted_bytes = {}
         if run.rollout is not None:
             sizes, peak = attempt(partial(self._tune_generation, run, sizes, work, room))
@@ -195,7 +187,7 @@ class Sizing(GRPOCallback):
             self._tuned = network.sizes
             self._batches_left = self._patience
             self._patience *= BACK_OFF
-        network.resize(replace(network.sizes, **changes))
+        network.sizes = replace(network.sizes, **changes)
         if frees_graphs and rollout is not None:
             rollout.rest()
         listed = ", ".join(f"{name}={value}" for name, value in changes.items())
@@ -209,7 +201,7 @@ class Sizing(GRPOCallback):
             return
         self._batches_left -= 1
         if self._batches_left <= 0 and self._policy is not None:
-            self._policy.network.resize(self._tuned)
+            self._policy.network.sizes = self._tuned
             self._tuned = None
 
     # What `MemoryAutotune` does otherwise
@@ -217,9 +209,6 @@ class Sizing(GRPOCallback):
     def room(self, free: float, kept: float, headroom: float) -> float:
         """What a phase may take."""
         return (free - kept) * (1 - headroom)
-
-    def tune_tower(self, run: SizedRun, sizes: Sizes, room: float) -> Sizes:
-        return sizes
 
     def tune_update(self, run: SizedRun, sizes: Sizes, work: plan.Workload, room: float) -> TunedUpdate:
         if run.policy.network.device.type == "cpu":
@@ -247,4 +236,4 @@ class Sizing(GRPOCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Without the tuner, the ways to save memory are the user's to set and to unset.
-        self._saved = {name: size for name, size in state_dict["sizes"].items() if name in tuning.WIDTHS}
+        self.saved = {name: size for name, size in state_dict["sizes"].items() if name in tuning.WIDTHS}

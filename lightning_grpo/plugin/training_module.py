@@ -20,46 +20,44 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_grpo.checkpoint import defaults, exports, folders, storage
+from lightning_grpo.checkpoint import defaults, folders, storage
 from lightning_grpo.checkpoint import format as checkpoints
+from lightning_grpo.checkpoint.folders import read_prompts, write_prompts
 from lightning_grpo.checkpoint.job import Job
-from lightning_grpo.checkpoint.prompts import read_prompts, write_prompts
 from lightning_grpo.checkpoint.values import digest
 from lightning_grpo.data.keys import decode_keys, encode_keys, key_of
+from lightning_grpo.data.module import PromptDataModule
 from lightning_grpo.data.rows import RowMaker
-from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.errors import require
+from lightning_grpo.distributed import Ranks
+from lightning_grpo.episodes.episodes import Episodes
+from lightning_grpo.errors import require, require_counts
 from lightning_grpo.log import log
-from lightning_grpo.model import changes
+from lightning_grpo.model import origin
 from lightning_grpo.model.dtypes import Precision
 from lightning_grpo.model.export import export
 from lightning_grpo.model.loading import ModelSource, elsewhere, is_adapter, load_processor, lora_config
 from lightning_grpo.model.origin import has_edited_weights, was_resized
 from lightning_grpo.ops import compiling
-from lightning_grpo.plugin import logged, loops, ownership, prompts, resuming
+from lightning_grpo.plugin import checkpoint_io, loops, ownership, progress, prompts
 from lightning_grpo.plugin.checkpoint_io import guard_checkpoints
 from lightning_grpo.plugin.last_checkpoint import RecentCheckpoint
 from lightning_grpo.plugin.models import build_policy
 from lightning_grpo.plugin.optimization import Optimization
 from lightning_grpo.plugin.progress import replace_default_bar
-from lightning_grpo.plugin.results import Results, Validation
 from lightning_grpo.plugin.sizing import Sizing
-from lightning_grpo.plugin.strategies import FailureWatch, check_strategy
-from lightning_grpo.plugin.summary import model_card
 from lightning_grpo.plugin.trainer_call import TrainerCall
+from lightning_grpo.plugin.trainers import FailureWatch, check_strategy
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import Row
-from lightning_grpo.reporting.model_card import may_write_card
+from lightning_grpo.reporting.model_card import may_write_card, render_card
+from lightning_grpo.reporting.results import Results, Validation
 from lightning_grpo.reporting.scores import ScoreTable
 from lightning_grpo.reporting.settings import described, log_settings, settings_of
+from lightning_grpo.rollout.base import Sampling
 from lightning_grpo.settings import Memory, Paths, Sizes
 
 R = TypeVar("R", bound=TrainerCall)
 T = TypeVar("T")
-_OF_THE_OPTIMIZATION = (
-    *("optimizer", "learning_rate", "scheduler", "lr_scheduler_type", "warmup_steps", "lr_scheduler_kwargs"),
-    "weight_decay",
-)
 
 
 def setting(kind: Callable[..., T], given: T | dict[str, Any] | None) -> T:
@@ -78,10 +76,13 @@ class TrainingModule(L.LightningModule, Generic[R]):
 
     stage: ClassVar[str]
     headline: ClassVar[dict[str, str]]  # the metrics on the progress bar, with their labels. The first is the aim.
+    episodes: Episodes | None = None
+    sampling = Sampling()
     _run: R
 
     def __init__(self, given: dict[str, Any]) -> None:
         super().__init__()
+        require_counts(micro_batch_tokens=given["micro_batch_tokens"])
         model = given["model"]
         lora = given["lora"]
         takes_options = isinstance(model, str | PathLike) or not given["model_kwargs"]
@@ -98,7 +99,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
         self.has_started_from = False
         self.given_settings = described(given)
         self.strict_loading = False  # `on_load_checkpoint` checks the weights, with a better message
-        self._optimization = Optimization.of(**{name: given[name] for name in _OF_THE_OPTIMIZATION})
+        self._optimization = Optimization.of(given)
         memory = asdict(setting(Memory, given["memory"]))
         self._first_sizes = Sizes().pinned(micro_batch_tokens=given["micro_batch_tokens"], **memory)
         self._processor_name = str(self.processor) if isinstance(self.processor, str | PathLike) else None
@@ -175,10 +176,11 @@ class TrainingModule(L.LightningModule, Generic[R]):
         """Lightning sets this at the very start of each call."""
         self._trainer = trainer
         if trainer is not None:
-            resuming.intercept(trainer, self._begin_call)
+            checkpoint_io.intercept(trainer, self._begin_call)
 
     def job_on(self, data: L.LightningDataModule | None) -> Job:
-        return replace(self._named_job, data=sorted([*prompts.paths_of(data), *self.start_paths]))
+        paths = data.paths() if isinstance(data, PromptDataModule) else []
+        return replace(self._named_job, data=sorted([*paths, *self.start_paths]))
 
     def start_from(self, folder: str | Path) -> None:
         """Trains the export in this folder, in the place of the model that was given."""
@@ -199,7 +201,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
         if is_fitting and path is None and loops.has_reached_limit(trainer):
             log.warning("This Trainer has taken all its steps. To train on, fit the same module with a new Trainer.")
         self.resumed = defaults.Resumed()
-        checkpoint = resuming.read_ahead(trainer, path, weights_only)
+        checkpoint = checkpoint_io.read_ahead(trainer, path, weights_only)
         if checkpoint is not None:
             self._take_up(checkpoint)
         if (prompt_data := loops.prompt_data(trainer)) is not None:
@@ -219,7 +221,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
             is_launch = saved["launch"] == launch or (saved["launch"] is None and path is None)
             return is_launch and not self.job_on(data).differences(saved["job"])
 
-        return resuming.after_requeue(trainer, path, weights_only, is_own)
+        return checkpoint_io.after_requeue(trainer, path, weights_only, is_own)
 
     def _take_up(self, checkpoint: Mapping[str, Any]) -> None:
         """Goes on with the checkpoint's run, and with its defaults. Under another job, a new run branches off."""
@@ -248,6 +250,9 @@ class TrainingModule(L.LightningModule, Generic[R]):
         return ownership.on_first_rank(loops.ranks_of(self.trainer), claim)
 
     def configure_callbacks(self) -> list[L.Callback]:
+        """Lightning calls this before any other hook, the data module's too."""
+        if (data := loops.prompt_data(self.trainer)) is not None:
+            data.read_for(self.instance_id, self.episodes is not None, takes_replies=self.stage == "SFT")
         replace_default_bar(self.trainer, self.latest_results, self.headline)
         return [kind() for kind in (FailureWatch, Sizing) if not loops.callbacks_of(self.trainer, kind)]
 
@@ -255,7 +260,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
         check_strategy(self.trainer)
         Precision.named(self.trainer.precision)
         self.ranks = loops.ranks_of(self.trainer)
-        self._optimization.forget_checkpoint()
+        self._optimization.saved = None
         guard_checkpoints(self.trainer.strategy, self._check_fits)
 
     def configure_model(self) -> None:
@@ -263,10 +268,11 @@ class TrainingModule(L.LightningModule, Generic[R]):
 
     def _load_policy(self, router_loss: bool) -> Policy:
         user_had_it = self.source.name is None or self.policy is not None
-        source = self.resumed.applied_to(self.source)
+        lora = self.resumed.lora
+        source = self.source if lora is None else replace(self.source, lora=lora, from_checkpoint=True)
         self.policy = build_policy(source, self.policy, self._trainer, self.sizes, self.paths, router_loss)
         if loops.is_fitting(self._trainer) and self.trainer.strategy.root_device.type in compiling.FUSED_DEVICES:
-            self.policy.compiled.update(self.resumed.compiled)
+            self.policy.compiled.update((self.resumed.header or {}).get("compiled", ()))  # it moves the last bits
         self.processor = load_processor(self.processor, self.policy.model, self.source)
         if not self._is_handed_over:
             self.policy.trained_prompts |= read_prompts(self.source.name)["trained"] if self.source.name else set()
@@ -290,7 +296,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
         self.policy = other.policy
         self.processor = other.processor
         if self.policy is not None:
-            self.policy.network.resize(self._first_sizes)
+            self.policy.network.sizes = self._first_sizes
             self._resized = other._resized
             self._edited = other._edited
             self._is_handed_over = True
@@ -309,7 +315,7 @@ class TrainingModule(L.LightningModule, Generic[R]):
 
     def _attach(self, run: R) -> None:
         self._run = run
-        run.attach()
+        run.attach(self._optimization)
         self._prompt_settings = prompts.settings_of(self.trainer) or self._prompt_settings
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # Lightning's own use of torch
@@ -360,26 +366,26 @@ class TrainingModule(L.LightningModule, Generic[R]):
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls this after `training_step`, where it would wipe the gradients just made."""
 
-    def _check_gradients(self, scaler_can_shrink: bool) -> bool:
-        """Drops the reduced gradients if they cannot be used. Returns whether they are finite."""
-        raise NotImplementedError
-
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         scaler_can_shrink = self._scaler is not None and self._scaler.get_scale() > 1
-        if not self._check_gradients(scaler_can_shrink):
+        if not self._run.updater.check_gradients(scaler_can_shrink):
             self.non_finite_steps += 1
-        self._run.boundary.weights_begin_to_move()
+        self._run.is_moving_weights = True
 
-    def _note_trained(self, rows: list[Row], whole_rows: bool) -> None:
+    def key_of(self, row: Row) -> int:
+        """With episodes, any column may set the task."""
+        return key_of(row, whole_rows=self.episodes is not None)
+
+    def _note_trained(self, rows: list[Row]) -> None:
         """So that no held-out score counts them. All ranks must call it."""
         if self.moves_weights:
-            self.loaded_policy().trained_prompts.update(*self.ranks.gather([key_of(row, whole_rows) for row in rows]))
+            self.loaded_policy().trained_prompts.update(*self.ranks.gather(list(map(self.key_of, rows))))
 
     def _log_step(self, values: dict[str, float], rate: float) -> None:
         """Ends `optimizer_step`."""
         self._steps_trained = self.global_step + 1  # Lightning counts this step once the hook returns
         self.latest_results.logged = values | {"non_finite_steps": self.non_finite_steps, "learning_rate": rate}
-        logged.log_step(self, self.logged, self._steps_trained)
+        progress.log_step(self, self.logged, self._steps_trained)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if not isinstance(scheduler, ReduceLROnPlateau):
@@ -410,22 +416,18 @@ class TrainingModule(L.LightningModule, Generic[R]):
     def _log_validation(self, values: dict[str, float], table: ScoreTable) -> None:
         self.latest_results.logged = values
         validation = Validation(self.steps_trained, values, table)
-        logged.log_validation(self, validation)
+        progress.log_validation(self, validation)
         if loops.validates_all_rows(self.trainer):
             self.latest_results.validation = validation
             if self.latest_results.first_validation is None or validation.step == 0:
                 self.latest_results.first_validation = validation
             if self.trainer.sanity_checking and values:  # Lightning logs no sanity check
-                logged.log_directly(self.trainer, values, self.global_step)
+                progress.log_directly(self.trainer, values, self.global_step)
 
     def teardown(self, stage: str) -> None:
         self._run.close()
 
     # Saving
-
-    def _stop_ids(self) -> list[int]:
-        """The tokens at which training stops, besides the model's and the tokenizer's."""
-        return []
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
@@ -433,15 +435,19 @@ class TrainingModule(L.LightningModule, Generic[R]):
             checkpoints.drop_frozen(state, kwargs.get("prefix", ""), self.policy, self._identity["kept"])
         return state
 
+    @property
+    def _stop_ids(self) -> list[int]:
+        return self.sampling.stop_token_ids or []
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._run.boundary.rewind(checkpoint)
+        self._run.rewind(checkpoint)
         schedule = self._optimization.schedule
         keepers = loops.callbacks_of(self.trainer, RecentCheckpoint)
         checkpoint[checkpoints.KEY] = self.latest_results.state_dict() | {
             "format": checkpoints.FORMAT,
             "identity": self._identity,
             "source": checkpoints.recipe(self.source, self._processor_name or self.processor),
-            "changes": changes.record(self.model, self.source.options, self._edited, self._stop_ids()),
+            "changes": origin.record_changes(self.model, self.source.options, self._edited, self._stop_ids),
             "tokenizer": checkpoints.tokenizer_changes(self.processor),
             "schedule": None if schedule is None else schedule.settings,
             "job": asdict(self.job),
@@ -467,18 +473,18 @@ class TrainingModule(L.LightningModule, Generic[R]):
         """
         wanted = Path(path).expanduser()
         writes = self.ranks.rank == 0
-        refusal = ownership.on_first_rank(self.ranks, partial(exports.refusal, wanted, self.run_id))
+        refusal = ownership.on_first_rank(self.ranks, partial(folders.refusal, wanted, self.run_id))
         # A model that was trained in this process may exist nowhere else, so it is written before the refusal.
         require(refusal is None or self._optimization.schedule is not None, str(refusal))
-        folder = wanted if refusal is None else exports.folder_beside(wanted, self.run_id)
+        folder = wanted if refusal is None else folders.folder_beside(wanted, self.run_id)
         if writes and folders.export_owner(folder) != self.run_id:
             folders.mark_export(folder, self.run_id)
         model = self.model  # which loads it, if no Trainer has
         card = None
         if writes and may_write_card(folder):
-            card = model_card(self.loaded_policy(), merge, self.steps_trained, self.job.rewards, self.latest_results)
-        extras: dict[str, Any] = {"edited": self._edited, "options": self.source.options, "card": card}
-        export(model, self.processor, folder, merge, dtype, self._resized, writes, stop_ids=self._stop_ids(), **extras)
+            card = render_card(model, merge, self.steps_trained, self.job.rewards, self.latest_results)
+        extras: dict[str, Any] = {"edited": self._edited, "options": self.source.options, "stop_ids": self._stop_ids}
+        export(model, self.processor, folder, merge, dtype, self._resized, writes, card=card, **extras)
         if writes:
             results = self.latest_results
             choices = {name: self._prompt_settings[name] for name in RowMaker().choices if self._prompt_settings}
@@ -515,13 +521,16 @@ class TrainingModule(L.LightningModule, Generic[R]):
         if not loops.is_fitting(self._trainer):
             return
         if self.job.differences(saved["job"]):
-            ownership.forget_other_runs_files(self.trainer, checkpoint)
+            # These states hold the other run's paths, which they would write to and delete, and its best scores.
+            for callback in [*loops.checkpointers(self.trainer), *self.trainer.early_stopping_callbacks]:
+                checkpoint.get("callbacks", {}).pop(callback.state_key, None)
         else:
             self.latest_results.load_validations(saved)
         if "lr_schedulers" not in checkpoint:  # it holds only weights
             return
         if type(self).configure_optimizers is TrainingModule.configure_optimizers:  # a subclass's are Lightning's job
-            self._optimization.take_from(checkpoint, saved["schedule"])
+            self._optimization.saved = saved["schedule"], checkpoint["lr_schedulers"]
+            checkpoint["lr_schedulers"] = []  # Lightning would load the scheduler's state with its old settings
         data = loops.prompt_data(self.trainer)
         if data is not None and (batches_done := data.recounted_batches(checkpoint)) is not None:
             loops.recount_batches(checkpoint, batches_done)
@@ -541,9 +550,9 @@ class TrainingModule(L.LightningModule, Generic[R]):
         module = cls(**checkpoints.arguments_for(checkpoint, arguments))
         saved = checkpoints.header(checkpoint)
         source = replace(module.source, vocabulary=saved["identity"]["vocabulary"], from_checkpoint=True)
-        module.source = changes.source_for(source, saved["changes"], given_again="model" in arguments)
+        module.source = origin.source_for(source, saved["changes"], given_again="model" in arguments)
         module.load_weights(checkpoint)
-        changes.restore_generation_config(module.model, saved["changes"])
+        origin.restore_generation_config(module.model, saved["changes"])
         if saved["tokenizer"] is not None and "processor" not in arguments:
             checkpoints.restore_tokenizer(module.processor, saved["tokenizer"])
         return module if map_location is None else module.to(map_location)

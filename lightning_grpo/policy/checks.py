@@ -18,12 +18,13 @@ from lightning_grpo.model.dtypes import CastInputs
 from lightning_grpo.model.head import FusedHead, Head, ModuleHead
 from lightning_grpo.model.network import Network
 from lightning_grpo.model.probes import PROBE_TOKENS, leaves_after, measure_transform, probe_run, running_in_float32
+from lightning_grpo.model.routing import Routing, find_routers
 from lightning_grpo.ops.agreement import TOLERANCE, distance, is_close
 from lightning_grpo.ops.prefix_tree import MIN_SHARED
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import entered, shadow
 from lightning_grpo.policy.choosing import Check, unless
 from lightning_grpo.policy.layouts import CachedLayout, Layout, PaddedLayout, SharedLayout
-from lightning_grpo.records import MicroBatch, Prompt, Sample
+from lightning_grpo.records import MicroBatch, Prompt, Routes, Sample
 
 YARDSTICK_TOKENS = 3  # of each completion
 
@@ -128,10 +129,8 @@ class Yardstick:
         """Fused layers cannot run in float32 arithmetic, so they are compared at the run's precision."""
         batch = self.batch if layout.mixes_prompts else self.batch[:1]
         with torch.set_grad_enabled(self.exact.gradient is not None):
-            how = (
-                network.running(layout.attention, fuse=True) if fuse else running_in_float32(network, layout.attention)
-            )
-            found = Scores.of(network, layout, batch, how)
+            running = partial(network.running, fuse=True) if fuse else partial(running_in_float32, network)
+            found = Scores.of(network, layout, batch, running(layout.attention))
         yield found.fault(self.exact, self.rounded if fuse else None)
 
 
@@ -208,9 +207,8 @@ def places(network: Network, length: int) -> Check[None]:
         sample.targets = []
     with torch.no_grad(), running_in_float32(network, ROUTED):  # half precision may itself round by the place
         first, last = finite(SharedLayout(prefixes=False).logprobs(network, [twin, *filler, twin])).chunk(2)
-    yield unless(
-        torch.allclose(first, last, rtol=2e-5, atol=1e-4), "a token's log-prob depends on its place in the pack"
-    )
+    is_same = torch.allclose(first, last, rtol=2e-5, atol=1e-4)
+    yield unless(is_same, "a token's log-prob depends on its place in the pack")
 
 
 def prefixes(network: Network) -> Check[bool]:
@@ -291,3 +289,36 @@ def packed_images(network: Network, layout: Layout, prompts: list[Prompt]) -> Ch
     is_same = is_close(exact_logprobs(network, [first, run, last], layout), alone)
     yield unless(is_same, "a prompt's log-probs depend on the images beside it")
     return True
+
+
+def _traced(network: Network, routing: Routing, sample: Sample) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The log-probs, and for each router its choices and their weights, as the experts get them."""
+    calls: list[tuple[Tensor, ...]] = []
+    hooks = (router.experts.register_forward_pre_hook(lambda _, args: calls.append(args)) for router in routing.routers)
+    with running_in_float32(network), routing.replaying(), entered(hooks):
+        logprobs = PaddedLayout().logprobs(network.variant(routing=routing), [[sample]])
+    return logprobs, [call[1].flatten(0, -2) for call in calls], [call[2] for call in calls]
+
+
+@torch.no_grad()
+def replayed_routing(network: Network) -> Check[Routing]:
+    """Replays a sample's own choices, which must change nothing, and then those of its neighbouring tokens."""
+    network = network.sized(mlp_slice_tokens=None)
+    (sample,) = probe_run(network, 9, 7)
+    with running_in_float32(network):
+        routing = Routing(find_routers(network.layers, partial(PaddedLayout().run, network, [[sample]])))
+    yield None  # it may have raised on one rank alone
+    plain, own, _ = _traced(network, routing, sample)
+    tokens = len(sample.prompt.ids) + len(sample.ids)
+    yield unless(all(len(chosen) == tokens for chosen in own), "its routers do not see each token once")
+
+    def replayed(chosen: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        return _traced(network, routing, replace(sample, routes=Routes.of(sample.prompt, chosen.cpu().short())))
+
+    again, *_ = replayed(torch.stack(own, 1).flip(2))
+    yield unless(is_close(again, plain), "replaying its own choices changes its log-probs")
+    others = torch.stack(own, 1).roll(1, 0)
+    _, used, weights = replayed(others)
+    yield unless(torch.equal(torch.stack(used, 1), others), "its routers do not take the experts they are given")
+    yield unless(all(share.all() for share in weights), "its routers give no weight to experts of other groups")
+    return routing

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.cache import DifferentiableCache
+from lightning_grpo.model.head import Targets
 from lightning_grpo.model.mixers import mixed_by
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.batching import of_like_lengths
+from lightning_grpo.ops.devices import send
 from lightning_grpo.ops.packed_attention import PackedAttention
-from lightning_grpo.ops.prefix_tree import PrefixTree
+from lightning_grpo.ops.prefix_tree import PrefixTree, of_like_lengths
 from lightning_grpo.ops.tiles import TokenScores
-from lightning_grpo.ops.transfer import send
 from lightning_grpo.ops.varlen_attention import VarlenAttention
-from lightning_grpo.records import UNKNOWN_EXPERT, Kept, MicroBatch, Prompt, Sample
+from lightning_grpo.records import UNKNOWN_EXPERT, Kept, MicroBatch, Prompt, Sample, samples_in
 
 MAX_COPIES = 8  # of keys, for each token of the budget, in a micro-batch that joins groups
 # What one more forward pass is taken to cost, in tokens. A GPU waits for the host to launch each kernel.
@@ -38,15 +38,15 @@ class States:
 
     def logprobs(self, network: Network, batch: MicroBatch, temperature: float, entropy: bool) -> TokenScores:
         """Of the targets, in the order of the samples. They are filtered if the samples say what was kept."""
-        samples = [sample for run in batch for sample in run]
-        targets = [sample.ids[index] for sample in samples for index in sample.targets]
-        indices, ids = _sent([self.indices, targets], network.device)
-        tile = network.sizes.head_tile
+        samples = samples_in(batch)
+        ids = [sample.ids[index] for sample in samples for index in sample.targets]
+        indices, sent_ids = _sent([self.indices, ids], network.device)
+        targets = Targets(indices, sent_ids, temperature, entropy, network.sizes.head_tile)
         kept_set = None
         if by_sample := [sample.kept for sample in samples if sample.kept is not None]:
             kept = Kept(torch.cat([own.counts for own in by_sample]), by_sample[0].rule)
-            kept_set = network.head.kept_set(self.values, indices, ids, temperature, kept, tile)
-        return network.head.logprobs(self.values, indices, ids, temperature, entropy, tile, kept_set)
+            kept_set = network.head.kept_set(self.values, targets, kept)
+        return network.head.logprobs(self.values, targets, kept_set)
 
 
 def _experts(spans: list[tuple[Sample, int, int]]) -> Tensor | None:
@@ -283,7 +283,7 @@ class PaddedLayout(Layout):
         return _blocks(run, PASS_TOKENS)
 
     def run(self, network: Network, batch: MicroBatch) -> States:
-        samples = [sample for run in batch for sample in run]
+        samples = samples_in(batch)
         width = self.tokens(batch) // len(samples)
         first = samples[0].prompt
         ids, mask = _pad([sample.prompt.ids + sample.ids for sample in samples], width, network.device)

@@ -8,23 +8,21 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import UnsupportedModelError, require
 from lightning_grpo.model import fusion
-from lightning_grpo.model.few_layers import kinds_of, skippable_layers, without_layers
 from lightning_grpo.model.head import FusedHead, Head, ModuleHead
 from lightning_grpo.model.loading import fall_back_to_sdpa
 from lightning_grpo.model.mixers import Mixers
 from lightning_grpo.model.network import Network
-from lightning_grpo.model.probes import probe_run
+from lightning_grpo.model.probes import kinds_of, probe_run, skippable_layers, without_layers
 from lightning_grpo.model.routing import Routing
-from lightning_grpo.ops import triton_support, varlen_attention
+from lightning_grpo.ops import devices, varlen_attention
 from lightning_grpo.ops.precision import exact_matmuls
-from lightning_grpo.policy import checks, fusion_check, kernel_checks
-from lightning_grpo.policy.checks import Yardstick
+from lightning_grpo.policy import checks, kernel_checks
+from lightning_grpo.policy.checks import Yardstick, replayed_routing
 from lightning_grpo.policy.choosing import Check, Choice, choose, fault_of, unchecked
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout
-from lightning_grpo.policy.routing_check import replayed_routing
 from lightning_grpo.records import Prompt
 from lightning_grpo.settings import Paths
 
@@ -57,9 +55,8 @@ class Plan:
 
     def applied_to(self, network: Network) -> Network:
         parts = {"head": self.head, "routing": self.routing, "fused": self.fused, "mixers": self.mixers}
-        return network.variant(
-            **parts, takes_fla=self.takes_fla, packs_images=self.layout.images, can_slice=self.can_slice_mlps
-        )
+        flags = {"takes_fla": self.takes_fla, "packs_images": self.layout.images, "can_slice": self.can_slice_mlps}
+        return network.variant(**parts, **flags)
 
     def with_choice(self, part: str, choice: Choice, **fields: object) -> "Plan":
         return replace(self, choices={**self.choices, part: choice}, **fields)  # type: ignore[arg-type]
@@ -68,15 +65,8 @@ class Plan:
 def conditions_of(network: Network, wishes: Wishes) -> Hashable:
     ends = network.base.get_input_embeddings(), network.base.get_output_embeddings()
     wishes = replace(wishes, paths=replace(wishes.paths, compile_layers=None))
-    return (
-        wishes,
-        network.device,
-        network.autocast,
-        network.router_loss,
-        network.own_attention,
-        *ends,
-        *kinds_of(network),
-    )
+    settings = wishes, network.device, network.autocast, network.router_loss, network.own_attention
+    return *settings, *ends, *kinds_of(network)
 
 
 def on_few_layers(
@@ -165,7 +155,7 @@ class Planner:
     def _with_tile(self, network: Network, plan: Plan) -> Plan:
         wanted = self.wishes.paths.compile_head
         if wanted is None:
-            wanted = network.device.type in triton_support.KERNEL_DEVICES
+            wanted = network.device.type in devices.KERNEL_DEVICES
         if not (wanted and isinstance(plan.head, FusedHead)):
             return plan
         tile = self._optional("fused", kernel_checks.fused_tile(network, plan.head), "plain")
@@ -226,8 +216,8 @@ class Planner:
 
         def choose_on(few: Network) -> Plan:
             candidates: list[tuple[str, Check[fusion.FusedUpdate | None]]] = [
-                ("fused", fusion_check.fused_layers(few, plan.layout, layers, plan.routing is not None)),
-                ("partly fused", fusion_check.fused_parts(few, plan.layout, parts)),
+                ("fused", kernel_checks.fused_layers(few, plan.layout, layers, plan.routing is not None)),
+                ("partly fused", kernel_checks.fused_parts(few, plan.layout, parts)),
                 ("plain", unchecked(None)),
             ]
             choice = choose(self.ranks, candidates if whole_layers else candidates[1:])
@@ -242,7 +232,7 @@ class Planner:
         """Its kernels are run only as training will run them."""
 
         def check() -> Check[bool]:
-            with triton_support.first_launch(self.network.device):
+            with devices.first_launch(self.network.device):
                 faults = list(self._on_the_whole(replace(plan, takes_fla=True), fuse=True))
             yield from faults
             return True

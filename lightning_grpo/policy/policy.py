@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.dtypes import Precision, Uncast, settle_dtypes
@@ -21,7 +21,7 @@ from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.checks import Yardstick
 from lightning_grpo.policy.layouts import Layout, PaddedLayout, SharedLayout, split_into_micro_batches
 from lightning_grpo.policy.plan import Plan, Planner, Wishes, conditions_of
-from lightning_grpo.records import MicroBatch, Prompt, Sample
+from lightning_grpo.records import MicroBatch, Prompt, Sample, samples_in
 from lightning_grpo.settings import Paths, Sizes
 
 T = TypeVar("T")
@@ -66,14 +66,9 @@ class Policy(Uncast):
         if not self.sharded:
             settle_dtypes(self.model, precision)
         if self.network.gathered_dtype in (None, precision.autocast):
-            self.network.use_precision(precision.autocast, self.network.gathered_dtype)
+            self.network.autocast = precision.autocast
         else:
             log.warning("This module was sharded to compute in %s, and keeps to that.", self.network.autocast)
-
-    def use_paths(self, paths: Paths, router_loss: bool) -> None:
-        """For a later Trainer."""
-        self.paths = paths
-        self.network.router_loss = router_loss
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -109,9 +104,8 @@ class Policy(Uncast):
             self._checked_length = 128
             self._checked_images = False
         if self.paths.compile_layers is False:
-            self._follow(
-                replace(self.plan, fused=None, choices={k: v for k, v in self.plan.choices.items() if k != "layers"})
-            )
+            choices = {part: choice for part, choice in self.plan.choices.items() if part != "layers"}
+            self._follow(replace(self.plan, fused=None, choices=choices))
 
     def fuse(self, ranks: Ranks) -> None:
         """Compiles the layers, unless they are. MLPs in slices allow only their parts."""
@@ -186,7 +180,7 @@ class Policy(Uncast):
         with self.network.running(self.layout.attention, fuse=True):
             for batch in self.micro_batches(samples):
                 scores = self.layout.run(self.network, batch).logprobs(self.network, batch, temperature, entropy)
-                members = [sample for run in batch for sample in run]
+                members = samples_in(batch)
                 counts = [len(sample.targets) for sample in members]
                 results.update(zip(members, scores.split(counts), strict=True))
         return results

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.distributed.sharding import first_names, receive, tie_like
+from lightning_grpo.distributed import Ranks, first_names, receive, tie_like
 from lightning_grpo.model.dtypes import is_quantised
 from lightning_grpo.model.probes import probe_run
 from lightning_grpo.policy.policy import Policy
@@ -35,7 +34,7 @@ class ShardedPolicy(Policy):
         quantised = {parameter for parameter in self.parameters() if is_quantised(parameter)}  # these stay whole
         # Autocast would narrow the weights anyway. But a CPU's LayerNorm refuses narrow weights beside a wide input.
         layer_norms = any(isinstance(module, nn.LayerNorm) for layer in network.layers for module in layer.modules())
-        network.use_precision(network.autocast, None if device.type == "cpu" and layer_norms else network.autocast)
+        network.gathered_dtype = None if device.type == "cpu" and layer_norms else network.autocast
         for unit in (*network.layers, self):
             for tensor in (*unit.parameters(), *unit.buffers()):
                 if not isinstance(tensor, DTensor) and tensor not in quantised:

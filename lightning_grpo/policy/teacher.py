@@ -1,23 +1,62 @@
-"""A frozen model that scores the policy's tokens, through the same layouts and head as the policy."""
+"""The frozen models that score the policy's tokens, through its layouts and head: the reference and the teacher."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
+from lightning_grpo.distributed import local
 from lightning_grpo.errors import DataError, SettingError, require
 from lightning_grpo.model import anatomy
+from lightning_grpo.model.dtypes import Uncast
 from lightning_grpo.model.loading import ModelSource, elsewhere, hub_options
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.reference import Reference
 from lightning_grpo.records import Prompt, Sample
 from lightning_grpo.settings import Sizes
 
 _GIVE_TOKENIZER = "give its tokenizer as teacher_processor"
+
+
+class Reference(Uncast):
+    """The trainable weights as training began. Frozen weights are never copied."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        # Frozen parameters, not buffers, which DDP would broadcast before every step.
+        self.weights = nn.ParameterDict(
+            {name.replace(".", "/"): nn.Parameter(p.detach().clone(), False) for name, p in policy.trainable().items()}
+        )
+
+    def _pairs(self, policy: Policy) -> Iterator[tuple[Tensor, Tensor]]:
+        for name, parameter in policy.trainable().items():
+            yield local(parameter.detach()), local(self.weights[name.replace(".", "/")].detach())
+
+    def _exchange(self, policy: Policy) -> None:
+        pairs = list(self._pairs(policy))
+        # One allocation ahead of all copies: running out of memory cannot leave the weights half exchanged.
+        spare = pairs[0][0].new_empty(max(live.numel() for live, _ in pairs))
+        for live, kept in pairs:
+            held = spare[: live.numel()].view_as(live).copy_(live)
+            live.copy_(kept)
+            kept.copy_(held)
+        policy.network.vision.weights_changed()
+
+    @contextmanager
+    def in_place_of(self, policy: Policy) -> Iterator[None]:
+        self._exchange(policy)
+        try:
+            yield
+        finally:
+            self._exchange(policy)
+
+    def follow(self, policy: Policy, share: float) -> None:
+        """Moves this share of the way to the policy."""
+        for live, kept in self._pairs(policy):
+            kept.lerp_(live, share)
 
 
 def _tokenizer(teacher: ModelSource) -> Any:
@@ -134,7 +173,7 @@ class Teacher:
 
     def use_sizes(self, sizes: Sizes) -> None:
         tokens = max(1, sizes.micro_batch_tokens // self.shrink)
-        self.frozen.network.resize(replace(sizes, micro_batch_tokens=tokens))
+        self.frozen.network.sizes = replace(sizes, micro_batch_tokens=tokens)
 
 
 class SelfTeacher(Teacher):
@@ -152,4 +191,4 @@ class SelfTeacher(Teacher):
         return self.first_weights.in_place_of(self.frozen)
 
     def use_sizes(self, sizes: Sizes) -> None:
-        """They are the policy's already."""
+        """It runs in the policy's own network, which has its sizes."""

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from lightning_grpo.errors import visible
 from lightning_grpo.records import Row
 from lightning_grpo.reporting.entries import Entry, Example, example_of, json_safe, thumbnails
-from lightning_grpo.reporting.intervals import Gain, Interval, Scores
-from lightning_grpo.reporting.pages import render_page
-from lightning_grpo.reporting.scores import ScoreTable, Weights, gains, gaming
+from lightning_grpo.reporting.report import render_page
+from lightning_grpo.reporting.scores import Gain, Interval, Scores, ScoreTable, Weights, gains, gaming
 from lightning_grpo.reporting.settings import Settings
 
 ROWS_EACH_WAY = 10  # on the page, for each model
@@ -68,9 +68,7 @@ class Comparison:
             names = [name for name in columns if not name.startswith("pass@")]
             flags = [entry["truncated"] for entries in model.entries.values() for entry in entries]
             for name in names if len(names) > 2 else ["reward"]:
-                label, cut_off = (
-                    (model.name, f"{sum(flags) / len(flags):.0%}") if name == "reward" else (f"  {name}", "")
-                )
+                label, cut_off = (model.name, f"{fmean(flags):.0%}") if name == "reward" else (f"  {name}", "")
                 line = [visible(label), f"{columns[name].mean:.3f}", _span(columns[name].interval), cut_off]
                 if (gain := found.get(name)) is not None and model is not self.models[0]:
                     line += [f"{gain.difference:+.3f}", _span(gain.interval, "+"), str(gain.won), str(gain.lost)]
@@ -84,22 +82,18 @@ class Comparison:
         return [line for model, lines in found if lines for line in [f"{visible(model.name)}:", *lines]]
 
     def notes(self) -> list[str]:
-        notes = [
-            f"Held-out prompts: {len(self.columns[0]['reward'].by_prompt):,}. Differences are from the first model."
-        ]
+        count = len(self.columns[0]["reward"].by_prompt)
+        notes = [f"Held-out prompts: {count:,}. Differences are from the first model."]
         if not self.has_unseen:
-            notes.append(
-                "A model has trained on every one of them, so there is no verdict. Give other rows as data.val."
-            )
+            notes.append("A model has trained on all of them, so there is no verdict. Give other rows as data.val.")
         elif self.trained:
             notes.append(f"Prompts that a model has trained on, and that are left out: {len(self.trained):,}.")
         for model in self.models:
+            name = visible(model.name)
             if model.table.failures:
-                notes.append(
-                    f"{model.table.failures:,} completions of {visible(model.name)} failed, and count as the worst."
-                )
+                notes.append(f"{model.table.failures:,} completions of {name} failed, and count as the worst.")
             if model.was_chosen_here:
-                notes.append(f"{visible(model.name)} was chosen on these rows. For a verdict, give others as data.val.")
+                notes.append(f"{name} was chosen on these rows. For a verdict, give others as data.val.")
         return notes + self._ranking()
 
     def _ranking(self) -> list[str]:
@@ -109,9 +103,7 @@ class Comparison:
         pairs = math.comb(len(self.models), 2)  # any of them might have come out on top
         found = ((model, gains(model.table, best.table, self.weights, pairs).get("reward")) for model in self.models)
         tied = [model.name for model, gain in found if model is not best and not (gain and gain.is_sure)]
-        others = (
-            f"These cannot be told from it: {', '.join(tied)}." if tied else "It beats each of the others beyond noise."
-        )
+        others = f"These cannot be told from it: {', '.join(tied)}." if tied else "It beats all others beyond noise."
         return [visible(f"The highest reward is that of {best.name}. {others}")]
 
     def __str__(self) -> str:
@@ -129,14 +121,11 @@ class Comparison:
         sections = []
         for model, columns in list(zip(self.models, self.columns, strict=True))[1:]:
             after = columns["reward"].by_prompt
-            moves = sorted(
-                ((after[key] - before[key], key) for key in after if key in before), key=lambda x: -abs(x[0])
-            )
+            moves = {key: after[key] - before[key] for key in after if key in before}
             for outcome, sign in (("won", 1), ("lost", -1)):
-                keys = [key for move, key in moves if sign * move > 0]
-                rows = [
-                    (before[key], after[key], first.example(key), model.example(key)) for key in keys[:ROWS_EACH_WAY]
-                ]
+                keys = sorted((key for key in moves if sign * moves[key] > 0), key=lambda key: -abs(moves[key]))
+                shown = keys[:ROWS_EACH_WAY]
+                rows = [(before[key], after[key], first.example(key), model.example(key)) for key in shown]
                 sections.append({"name": model.name, "outcome": outcome, "count": len(keys), "rows": rows})
         content = {"table": self.table(), "warnings": self.warnings(), "notes": self.notes(), "sections": sections}
         return render_page("comparison.html", TITLE, settings, first=first.name, **content)

@@ -1,6 +1,7 @@
 """What scored groups show about whether a job can learn. It is plain data, which ranks exchange."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -9,13 +10,42 @@ import numpy as np
 from lightning_grpo.data.encoder import PromptEncoder
 from lightning_grpo.objective.advantages import has_signal
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.records import Group, Prompt
-from lightning_grpo.reporting.references import ends_on, reference_of
+from lightning_grpo.records import Group, Prompt, Row
+from lightning_grpo.rewards.answers import ExactMatch, MathEquivalence, marked_answer
+from lightning_grpo.rewards.function import RewardFunction
 from lightning_grpo.rewards.scorer import Scorer
 
+_ANSWER_COLUMN = re.compile(
+    r"(\w+_)?(answer|solution|truth|target|label|gold|expected|reference|result|output|reply|response|sql)(_\w+)?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+_CLOSING_WORDS = 60  # characters that may follow a final answer
 _OWN_REWARDS = ("agent", "environment")  # which may leave the scoring to the others
 _PAYS_FOR_LENGTH = 0.7  # a correlation
 _ENDING = 60  # characters
+
+
+def reference_of(row: Row, reward: RewardFunction) -> str | None:
+    """The answer with which a reward compares: from a column that it reads, and whose name says that it is one."""
+    if isinstance(reward.function, MathEquivalence | ExactMatch):
+        cells = [reward.function.expected(row.columns)]
+    else:
+        names = [*reward.columns, *row.columns] if reward.takes_all else reward.columns
+        cells = [row.columns.get(name.lower()) for name in names if _ANSWER_COLUMN.fullmatch(name)]
+    texts = [str(cell).strip() for cell in cells if isinstance(cell, str | int | float)]
+    return next(filter(None, texts), None)
+
+
+def ends_on(text: str, reference: str) -> bool:
+    """Whether a reader would find the reference answer at the end of the text, in whatever form."""
+    answer = " ".join((marked_answer(reference) or reference).split())  # it may be a worked solution
+    ending = " ".join(text[-2 * (len(answer) + _CLOSING_WORDS) :].split())[-len(answer) - _CLOSING_WORDS :]
+    if _NUMBER.fullmatch(answer):
+        last = _NUMBER.findall(ending)[-1:]
+        return any(float(number.replace(",", "")) == float(answer.replace(",", "")) for number in last)
+    flags = re.IGNORECASE if len(answer) > 1 else re.NOFLAG  # the choice "A" is not the article
+    return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", ending, flags))
 
 
 @dataclass(frozen=True)
@@ -55,19 +85,15 @@ def _is_plain_text(prompt: Prompt, encoder: PromptEncoder) -> bool:
 
 
 def facts_of(group: Group, scorer: Scorer, loss: GRPOLoss, encoder: PromptEncoder) -> GroupFacts:
-    references = {}
-    for reward in scorer.active(with_metrics=False):
-        reference = reference_of(group.prompt.row, reward)
-        if reference is not None:
-            references[reward.name] = reference
+    found = {reward.name: reference_of(group.prompt.row, reward) for reward in scorer.active(with_metrics=False)}
+    references = {name: reference for name, reference in found.items() if reference is not None}
     attempts = []
     for index, completion in enumerate(group.completions):
         if completion.error is None:
             scores = {name: values[index] for name, values in group.scores.items() if not math.isnan(values[index])}
             reached = [name for name, reference in references.items() if ends_on(completion.text, reference)]
-            attempts.append(
-                Attempt(scores, completion.truncated, len(completion.text), completion.text[-_ENDING:], reached)
-            )
+            text = completion.text
+            attempts.append(Attempt(scores, completion.truncated, len(text), text[-_ENDING:], reached))
     is_masked = loss.mask_truncated_completions and all(attempt.truncated for attempt in attempts)
     rewards_differ = has_signal(group, loss, scorer.weights) or any(group.advantages)
     return GroupFacts(
@@ -134,15 +160,10 @@ class Evidence:
     def length_reward(self) -> str | None:
         """A reward that mostly pays for longer completions."""
         for name in self.rewards:
-            pairs = [
-                [
-                    (self.weights[name] * own.scores[name], own.characters)
-                    for own in group.attempts
-                    if name in own.scores
-                ]
-                for group in self.groups
-            ]
-            if within_groups(pairs) > _PAYS_FOR_LENGTH:  # type: ignore[arg-type]
+            weight = self.weights[name]
+            scored = ([own for own in group.attempts if name in own.scores] for group in self.groups)
+            pairs = [[(weight * own.scores[name], float(own.characters)) for own in group] for group in scored]
+            if within_groups(pairs) > _PAYS_FOR_LENGTH:
                 return name
         return None
 

@@ -3,34 +3,25 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
+from peft import PeftModel
 
 from lightning_grpo.errors import visible
-from lightning_grpo.reporting.intervals import Scores
-from lightning_grpo.reporting.settings import PROMPTS, Settings, as_yaml, shareable
+from lightning_grpo.model import anatomy
+from lightning_grpo.reporting.results import Results
+from lightning_grpo.reporting.scores import Scores, gaming
+from lightning_grpo.reporting.settings import PROMPTS, as_yaml, shareable
 
 NAME = "README.md"
+_CHOSEN = "This step was chosen as the best on these rows, so its score is partly luck. Confirm it on other rows."
 _LAST_LINE = "<!-- lightning-grpo {}: once you edit this file, no export replaces it. -->\n"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # All but what is harmless in a name: an underscore inside a word, and the @ of pass@8.
 _MARKUP = re.compile(r"[^\w .,/()@%+:-]|(?<=\w):(?! )|(?<![^\W_])_|_(?![^\W_])|@(?!\d+$)|(?<=www)\.|^[-.+]")
-
-
-@dataclass(frozen=True)
-class CardFacts:
-    base: str  # the base model's hub name or folder
-    is_adapter: bool
-    takes_images: bool
-    steps: int
-    rewards: list[str]
-    settings: Settings
-    scores: dict[str, dict[str, Scores]]  # by the stage, and by the reward or metric
-    verdict: list[str]
 
 
 def _as_text(text: str) -> str:
@@ -71,39 +62,41 @@ def _score_table(scores: dict[str, dict[str, Scores]]) -> list[list[str]]:
     return lines
 
 
-def _notes(facts: CardFacts) -> list[str]:
-    prompts = max(
-        (len(scores.by_prompt) for by_name in facts.scores.values() for scores in by_name.values()), default=0
-    )
-    notes = [f"Each is a mean ± its standard error over {prompts:,} prompts, measured in training, before any export."]
-    if f"step {facts.steps}" not in facts.scores:
-        notes.append(f"The weights in this folder are those of step {facts.steps}, which was not scored.")
-    return notes
-
-
 def _signed(text: str) -> str:
     return text + _LAST_LINE.format(hashlib.sha256(text.encode()).hexdigest()[:12])
 
 
-def render_card(facts: CardFacts) -> str:
-    is_on_hub = bool(_HUB_NAME.fullmatch(facts.base)) and not os.path.exists(facts.base)
+def render_card(model: Any, merge: bool, steps: int, rewards: list[str], results: Results) -> str:
+    base = anatomy.transformer_of(model)
+    name = str(base.name_or_path)
+    is_on_hub = bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name)
+    is_adapter = isinstance(model, PeftModel) and not merge
+    tables = list(results.stages().values())
+    scores = {label: table.columns(results.weights, tables) for label, table in results.stages().items()}
+    verdict = results.verdict(quotes=False)  # a completion may quote private data
+    if results.is_chosen:
+        verdict = [*gaming(tables[-2:][0], tables[-1], results.weights, quotes=False), _CHOSEN]
+    prompts = max((len(own.by_prompt) for by_name in scores.values() for own in by_name.values()), default=0)
+    notes = [f"Each is a mean ± its standard error over {prompts:,} prompts, measured in training, before any export."]
+    if f"step {steps}" not in scores:
+        notes.append(f"The weights in this folder are those of step {steps}, which was not scored.")
     data = ModelCardData(
-        base_model=facts.base if is_on_hub else None,  # the Hub refuses a card that names a folder
-        library_name="peft" if facts.is_adapter else "transformers",
-        pipeline_tag="image-text-to-text" if facts.takes_images else "text-generation",
-        tags=["lightning-grpo", "grpo"] if facts.rewards else ["lightning-grpo"],
+        base_model=name if is_on_hub else None,  # the Hub refuses a card that names a folder
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="image-text-to-text" if anatomy.tower_of(base) else "text-generation",
+        tags=["lightning-grpo", "grpo"] if rewards else ["lightning-grpo"],
     )
-    settings = as_yaml(_without_folders(facts.settings)) if facts.settings else ""
+    settings = as_yaml(_without_folders(results.settings)) if results.settings else ""
     card = ModelCard.from_template(
         data,
         template_str=files(__package__).joinpath("templates", "model_card.md").read_text("utf-8"),
-        base=_as_text(shareable(_without_folders(facts.base)) or "an unnamed model"),
-        is_adapter=facts.is_adapter,
-        steps=facts.steps,
-        rewards=[_as_text(name) for name in facts.rewards],
-        table=_score_table(facts.scores),
-        verdict=[_as_text(line) for line in facts.verdict],
-        notes=_notes(facts),
+        base=_as_text(shareable(_without_folders(name)) or "an unnamed model"),
+        is_adapter=is_adapter,
+        steps=steps,
+        rewards=list(map(_as_text, rewards)),
+        table=_score_table(scores),
+        verdict=[_as_text(line) for line in verdict],
+        notes=notes,
         settings=settings,
         fence="```" + max(re.findall("`+", settings), key=len, default=""),  # longer than any that the settings hold
     )

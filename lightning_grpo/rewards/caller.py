@@ -22,12 +22,19 @@ import torch
 
 from lightning_grpo.errors import Blame, CheckError, RewardError, require_choice, require_count, require_number, visible
 from lightning_grpo.log import log
-from lightning_grpo.rewards.call import Call, task_of
 from lightning_grpo.rewards.deadlines import Alarm, can_interrupt, letting_threads_run
-from lightning_grpo.rewards.function import RewardFunction
-from lightning_grpo.rewards.loop import EventLoop, call_user, gather_or_cancel, within
+from lightning_grpo.rewards.function import Call, RewardFunction, task_of
+from lightning_grpo.rewards.loop import (
+    EventLoop,
+    JobThread,
+    blamed,
+    call_user,
+    gather_or_cancel,
+    start_thread,
+    use_device,
+    within,
+)
 from lightning_grpo.rewards.pool import MemoryLimitError, Task, close_pool, shared_pool
-from lightning_grpo.rewards.threads import JobThread, blamed, start_thread, use_device
 from lightning_grpo.rewards.worker import retry_after
 
 FIRST_PAUSE = 0.5  # seconds before a retry
@@ -60,7 +67,7 @@ def _advice(call: Call, message: str) -> str | None:
 class UnderWay:
     """The awaited calls of one batch, and what they share."""
 
-    slots: dict[Lane, asyncio.Semaphore]
+    slots: dict[str, asyncio.Semaphore]  # by lane
     calls: set[Call] = field(default_factory=set)
     tasks: dict[RewardFunction, Task] = field(default_factory=dict)  # those for the worker processes
     futures: list[Future[list[None]]] = field(default_factory=list)
@@ -84,13 +91,13 @@ class Caller:
     processes: int = 0
     calls_per_second: float | Mapping[str, float] | None = None
     on_failure: str = "raise"
-    loop: EventLoop = field(default_factory=EventLoop)
-    ranks: int = 1  # they share the rate limit evenly
-    _kept_thread: JobThread = field(default_factory=JobThread)  # for calls in turn, which may share a connection
-    _named_silences: dict[str, float] = field(default_factory=dict)  # the longest of each reward
-    _next_start: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.loop = EventLoop()
+        self.ranks = 1  # they share the rate limit evenly
+        self._kept_thread = JobThread()  # for calls in turn, which may share a connection
+        self._named_silences: dict[str, float] = {}  # the longest of each reward
+        self._next_start: dict[str, float] = {}
         if self.timeout != "auto":
             require_number("reward_timeout", self.timeout, above=0, at_most=10**8, optional=True)
         require_count("reward_concurrency", self.concurrency)
@@ -126,12 +133,7 @@ class Caller:
         close_pool()
 
     def under_way(self) -> UnderWay:
-        sizes: dict[Lane, int] = {
-            "tasks": self.concurrency,
-            "threads": self.threads,
-            "processes": self.processes,
-            "in turn": 1,
-        }
+        sizes = {"tasks": self.concurrency, "threads": self.threads, "processes": self.processes, "in turn": 1}
         return UnderWay({lane: asyncio.Semaphore(size) for lane, size in sizes.items()})
 
     def start(self, calls: list[Call], under_way: UnderWay) -> None:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from lightning_grpo.errors import Blame, RewardError
-from lightning_grpo.rewards.threads import start_thread
+from lightning_grpo.rewards.loop import start_thread
 
 _POLL = 0.05  # seconds
 _CLEAN_UP = 1.0  # seconds for an interrupted function's `finally` blocks, before it is interrupted again

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lightning_grpo.data.reasoning import after_reasoning, with_think_tags
+from lightning_grpo.data.messages import after_reasoning, with_think_tags
 from lightning_grpo.errors import SettingError, require, require_flag, require_number, require_text
-from lightning_grpo.rewards import bounded
+from lightning_grpo.rewards import checks
+from lightning_grpo.rewards.pool import run_check
 
 
 class RegexMatch:
@@ -29,7 +30,7 @@ class RegexMatch:
 
     def __call__(self, completion: str) -> float:
         text = completion.strip() if self.full else completion
-        return float(bounded.check("matches", self.pattern, text, self.full))
+        return float(run_check(checks.matches, "re", self.pattern, text, self.full))
 
 
 class ReasoningFormat:
@@ -83,7 +84,7 @@ class JSONSchema:
         with_prefill = after_reasoning(f"{prefill}{completion}", "").strip()
         for text in {without_prefill, with_prefill}:
             fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
-            if bounded.check("fits_schema", self.schema, fenced[1] if fenced else text):
+            if run_check(checks.fits_schema, "jsonschema", self.schema, fenced[1] if fenced else text):
                 return 1.0
         return 0.0
 

@@ -1,6 +1,7 @@
-"""The event loop on which users' async code runs."""
+"""The threads and the event loop on which users' code runs, and how work that overruns there is ended."""
 
 import asyncio
+import ctypes
 import inspect
 import math
 import os
@@ -10,18 +11,104 @@ from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 
 from lightning_grpo.errors import INTERRUPTIONS, Blame, RewardError
-from lightning_grpo.rewards.threads import JobThread, blamed, use_device
 
 T = TypeVar("T")
 _POLL = 0.05  # seconds
 _CLEAN_UP = 3.0  # seconds
 _TICKS = 10
 _NESTED_TASKS = 32
+
+
+class _ThreadState(threading.local):
+    device: torch.device | None = None
+
+
+_state = _ThreadState()
+
+
+def use_device(device: torch.device | None) -> None:
+    """Makes "cuda" mean this device in the calling thread. Each new thread starts on the first one."""
+    _state.device = device
+    if device is not None and device.type != "cpu" and device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+
+
+def current_device() -> torch.device | None:
+    """The device of the run that this thread works for, if there is one."""
+    return _state.device
+
+
+def start_thread(target: Callable[[], object], device: torch.device | None = None) -> threading.Thread:
+    """Starts a thread on this device, or the caller's. It is a daemon, so one that hangs does not block the exit."""
+    device = device or current_device()
+
+    def run() -> None:
+        use_device(device)
+        target()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
+def blamed(title: str, work: Callable[[], T]) -> T:
+    """Calls a user's function beside the main thread. No signal comes there, so every exception is the function's."""
+    with Blame(title, lets_pass=()):
+        return work()
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:  # noqa: BLE001 - it is raised where the future is awaited
+        future.set_exception(error)
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # and with it all that it holds
+
+
+class JobThread:
+    """Runs work in the order in which it was given. Unlike an executor's thread, it can be left behind."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.thread = threading.Thread()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JobThread, ()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        if not self.thread.is_alive():
+            self._jobs = SimpleQueue()
+            self.thread = start_thread(partial(_serve, self._jobs))
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put(partial(_settle, future, work))
+        return future
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(work))
+
+    def close(self) -> threading.Thread:
+        """Returns the thread, which ends after its work. Later work starts another."""
+        self._jobs.put(None)
+        ending, self.thread = self.thread, threading.Thread()
+        return ending
+
+    def interrupt(self) -> None:
+        """Raises SystemExit in the thread at its next line of Python. Left to loop, it would starve the trainer."""
+        if self.thread.is_alive() and (ident := self.thread.ident):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
+        self.close()
 
 
 async def _let_cancellations_arrive() -> None:
@@ -56,14 +143,10 @@ class EventLoop:
             self._loops[os.getpid()] = loop
         return self._loops[os.getpid()]
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        use_device(self.device)
-        loop.run_forever()
-
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._thread.is_alive():
-            self._thread = threading.Thread(target=self._run, args=(self._loop,), name="lightning_grpo", daemon=True)
-            self._thread.start()
+            self._thread = start_thread(self._loop.run_forever, self.device)
+            self._thread.name = "lightning_grpo"
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def result(self, future: Future[T], longest_block: float | None, check: Callable[[], None]) -> T:

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_grpo.errors import SettingError, is_out_of_memory, require, require_count
 from lightning_grpo.model.loading import hub_options
-from lightning_grpo.rewards.threads import current_device
+from lightning_grpo.rewards.loop import current_device
 
 
 class RewardModel:

@@ -47,29 +47,16 @@ _WORDED = re.compile(
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mbox)\{([^{}]*)\}")
 
 
-def _exponent(match: re.Match[str]) -> str:
-    """The power of ten in a match of `_SCALED`, as it was written."""
-    if match["e"]:
-        return match["e"]
-    if match["ten"]:
-        return match["ten"].removeprefix("10")
-    if match["word"]:
-        return str(_SCALES.get(match["word"].lower(), 0))
-    return "0"
-
-
 def _decimal(match: re.Match[str], sign: str = "") -> Decimal:
     digits = re.sub(r"[^\d.]", "", match["digits"])
-    exponent = re.sub(r"[^-\d]", "", _exponent(match).translate(_TO_ASCII))
+    power = match["e"] or (match["ten"] or "").removeprefix("10") or str(_SCALES.get((match["word"] or "").lower(), 0))
+    exponent = re.sub(r"[^-\d]", "", power.translate(_TO_ASCII))
     return Decimal(f"{sign.translate(_TO_ASCII)}{digits}e{exponent}")
 
 
 def plain_number(text: str) -> Decimal | Fraction | None:
     """The exact value of a text that is one number. A Decimal holds any exponent in a few bytes."""
-    if len(text) > _MAX_CHARACTERS:
-        return None
-    match = _PLAIN.fullmatch(text)
-    if match is None:
+    if len(text) > _MAX_CHARACTERS or not (match := _PLAIN.fullmatch(text)):
         return None
     value = _decimal(match, match["sign"])
     return Fraction(value) / int(match["denominator"]) if match["denominator"] else value

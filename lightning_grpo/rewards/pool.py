@@ -6,9 +6,10 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from multiprocessing.util import Finalize
 from queue import LifoQueue
 from typing import Any
@@ -19,10 +20,11 @@ from loky.backend.process import LokyProcess
 from loky.backend.utils import kill_process_tree
 
 from lightning_grpo.errors import CheckError
-from lightning_grpo.rewards import worker
+from lightning_grpo.rewards import checks, worker
 
 cloudpickle.register_pickle_by_value(worker)
-
+cloudpickle.register_pickle_by_value(checks)
+CHECK_SECONDS = 5.0
 MAX_BYTES = 2 << 30  # in use, beyond what a worker holds once its functions are loaded
 _POLL = 0.02  # seconds
 
@@ -56,20 +58,6 @@ class Task:
     imports: tuple[str, ...] = ()  # those that it makes only when it is called
 
 
-@contextmanager
-def _children_allowed() -> Iterator[None]:
-    """A daemon process, as in `datasets.map`, may have no children lest they be orphaned. Ours end with it."""
-    process = multiprocessing.current_process()
-    if not process.daemon:
-        yield
-        return
-    process.daemon = False
-    try:
-        yield
-    finally:
-        process.daemon = True
-
-
 class _Worker:
     """One process and its pipe. Loky starts it, since multiprocessing would run the user's script again."""
 
@@ -79,7 +67,11 @@ class _Worker:
         # Every worker would otherwise start a thread, with its buffers, for each of the machine's cores.
         variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
         self.process = LokyProcess(target=worker.serve, args=(far_pipe, far_lifeline), env=variables)
-        with far_pipe, far_lifeline, _children_allowed():
+        with far_pipe, far_lifeline, ExitStack() as stack:
+            # A daemon process, as in `datasets.map`, may have no children lest they be orphaned. Ours end with it.
+            if (parent := multiprocessing.current_process()).daemon:
+                parent.daemon = False
+                stack.callback(setattr, parent, "daemon", True)
             self.process.start()
         self._loaded: dict[str, Task] = {}
         self._loaded_bytes = 0
@@ -157,12 +149,7 @@ class Pool:
                 self._idle.put(place)
 
     def run(
-        self,
-        task: Task,
-        arguments: Mapping[str, object],
-        seconds: float | None,
-        loggers: Sequence[str] = (),
-        seed: int = 0,
+        self, task: Task, arguments: dict[str, Any], seconds: float | None, loggers: Sequence[str] = (), seed: int = 0
     ) -> tuple[Any, worker.Logged]:
         """The task's result, and what it logged. Raises WorkerError, or TimeoutError `seconds` after it is loaded."""
         place = self._idle.get()
@@ -208,3 +195,21 @@ def close_pool() -> None:
     """Ends this process's workers. Later work starts new ones."""
     if (pool := _pools.pop(os.getpid(), None)) is not None:
         pool.close()
+
+
+def run_check(check: Callable[..., bool | ValueError], library: str, *arguments: object) -> bool:
+    """The verdict of one of `checks.py`, or else CheckError. The import of its library is not timed."""
+    try:
+        verdict, _ = shared_pool().run(_check_task(check, library), {"arguments": arguments}, CHECK_SECONDS)
+    except TimeoutError:
+        raise CheckError(f"its check took over {CHECK_SECONDS:g} s.") from None
+    except WorkerError as error:
+        raise CheckError(f"its check {error}") from error
+    if isinstance(verdict, ValueError):
+        raise verdict
+    return bool(verdict)
+
+
+@cache
+def _check_task(check: Callable[..., bool | ValueError], library: str) -> Task:
+    return Task(f"check {check.__name__}", cloudpickle.dumps(partial(checks.quietly, check)), (library,))

@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from lightning_grpo.data.reasoning import after_reasoning
+from lightning_grpo.data.messages import after_reasoning
 from lightning_grpo.errors import DataError, require_number, require_text, visible
-from lightning_grpo.rewards.sandbox.check import require_sandbox
-from lightning_grpo.rewards.sandbox.process import Result
+from lightning_grpo.rewards.sandbox.process import Result, require_sandbox
 from lightning_grpo.rewards.solutions import begun_by, solution_in
 from lightning_grpo.rewards.suites import Cases, Script
 

@@ -1,7 +1,6 @@
 """Scores groups with every reward."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from typing import Any
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from lightning_grpo.errors import require, require_choice, require_number, visible
+from lightning_grpo.errors import require, require_choice, require_number, visible, warn
 from lightning_grpo.records import Completion, Group, Messages, Row
-from lightning_grpo.rewards.call import Call, Entry
 from lightning_grpo.rewards.caller import Caller
-from lightning_grpo.rewards.function import PLURALS, RewardFunction, resolve
+from lightning_grpo.rewards.function import PLURALS, Call, Entry, RewardFunction, resolve
 from lightning_grpo.rewards.model import RewardModel
 from lightning_grpo.rewards.torch_metrics import HeldOutMetric
 
@@ -94,7 +92,7 @@ class Scorer:
 
     def check_columns(self, row: Row, with_metrics: bool) -> None:
         for function in self.active(with_metrics):
-            function.check_columns(row.columns, row.where)
+            function.check_columns(row)
         if with_metrics:
             for metric in self.held_out_metrics:
                 metric.check_columns(row)
@@ -136,7 +134,7 @@ class Scorer:
                 result = f"No completion of its {call.reward.scope} has an advantage"
             else:
                 result = "It has no score"
-            warnings.warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.", stacklevel=1)
+            warn(f"{visible(str(call.failure), 1000)} {result}, as for all in failed_rewards.")
 
 
 class Scoring:

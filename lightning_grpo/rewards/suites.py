@@ -69,9 +69,8 @@ def _as_step(statement: ast.stmt) -> ast.stmt:
     nodes = list(ast.walk(statement))
     asserts = any(isinstance(node, ast.Assert) or _called(node).startswith(("assert", "check")) for node in nodes)
     facts = statement.lineno, asserts and not isinstance(statement, Definition), any(map(_is_test, nodes))
-    return ast.copy_location(
-        ast.With([ast.withitem(_judge("step", *map(ast.Constant, facts)))], [statement]), statement
-    )
+    step = ast.withitem(_judge("step", *map(ast.Constant, facts)))
+    return ast.copy_location(ast.With([step], [statement]), statement)
 
 
 def _guard_comparisons(nodes: list[ast.AST]) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -11,17 +10,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import Blame, RewardError, require
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import entered, shadow
 from lightning_grpo.records import Group, Row, own_copy
-from lightning_grpo.rewards.function import Parameters, unique_name
+from lightning_grpo.rewards.function import Parameters, lacking_column, unique_name
 
 _OF_A_COMPLETION = ("completion", "completions", "preds", "completion_ids", "prompt", "prompts")
-
-
-def _single_process() -> bool:
-    return False
 
 
 def _text_depths(annotation: Any) -> set[int]:
@@ -68,11 +63,8 @@ class HeldOutMetric:
         columns = self._columns(row)
         for name in self.parameters.required:
             if name not in columns and name not in _OF_A_COMPLETION:
-                raise RewardError(
-                    f"The metric {self.name} needs {name!r}, but {row.where} has no such column (it has: "
-                    f"{', '.join(row.columns) or 'none'}). Its `update` can take columns, and `completions` or "
-                    "`completion`. `preds` stands for the completions, and `target` for the column `answer`."
-                )
+                way_out = "`update` takes columns, `completions`, `completion` or `preds`, and `target` for `answer`."
+                raise lacking_column(f"The metric {self.name}", name, row, way_out)
         if self._target_depths == {1} and len(_references(columns.get("target"))) > 1:
             raise RewardError(f"The metric {self.name} takes one reference, but {row.where} has several. Keep one.")
 
@@ -117,9 +109,8 @@ class HeldOutMetric:
         """By the names to log. A metric that returns a dict has one for each key."""
         if not self.metric.update_called:
             return {}
-        with Blame(f"The metric {self.name}"), ExitStack() as stack:
-            for part in self.metric.modules():
-                stack.enter_context(shadow(part, distributed_available_fn=_single_process))
+        unsynced = entered(shadow(part, distributed_available_fn=lambda: False) for part in self.metric.modules())
+        with Blame(f"The metric {self.name}"), unsynced:
             result = self.metric.compute()
         if isinstance(result, Mapping):
             return {f"metrics/{self.name}/{key}": self._number(value) for key, value in result.items()}

@@ -4,9 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_grpo.records import Completion, Request
-from lightning_grpo.rollout.base import Rollout
+from lightning_grpo.rollout.base import Arrival, Rollout, Stream
 from lightning_grpo.rollout.local.engine import TransformersRollout
-from lightning_grpo.rollout.stream import Arrival, Stream
 
 if TYPE_CHECKING:
     from lightning_grpo.rollout.vllm.engine import VLLMRollout

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.objective.tokens import Tokens, Totals
+from lightning_grpo.objective.surrogates import Tokens, Totals
+from lightning_grpo.ops.devices import send
 from lightning_grpo.ops.tiles import TokenScores
-from lightning_grpo.ops.transfer import send
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import MicroBatch, MiniBatch, Sample, samples_in
 
@@ -96,15 +96,12 @@ class ChunkedLoss:
             else:
                 loss = self._objective([[sample] for sample in samples], scores)
             if states.router_loss is not None:
-                loss = loss + self._router_term(states.router_loss, samples)
+                self.metrics.add("router_loss", states.router_loss)
+                share = sum(len(sample.targets) / sample.episode_targets for sample in samples) / self._totals.sequences
+                term = self._settings.loss.router_aux_loss_coef * states.router_loss * share
+                self.value.add_(term.detach() * self._ranks)
+                loss = loss + term
         return self._scale(loss * self._ranks)
-
-    def _router_term(self, router_loss: Tensor, samples: list[Sample]) -> Tensor:
-        self.metrics.add("router_loss", router_loss)
-        share = sum(len(sample.targets) / sample.episode_targets for sample in samples) / self._totals.sequences
-        term = self._settings.loss.router_aux_loss_coef * router_loss * share
-        self.value.add_(term.detach() * self._ranks)
-        return term
 
     def _objective(self, episodes: MiniBatch, scores: TokenScores) -> Tensor:
         tokens = self._tokens(episodes, scores)
@@ -130,9 +127,7 @@ class ChunkedLoss:
         if teacher_logprobs is not None:
             students = old_logprobs if old_unfiltered is None else old_unfiltered
             advantages += self._settings.loss.teacher_coef * (teacher_logprobs - students)
-        sampler_logprobs = None
-        if self._settings.corrects_sampler:
-            sampler_logprobs = joined((sample.sampler_logprobs for sample in samples), device)
+        corrected = samples if self._settings.corrects_sampler else []
         tokens_here = torch.tensor([sum(_targets_of(episode)) for episode in episodes])
         return Tokens(
             logprobs=scores.logprobs,
@@ -142,7 +137,7 @@ class ChunkedLoss:
             sequence=send(torch.repeat_interleave(tokens_here), device),
             lengths=send(torch.tensor([episode[0].episode_targets for episode in episodes]), device),
             ref_logprobs=joined((sample.ref_logprobs for sample in samples), device),
-            sampler_logprobs=sampler_logprobs,
+            sampler_logprobs=joined((sample.sampler_logprobs for sample in corrected), device),
             selected=joined((sample.selected for sample in samples), device),
             teacher_logprobs=teacher_logprobs,
             unfiltered_logprobs=scores.unfiltered_logprobs,

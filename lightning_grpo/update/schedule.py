@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,32 @@ from transformers import SchedulerType, get_scheduler
 
 from lightning_grpo.errors import SettingError, require, require_choice, require_number
 from lightning_grpo.log import log
-from lightning_grpo.update.schedule_options import check_options
 
+_SHARES = ("min_lr_rate", "min_lr_ratio", "warmup_lr_rate")
+_POSITIVE = ("num_cycles", "power", "timescale", "factor")
+_LOWEST_RATES = ("min_lr", "lr_end")
+_NOT_NEGATIVE = (*_LOWEST_RATES, "num_decay_steps", "num_stable_steps", "patience", "cooldown", "threshold", "eps")
+_OPTIONAL = ("min_lr", "min_lr_rate", "warmup_lr_rate", "timescale", "num_stable_steps")
 _PLATEAU = "reduce_lr_on_plateau"
 _NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")  # the last three follow the device
+
+
+def check_options(options: Mapping[str, Any], learning_rate: float) -> None:
+    """Transformers takes any value, and gives a NaN or a negative rate much later."""
+    require(isinstance(options, Mapping), f"lr_scheduler_kwargs={options!r} must map names to values.")
+    for key, given in options.items():
+        name = f"lr_scheduler_kwargs.{key}"
+        if given is None and key in _OPTIONAL:
+            continue
+        for value in given if isinstance(given, list | tuple) else [given]:  # a `min_lr` for each group of weights
+            if key in _SHARES:
+                require_number(name, value, at_least=0, at_most=1)
+            elif key in _POSITIVE:
+                require_number(name, value, above=0)
+            elif key in _NOT_NEGATIVE:
+                require_number(name, value, at_least=0)
+            if key in _LOWEST_RATES:
+                require(value <= learning_rate, f"{name}={value} is above the learning rate, {learning_rate:g}.")
 
 
 def adamw(weights: list[Tensor], lr: float, weight_decay: float = 0.0) -> Optimizer:
@@ -111,9 +133,7 @@ class Schedule:
             rates = [group["lr"] for group in replayed]
             changed = settings != self.settings or (by_function and rates != schedulers[0]["_last_lr"])
         if changed:
-            message = (
-                "The optimizer's or scheduler's settings changed, and the new ones hold: learning rate %g, was %g."
-            )
+            message = "The optimizer's or scheduler's settings changed. The new ones hold: learning rate %g, was %g."
             log.warning(message, replayed[0]["lr"], loaded[0]["lr"])
             return
         self._set(loaded)

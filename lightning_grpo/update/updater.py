@@ -1,31 +1,31 @@
-"""Samples in, gradients out."""
+"""Samples in, gradients out, and how far the sampler's log-probs are from the trainer's."""
 
 import math
-import warnings
+from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.distributed.sharding import whole
-from lightning_grpo.errors import NonFiniteError, require
+from lightning_grpo.distributed import Ranks, whole
+from lightning_grpo.errors import NonFiniteError, require, warn
 from lightning_grpo.metrics import Metrics
 from lightning_grpo.objective.advantages import samples_of
 from lightning_grpo.objective.loss import GRPOLoss
-from lightning_grpo.objective.tokens import Totals
+from lightning_grpo.objective.surrogates import Totals
 from lightning_grpo.ops.tiles import TokenScores
 from lightning_grpo.policy.policy import Policy
-from lightning_grpo.policy.reference import Reference
-from lightning_grpo.policy.teacher import Teacher
-from lightning_grpo.records import Filter, Group, MiniBatch, Sample, samples_in
+from lightning_grpo.policy.teacher import Reference, Teacher
+from lightning_grpo.records import Filter, Group, MicroBatch, MiniBatch, Sample, samples_in
 from lightning_grpo.recovery import Recovery
 from lightning_grpo.update.chunked_loss import ChunkedLoss, Scale, UpdateSettings, joined, note_old_logprobs
 
 MAX_NON_FINITE_RUN = 5
+DRIFT_SAMPLES = 8  # on each rank
+DRIFT_MARGIN = 3  # other completions may move further than those that were measured
 
 
 def _plain(samples: list[Sample]) -> list[Sample]:
@@ -90,14 +90,18 @@ class Updater:
         """Leaves this rank's gradient on the weights; the mean over ranks is the update's. Returns its loss."""
         active = self._active(mini_batch, settings.loss)
         coupled = [episode for episode in active if len(episode) > 1 and settings.loss.couples_tokens]
-        tokens = sum(len(sample.targets) for sample in samples_in(mini_batch))
-        counts = self.ranks.gather((len(mini_batch), tokens, len(active), len(coupled)))
+        own_tokens = sum(len(sample.targets) for sample in samples_in(mini_batch))
+        counts = self.ranks.gather((len(mini_batch), own_tokens, len(active), len(coupled)))
         sequences_by_rank, tokens_by_rank, active_by_rank, coupled_by_rank = zip(*counts, strict=True)
-        totals = self._totals(mini_batch, sequences_by_rank, tokens_by_rank, settings)
+        sequences, tokens = sum(sequences_by_rank), sum(tokens_by_rank)
+        if sequences and not tokens:
+            warn("Every completion was truncated and masked: no update. Raise max_new_tokens.")
+        selects = settings.loss.top_entropy_quantile < 1
+        selected = self._select_by_entropy(samples_in(mini_batch), settings) if selects else tokens
+        rank_tokens = own_tokens * sum(count > 0 for count in sequences_by_rank)
+        totals = Totals(sequences, tokens, selected, rank_tokens, settings.max_new_tokens)
         self.has_gradient = any(active_by_rank)
-        scores = {}
-        if any(coupled_by_rank):
-            scores = self.score(samples_in(coupled), settings.temperature, entropy=True)
+        scores = self.score(samples_in(coupled), settings.temperature, entropy=True) if any(coupled_by_rank) else {}
 
         def attempt() -> ChunkedLoss:
             loss = ChunkedLoss(self.policy, settings, totals, self.ranks.size, scale)
@@ -110,17 +114,31 @@ class Updater:
         self._measure_skipped(samples_in(mini_batch), samples_in(active))
         return loss.value
 
-    def _totals(
-        self, mini_batch: MiniBatch, sequences: tuple[int, ...], tokens: tuple[int, ...], settings: UpdateSettings
-    ) -> Totals:
-        """The loss's denominators, from each rank's counts."""
-        if sum(sequences) and not sum(tokens):
-            warnings.warn("Every completion was truncated and masked: no update. Raise max_new_tokens.", stacklevel=1)
-        selected = sum(tokens)
-        if settings.loss.top_entropy_quantile < 1:
-            selected = self._select_by_entropy(samples_in(mini_batch), settings)
-        rank_tokens = tokens[self.ranks.rank] * sum(count > 0 for count in sequences)
-        return Totals(sum(sequences), sum(tokens), selected, rank_tokens, settings.max_new_tokens)
+    def imitate(self, samples: list[Sample], scale: Scale) -> Tensor:
+        """As `backward`, for supervised training: the loss is the mean negative log-prob of the targets."""
+        policy = self.policy
+        network = policy.network
+        own_tokens = sum(len(sample.targets) for sample in samples)
+        tokens = sum(self.ranks.gather(own_tokens))
+        self.has_gradient = tokens > 0
+
+        def attempt() -> Tensor:
+            total = torch.zeros((), dtype=torch.float32, device=network.device)
+
+            def loss_of(batch: MicroBatch) -> Tensor:
+                scores = policy.layout.run(network, batch).logprobs(network, batch, 1.0, entropy=False)
+                loss = -scores.logprobs.sum() * (self.ranks.size / tokens)
+                total.add_(loss.detach())
+                return scale(loss)
+
+            policy.zero_grad()  # an attempt that ran out of memory may have left a part
+            policy.accumulate(policy.micro_batches(samples), loss_of)
+            return total
+
+        loss = self.recovery.attempt("update", attempt)
+        self.metrics.add("loss", loss)
+        self.metrics.add("tokens", own_tokens, "sum")
+        return loss
 
     def _select_by_entropy(self, samples: list[Sample], settings: UpdateSettings) -> int:
         """The threshold is a quantile over the whole update, which takes a pass of its own. Returns the count."""
@@ -216,3 +234,49 @@ class Updater:
         scores = self.score(samples, temperature)
         for sample, logprobs in zip(samples, teachers, strict=True):
             metrics.add("teacher_kl", scores[sample].logprobs - logprobs)
+
+
+class SamplerGap:
+    """Allows for the drift of `longest_lag` steps. All ranks must call each method."""
+
+    def __init__(self, updater: Updater, longest_lag: int) -> None:
+        self._updater = updater
+        self._longest_lag = longest_lag
+        self._drifts: deque[float] = deque(maxlen=longest_lag)  # how far each step moved the log-probs, latest first
+
+    def measure(self, mini_batch: MiniBatch, temperature: float) -> float:
+        """After the backward pass. Logs the mean distance, and returns it."""
+        samples = [sample for sample in samples_in(mini_batch) if sample.targets]
+        if not self._updater.has_gradient:  # which is just what a broken sampler may cause
+            self._updater.take_old_logprobs(samples[:1], temperature)
+        samples = [sample for sample in samples if sample.old_logprobs is not None]
+        device = self._updater.policy.network.device
+        trainers = joined((sample.old_logprobs for sample in samples), device)
+        samplers = joined((sample.sampler_logprobs for sample in samples), device)
+        own = Metrics()
+        if trainers is not None and samplers is not None:
+            own.add("sampler/gap", (trainers - samplers).abs())
+        self._updater.metrics.merge(own)
+        return own.drain(self._updater.ranks).get("sampler/gap", math.nan)
+
+    def unexplained(self, gap: float, lag: int) -> float | None:
+        """The gap, less what so many steps can explain. None where that cannot be told."""
+        if not math.isfinite(gap):  # the sampler's log-probs are finite by now, so this step will be dropped
+            return None
+        if not self._longest_lag:
+            return None if lag else gap
+        if len(self._drifts) < lag:  # the drift from before a resume is not known
+            return None
+        return max(0.0, gap - DRIFT_MARGIN * sum(islice(self._drifts, lag)))
+
+    def measure_drift(self, episodes: MiniBatch, temperature: float) -> None:
+        """Measures how far the update has moved the log-probs of a few of its completions."""
+        if not self._longest_lag:
+            return
+        trained = [sample for sample in samples_in(episodes) if sample.old_logprobs is not None]
+        stride = max(1, math.ceil(len(trained) / DRIFT_SAMPLES))
+        metrics = Metrics()
+        for sample, scores in self._updater.score(trained[::stride], temperature).items():
+            assert sample.old_logprobs is not None
+            metrics.add("drift", (scores.logprobs - sample.old_logprobs).abs())
+        self._drifts.appendleft(float(np.nan_to_num(metrics.drain(self._updater.ranks).get("drift", 0.0))))

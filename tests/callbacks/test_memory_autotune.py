@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_grpo import GRPOLoss, Memory, PromptDataModule, Sampling, cli
 from lightning_grpo.callbacks import DtypeAlignment, MemoryAutotune, VisionChunking
-from lightning_grpo.memory.free import cgroup_room, free_bytes
+from lightning_grpo.memory.meter import cgroup_room, free_bytes
 from lightning_grpo.plugin import sizing
 from lightning_grpo.rollout import TransformersRollout
 

@@ -21,7 +21,7 @@ from tiny_vlms import tiny_vlm
 from lightning_grpo import PromptDataModule, Sampling
 from lightning_grpo.callbacks import Curriculum, MemoryAutotune
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local import shared, stream
+from lightning_grpo.rollout.local import shared
 
 ROWS = harness.rows(*range(3, 10))
 GEOMETRIC = Sampling(4, 20, stop_token_ids=list(range(10, 30)))  # a random model stops at about one token in eight
@@ -167,7 +167,7 @@ def test_a_paused_row_keeps_the_sizes_of_its_filtered_sets_and_its_experts():
 @pytest.mark.parametrize(("k", "lengths", "advised"), [(0, "unequal", 1), (0, "equal", 0), (3, "unequal", 0)])
 def test_a_long_tail_is_named_once_with_the_setting_that_fills_it(k, lengths, advised, monkeypatch, caplog):
     clock = SimpleNamespace(perf_counter=partial(next, count(step=1000)))  # decoding then outlasts all else
-    monkeypatch.setattr(stream, "time", clock)
+    monkeypatch.setattr(shared, "time", clock)
     sampling = Sampling(16, 100, stop_token_ids=list(range(10, 60))) if lengths == "unequal" else Sampling(4, 2)
     run = train(k, steps=4, sampling=sampling, optimizer=partial(torch.optim.SGD, lr=0))
     assert caplog.text.count("Set max_staleness=3 to fill") == advised

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import GRPOLoss, Memory, Sampling
 from lightning_grpo.callbacks import MemoryAutotune, memory_autotune
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.metrics import Metrics
 
 TARGETS = ["q_proj", "in_proj"]

@@ -152,7 +152,7 @@ def test_a_mixture_with_the_default_lora_is_fused():
 def test_4_bit_weights_decode_from_as_many_copies_as_fit(copied, monkeypatch):
     class Limit(harness.L.Callback):
         def on_train_batch_start(self, trainer, module, *_):
-            module.policy.network.resize(module.sizes.pinned(copy_weights=copied))
+            module.policy.network.sizes = module.sizes.pinned(copy_weights=copied)
             dequantised.clear()
 
     def dequantise(layer, plain=projections.dequantize_module_weight):

@@ -114,7 +114,7 @@ def test_as_many_four_bit_layers_are_copied_as_there_is_room_for(share, tiny_fol
             return func(*args, **kwargs or {})
 
     module = validated(tiny_folder, model_kwargs=FOUR_BIT, lora={"r": 4, "init_lora_weights": False})
-    module.policy.network.resize(module.sizes.pinned(copy_weights=share))
+    module.policy.network.sizes = module.sizes.pinned(copy_weights=share)
     engine, asked = module.rollout, request(range(10, 20), new=5)
     engine.generate([asked], Sampling())
     with Dequantised() as seen:

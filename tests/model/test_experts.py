@@ -146,7 +146,7 @@ def test_decoding_is_captured_and_makes_no_full_size_tensor(grouped, monkeypatch
     module = validated(model, harness.rows(4), sampling={"num_generations": 2, "max_new_tokens": 3})
     assert "not with" not in module.rollout.describe()
     for may_copy in (True, False):
-        module.policy.network.resize(module.sizes.pinned(copy_weights=may_copy))
+        module.policy.network.sizes = module.sizes.pinned(copy_weights=may_copy)
         module.rollout.rest()
         records.clear()
         sampling = Sampling(max_new_tokens=6) if may_copy else Sampling()  # a long one would fold them into copies

@@ -19,7 +19,7 @@ from tiny_vlms import tiny_vlm
 from lightning_grpo import GRPOLoss, Memory, Paths, PromptDataModule, Sampling
 from lightning_grpo.callbacks import MemoryAutotune
 from lightning_grpo.ops import compiling, low_rank
-from lightning_grpo.plugin import payoff
+from lightning_grpo.plugin import start_up
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="tests/gpu has those of a GPU")
 FUSED = Paths(compile_layers=True)
@@ -61,7 +61,7 @@ def fused_fit(model, data=None, callbacks=(), **options):
 
 def test_layers_are_fused_by_default_only_on_the_devices_for_it(monkeypatch):
     monkeypatch.setattr(compiling, "repeatable_compile", lambda function, *_, **__: function)
-    monkeypatch.setattr(payoff, "COMPILING", dict.fromkeys(payoff.COMPILING, 0.0))  # so that one step repays it
+    monkeypatch.setattr(start_up, "COMPILING", dict.fromkeys(start_up.COMPILING, 0.0))  # so that one step repays it
     assert "layers" not in fit(tiny_model("llama"), rollout=Scripted()).module.policy.chosen
     monkeypatch.setattr(compiling, "FUSED_DEVICES", ("cpu",))
     assert fit(tiny_model("llama"), rollout=Scripted()).module.policy.chosen["layers"] == "fused"

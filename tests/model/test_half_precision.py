@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_grpo import GRPOLoss, token_logprobs
-from lightning_grpo.model.head import FusedHead, ModuleHead
+from lightning_grpo.model.head import FusedHead, ModuleHead, Targets
 from lightning_grpo.ops import matmul
 from lightning_grpo.ops.tiles import Transform
 
@@ -37,7 +37,7 @@ def assert_float32_logits(kind, dtype, autocast):
     head = kind(layer, Transform(), 300)
     with torch.autocast(device, dtype, enabled=autocast):
         logits = head.logits(hidden, 1.0)
-        logprobs = head.logprobs(hidden, indices, targets, 1.0, False, (32, 128)).logprobs
+        logprobs = head.logprobs(hidden, Targets(indices, targets, 1.0, False, (32, 128)), None).logprobs
     exact = torch.nn.functional.linear(hidden.float(), layer.weight.float(), layer.bias.float())
     expected = exact.log_softmax(1).gather(1, targets[:, None])[:, 0]
     assert (exact.to(dtype) - exact).abs().max() > 0.01

@@ -9,7 +9,7 @@ from harness import Scripted, adapted, error_of, fit
 from tiny_models import tiny_model
 
 from lightning_grpo import GRPOLoss, PromptDataModule, Sampling, Tokens
-from lightning_grpo.objective.tokens import Totals
+from lightning_grpo.objective.surrogates import Totals
 
 LOSS_TYPES = ["grpo", "bnpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 TWICE = dict(num_iterations=2, rollout=Scripted(), optimizer=partial(torch.optim.SGD, lr=0.1))

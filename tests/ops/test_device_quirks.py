@@ -9,9 +9,9 @@ from tiny_models import tiny_model
 from torch.overrides import TorchFunctionMode
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from lightning_grpo.memory.free import empty_cache
+from lightning_grpo.memory.meter import empty_cache
+from lightning_grpo.ops.devices import send
 from lightning_grpo.ops.precision import exact_matmuls
-from lightning_grpo.ops.transfer import send
 
 
 def rounded(x):

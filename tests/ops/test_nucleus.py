@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from lightning_grpo.ops.nucleus import least_kept
+from lightning_grpo.ops.filters import least_kept
 
 
 @pytest.mark.parametrize("vocabulary", [7, 160, 2000, 50_000])

@@ -14,8 +14,7 @@ from tiny_models import tiny_model
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 
 from lightning_grpo import Paths, Sampling
-from lightning_grpo.model import fla, mixers, mixing
-from lightning_grpo.plugin import assembly
+from lightning_grpo.model import compat, mixers, mixing
 from lightning_grpo.rollout import TransformersRollout
 
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1"]
@@ -131,15 +130,15 @@ def fla_calls(monkeypatch):
     monkeypatch.setattr("transformers.integrations.hub_kernels._PACKAGE_SUPPORTED_DEVICES", {}, raising=False)
     wrapped = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(own)
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", wrapped)
-    fla.own_code.cache_clear()
+    compat.own_code.cache_clear()
     yield calls
-    fla.own_code.cache_clear()
+    compat.own_code.cache_clear()
 
 
 @pytest.mark.parametrize("case", ["short", "long", "deterministic", "refuses"])
 def test_fla_runs_only_as_training_does_and_only_where_it_pays_and_works(case, fla_calls, monkeypatch):
     if case != "short":
-        monkeypatch.setattr(assembly, "worth_compiling", lambda *_: {"fla"})
+        monkeypatch.setattr("lightning_grpo.plugin.run.worth_compiling", lambda *_: {"fla"})
     fla_calls += [case]
     trainer = {"precision": "bf16-mixed", "deterministic": case == "deterministic"}
     run = fit(tiny_model("qwen3_5_text"), trainer=trainer)

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from lightning_grpo import Memory, Paths, PromptDataModule, Sampling, UnsupportedModelError
 from lightning_grpo.callbacks import MemoryAutotune
-from lightning_grpo.model import stacked_adapters
+from lightning_grpo.model import fusion
 from lightning_grpo.ops import compiling, low_rank
 from lightning_grpo.policy import checks
 from lightning_grpo.rollout import TransformersRollout
@@ -175,7 +175,7 @@ def test_fused_layers_that_misread_an_adapter_that_begins_as_zero_step_aside(mon
     def with_a_doubled_value(x, down, ups, *others, plain=low_rank.adapted_products):
         return plain(x, down, [up + up.detach() for up in ups], *others)  # at zero, the output and gradients are right
 
-    monkeypatch.setattr(stacked_adapters, "adapted_products", with_a_doubled_value)
+    monkeypatch.setattr(fusion, "adapted_products", with_a_doubled_value)
     monkeypatch.setattr(compiling, "repeatable_compile", lambda f, *_, **__: as_if_compiled(f))
     model = adapted(tiny_model("llama"), init_lora_weights=True)
     run = fit(model, paths=FUSED, rollout=Scripted(), trainer={"max_steps": 2})

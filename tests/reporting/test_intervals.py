@@ -7,7 +7,7 @@ import pytest
 from tiny_models import tiny_model
 
 from lightning_grpo import PromptDataModule
-from lightning_grpo.reporting.intervals import Gain, Scores, t_quantile
+from lightning_grpo.reporting.scores import Gain, Scores, t_quantile
 
 TRIALS = 500
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import harness
 import lightning as L
+import tiny_models
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from lightning_grpo import PromptDataModule, cli, compare
 from lightning_grpo.callbacks import CompletionLogger, ExportModel
-from lightning_grpo.reporting.intervals import Scores
-from lightning_grpo.reporting.model_card import CardFacts, render_card
+from lightning_grpo.reporting.model_card import render_card
+from lightning_grpo.reporting.results import Results, Validation
+from lightning_grpo.reporting.scores import ScoreTable
 
 MOVES = [0, 0, 0, 0.5, 0, -0.25, 0, 1]  # of each held-out row, in each step
 
@@ -81,8 +83,12 @@ def test_an_export_has_a_card_that_follows_it_until_the_user_edits_it(tiny_folde
 def test_text_stays_text_in_a_card():
     hostile = "<img src=x> [a](http://b) *c* _d_ | ```\n```\n# e\x1b[2J"
     settings = {"data": {"system_prompt": hostile, "train": ["https://me:hunter2@host/a.jsonl?sig=hunter3"]}}
-    scores = {"step 3": {hostile: Scores({1: 0.5, 2: 1.0}, 0, 1)}}
-    text = render_card(CardFacts("org/base", False, False, 4, [hostile], settings, scores, [hostile]))
+    table = ScoreTable({hostile: {1: [0.5, 1, 0], 2: [1.0, 1, 0]}}, {hostile: [(0.5, ""), (1.0, "")]})
+    results = Results(validation=Validation(3, {}, table), settings=settings)
+    results.verdict = lambda quotes: [hostile]
+    model = tiny_models.tiny_model("llama")
+    model.name_or_path = "org/base"
+    text = render_card(model, False, 4, [hostile], results)
     card = ModelCard(text)
     html = MarkdownIt("commonmark").enable("table").render(card.text)
     tags = set(re.findall(r"<(\w+)", html))

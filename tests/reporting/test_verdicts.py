@@ -10,7 +10,7 @@ import pytest
 from lightning_grpo import GRPOModule, PromptDataModule, compare, make_trainer
 from lightning_grpo.errors import SettingError
 from lightning_grpo.records import Completion, Group, Prompt, Row
-from lightning_grpo.reporting.advice import advice_for
+from lightning_grpo.reporting.diagnostics import advice_for
 from lightning_grpo.reporting.evidence import Attempt, Evidence, GroupFacts
 from lightning_grpo.reporting.scores import ScoreTable, gains, gaming
 from lightning_grpo.rollout import Rollout

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_grpo.data.reasoning import opened_reasoning
+from lightning_grpo.data.messages import opened_reasoning
 from lightning_grpo.errors import CheckError
-from lightning_grpo.rewards import ExactMatch, JSONSchema, MathEquivalence, ReasoningFormat, RegexMatch, bounded
+from lightning_grpo.rewards import ExactMatch, JSONSchema, MathEquivalence, ReasoningFormat, RegexMatch, pool
 
 math = MathEquivalence()
 
@@ -207,7 +207,7 @@ def test_any_thread_gets_the_same_verdict():
     ],
 )
 def test_endless_work_earns_nothing_prints_nothing_and_leaves_the_alarm_alone(judge, monkeypatch, capfd):
-    monkeypatch.setattr(bounded, "SECONDS", 1.0)
+    monkeypatch.setattr(pool, "CHECK_SECONDS", 1.0)
     handler = signal.getsignal(signal.SIGALRM)
     with suppress(CheckError):
         assert judge() == 0

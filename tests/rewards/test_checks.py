@@ -6,7 +6,7 @@ import os
 import pytest
 from scoring import group_of, score
 
-from lightning_grpo.rewards import JSONSchema, MathEquivalence, RegexMatch, bounded
+from lightning_grpo.rewards import JSONSchema, MathEquivalence, RegexMatch, pool
 from lightning_grpo.rewards.caller import Caller
 from lightning_grpo.rewards.scorer import Scorer
 
@@ -23,7 +23,7 @@ ENDLESS = "a" * 60 + "b"
     ],
 )
 def test_a_time_out_is_counted_and_does_not_stop_the_run(reward, endless, right, settings, monkeypatch):
-    monkeypatch.setattr(bounded, "SECONDS", 1.0)
+    monkeypatch.setattr(pool, "CHECK_SECONDS", 1.0)
     scorer = Scorer([reward], caller=Caller(**settings))
     group = group_of(endless, right, answer="5")
     with pytest.warns(UserWarning, match="its check took over 1 s"):

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from tiny_models import tiny_model
 
 from lightning_grpo import GRPOLoss, PromptDataModule, RewardError
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.objective.advantages import attach_advantages, rewards_of
 from lightning_grpo.records import Completion, Group, Prompt, Row
 from lightning_grpo.rewards.caller import Caller

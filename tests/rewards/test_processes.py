@@ -141,9 +141,9 @@ def test_a_reward_draws_the_same_numbers_in_the_trainer_and_in_any_worker(scorer
 
 def test_a_built_in_reward_fails_alike_inside_a_reward_in_a_worker(scorer_of):
     def wrapper(completion):
-        from lightning_grpo.rewards import RegexMatch, bounded
+        from lightning_grpo.rewards import RegexMatch, pool
 
-        bounded.SECONDS = 1.0
+        pool.CHECK_SECONDS = 1.0
         return 2 * RegexMatch("(a+)+$")(completion)
 
     with pytest.warns(UserWarning, match="its check took over 1 s. Its completion ranks last"):

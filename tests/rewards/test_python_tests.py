@@ -22,7 +22,7 @@ from tiny_models import tiny_model
 from lightning_grpo import DataError, RewardError
 from lightning_grpo.rewards import PythonTests
 from lightning_grpo.rewards.caller import Caller
-from lightning_grpo.rewards.sandbox import check, process, rules
+from lightning_grpo.rewards.sandbox import process, rules
 from lightning_grpo.rewards.sandbox.process import run_program
 from lightning_grpo.rewards.scorer import Scorer
 from lightning_grpo.rewards.solutions import solution_in
@@ -347,9 +347,9 @@ def test_a_jobs_signals_do_not_fail_a_program_even_as_it_starts(monkeypatch):
 
 @pytest.fixture
 def unchecked():
-    check.require_sandbox.cache_clear()
+    process.require_sandbox.cache_clear()
     yield
-    check.require_sandbox.cache_clear()
+    process.require_sandbox.cache_clear()
 
 
 def test_a_machine_without_landlock_is_refused_with_the_way_out(unchecked, monkeypatch):

@@ -5,7 +5,7 @@ from scoring import group_of
 from torchmetrics import text
 
 from lightning_grpo import RewardError
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.rewards.torch_metrics import HeldOutMetric
 
 SAID = "the cat sat on the mat"

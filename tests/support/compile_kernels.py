@@ -19,9 +19,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from lightning_grpo.ops import paged_kernel, sampling_kernel
+from lightning_grpo.ops.devices import Launch
 from lightning_grpo.ops.filters import KeptSet
 from lightning_grpo.ops.tiles import token_logprobs
-from lightning_grpo.ops.triton_support import Launch
 from lightning_grpo.records import Filter
 
 VOCABULARY = 151_936

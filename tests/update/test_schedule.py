@@ -52,7 +52,7 @@ PLATEAU = partial(ReduceLROnPlateau, patience=1, factor=0.5)
 def test_new_settings_hold_after_a_resume_and_are_announced(before, after, expected, caplog):
     rates(**before)
     assert rates(resume=True, **after) == pytest.approx(expected)
-    assert "settings changed, and the new ones hold" in caplog.text
+    assert "settings changed. The new ones hold" in caplog.text
 
 
 @pytest.mark.parametrize("scheduler", [None, COSINE, PLATEAU, partial(LambdaLR, lr_lambda=lambda n: 1 / (1 + n))])

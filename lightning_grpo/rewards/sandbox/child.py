@@ -37,23 +37,11 @@ def _call(name: str, *arguments: int) -> None:
         raise OSError(ctypes.get_errno(), f"{name}({arguments[0]}): {os.strerror(ctypes.get_errno())}")
 
 
-def _set_limits(limits: dict[str, int]) -> None:
-    for name, wanted in limits.items():
-        kind = getattr(resource, name)
-        hard = resource.getrlimit(kind)[1]
-        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(kind, (limit, limit))
-
-
-def _drop_capabilities() -> None:
-    """With its capabilities, root could raise the limits again."""
+def _confine(ruleset: int, call_filter: bytes) -> None:
+    # With its capabilities, root could raise the limits again.
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     nothing = (ctypes.c_uint32 * 6)()
     _call("capset", ctypes.addressof(header), ctypes.addressof(nothing))
-
-
-def _confine(ruleset: int, call_filter: bytes) -> None:
-    _drop_capabilities()
     _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
     _call("syscall", _LANDLOCK_RESTRICT_SELF, ruleset)
@@ -73,7 +61,11 @@ def _run(run: Callable[..., Any], stdin: int, stdout: int, stderr: int, report: 
     os.environ.update(HOME=job["scratch"], TMPDIR=job["scratch"])
     sys.path[:] = [*job["import_paths"], job["scratch"]]
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # too large a file ends the program
-    _set_limits(job["limits"])
+    for name, wanted in job["limits"].items():
+        kind = getattr(resource, name)
+        hard = resource.getrlimit(kind)[1]
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(kind, (limit, limit))
     _confine(ruleset, job["call_filter"])
 
     write, wait, encode = os.write, signal.pause, json.dumps  # the program can replace what modules hold

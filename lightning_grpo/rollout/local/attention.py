@@ -1,8 +1,8 @@
-"""Attention in a decoding step, where each row has a few new tokens: by the Triton kernel, or by the plain path."""
+"""A decoding step's layers, in which each row has a few new tokens: fused, and attending by Triton or plainly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,11 +13,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.ops import paged_attention
+from lightning_grpo.ops.compiling import CompiledModules, tensors_in
 from lightning_grpo.ops.packed_attention import MaskRule
 from lightning_grpo.ops.paged_attention import Reading
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import assigned, entered, shadow
 from lightning_grpo.rollout.local.cache import Cache, Layer
-from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.scheduler import Slot
 
 DECODING = "lightning_grpo_decoding"
@@ -28,15 +28,26 @@ RowAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 _current: ContextVar[RowAttention] = ContextVar("lightning_grpo_decoding")
 
 
+class FusedLayers(CompiledModules):
+    """Compiled, which fuses the work between their matmuls. Those of one kind share a graph, for two rows or more."""
+
+    user = "Decoding"
+
+    def run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from torch._dynamo import maybe_mark_dynamic
+
+        tensors = tensors_in(args, kwargs)
+        for tensor in tensors:
+            if len(tensor) == len(tensors[0]):
+                maybe_mark_dynamic(tensor, 0)
+        return super().run_compiled(module, args, kwargs)
+
+
 @contextmanager
 def by_rows(attention: RowAttention, configs: list[Any], fused: FusedLayers | None) -> Iterator[None]:
     """Around a forward pass in which each row has one token. The model reads its attention's name from `configs`."""
-    with ExitStack() as stack:
-        for config in configs:
-            stack.enter_context(shadow(config, _attn_implementation_internal=DECODING))
-        stack.callback(_current.reset, _current.set(attention))
-        if fused is not None:
-            stack.enter_context(fused.in_place())
+    named = entered(shadow(config, _attn_implementation_internal=DECODING) for config in configs)
+    with named, assigned(_current, attention), nullcontext() if fused is None else fused.in_place():
         yield
 
 

@@ -12,8 +12,9 @@ from transformers import GenerationConfig
 from lightning_grpo.model.cache import DifferentiableCache
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.shadow import shadow
-from lightning_grpo.rollout.local.sampler import Sampler
-from lightning_grpo.rollout.local.sequence import Sequence
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
+
+_Wave = list[tuple[list[Sequence], DifferentiableCache, Tensor]]  # parts of one batch, each with its positions
 
 
 def prefill_spans(network: Network, start: int, end: int, whole: bool = False) -> list[slice]:
@@ -35,12 +36,6 @@ class Decoder(ABC):
     def run(self, network: Network, sampler: Sampler, groups: list[list[Sequence]]) -> None:
         """Extends every sequence until it is done."""
 
-    @staticmethod
-    def draw_first(network: Network, sequences: list[Sequence], last_state: Tensor, sampler: Sampler) -> None:
-        logits = network.head.logits(last_state, 1.0)
-        for some in _in_batches(sequences, network):
-            sampler(some, logits.expand(len(some), -1))
-
 
 class CachedDecoder(Decoder):
     """One prefill for each prompt, whose cache is then repeated. With `mix`, several prompts decode together."""
@@ -51,7 +46,7 @@ class CachedDecoder(Decoder):
         self.mix = mix
 
     def run(self, network: Network, sampler: Sampler, groups: list[list[Sequence]]) -> None:
-        wave: list[tuple[list[Sequence], DifferentiableCache, Tensor]] = []
+        wave: _Wave = []
         for sequences in groups:
             request = sequences[0].request
             cache = DifferentiableCache(network.base.config)
@@ -65,7 +60,9 @@ class CachedDecoder(Decoder):
                     experts = network.routing.latest().cpu()
                     for sequence in sequences:
                         sequence.experts.append(experts)
-            self.draw_first(network, sequences, states[0, -1:], sampler)
+            logits = network.head.logits(states[0, -1:], 1.0)
+            for some in _in_batches(sequences, network):
+                sampler(some, logits.expand(len(some), -1))
             for some in _in_batches([sequence for sequence in sequences if not sequence.done], network):
                 rows = len(some) + sum(len(others) for others, *_ in wave)
                 if wave and (not self.mix or rows > network.sizes.generation_batch):
@@ -77,9 +74,7 @@ class CachedDecoder(Decoder):
             self._decode(network, wave, sampler)
 
     @staticmethod
-    def _decode(
-        network: Network, wave: list[tuple[list[Sequence], DifferentiableCache, Tensor]], sampler: Sampler
-    ) -> None:
+    def _decode(network: Network, wave: _Wave, sampler: Sampler) -> None:
         """Empties `wave`."""
         wave.sort(key=lambda part: -len(part[0][0].request.ids))
         sequences = [sequence for some, *_ in wave for sequence in some]

@@ -9,21 +9,18 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import require_choice, require_counts, require_flag
 from lightning_grpo.log import log
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops.shadow import with_forwards
 from lightning_grpo.records import Completion, Request
-from lightning_grpo.rollout.base import Rollout, RolloutContext
+from lightning_grpo.rollout.base import BatchStream, Rollout, RolloutContext, Sampling, Stream
 from lightning_grpo.rollout.local import graphs
-from lightning_grpo.rollout.local.plan import DecodingPlan, DecodingPlanner, Wishes, network_for_decoding, reading
-from lightning_grpo.rollout.local.sampler import Sampler
-from lightning_grpo.rollout.local.sequence import Sequence
-from lightning_grpo.rollout.local.shared import Batch, SharedDecoder
-from lightning_grpo.rollout.local.stream import PagedStream
+from lightning_grpo.rollout.local.plan import DecodingPlan, DecodingPlanner, Wishes, network_for_decoding
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
+from lightning_grpo.rollout.local.shared import Batch, PagedStream, SharedDecoder
 from lightning_grpo.rollout.local.weights import DecodingWeights, Way
-from lightning_grpo.rollout.sampling import Sampling
-from lightning_grpo.rollout.stream import BatchStream, Stream
 
 SUSPICIOUS_GAP = 1e-3  # nats a token; float32 stays far below it
 HONEST_MARGIN = 8  # times what rounding alone does to the model
@@ -52,10 +49,8 @@ class _Session:
 
 def _as_graphs_see(network: Network) -> list[object]:
     addresses = [tensor.data_ptr() for tensor in (*network.base.parameters(), *network.base.buffers())]
-    return [
-        *addresses,
-        *((*m._forward_hooks, *m._forward_pre_hooks, "forward" in vars(m)) for m in network.base.modules()),
-    ]
+    hooks = ((*m._forward_hooks, *m._forward_pre_hooks, "forward" in vars(m)) for m in network.base.modules())
+    return [*addresses, *hooks]
 
 
 class TransformersRollout(Rollout):
@@ -216,7 +211,7 @@ class TransformersRollout(Rollout):
         """Patches the model once, for all the requests of a rollout."""
         session = self._fresh_session(sampling)
         decoder = session.plan.decoder
-        with reading(session.weights), session.network.patched(decoder.attention, training=False):
+        with with_forwards(session.weights.forwards), session.network.patched(decoder.attention, training=False):
             if isinstance(decoder, SharedDecoder) and session.batch is None:
                 kind = session.settings[1], sampling.filter, sampling.temperature == 0
                 with torch.no_grad(), session.network.precision():

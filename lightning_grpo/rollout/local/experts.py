@@ -10,8 +10,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from lightning_grpo.model.experts import AdaptedParameters, Factors, adapted_parameters, mixture
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.folding import fold
-from lightning_grpo.ops.opaque import Opaque
+from lightning_grpo.ops.compiling import Opaque
+from lightning_grpo.ops.low_rank import fold
 from lightning_grpo.ops.routing import GatheredPairs, SortedPairs
 from lightning_grpo.rollout.local.projections import written
 
@@ -45,9 +45,8 @@ class PlainExperts:
     def __init__(self, experts: Any, network: Network) -> None:
         self.experts = experts
         self._replaced: nn.Module = experts
-        self._opaque = Opaque(
-            self._compute, experts.down_proj.shape[2 if experts.is_transposed else 1], network.autocast
-        )
+        width = experts.down_proj.shape[2 if experts.is_transposed else 1]
+        self._opaque = Opaque(self._compute, width, network.autocast)
 
     def forwards(self) -> dict[nn.Module, Any]:
         return {self._replaced: self.forward}

@@ -16,6 +16,7 @@ from lightning_grpo.rollout.local.experts import experts_of, groups_on_device
 from lightning_grpo.rollout.local.step import DecodingStep
 
 Replay = Callable[[], Any]
+Recorder = Callable[[DecodingStep, Any], Replay]
 aten = torch.ops.aten
 
 
@@ -40,7 +41,7 @@ class CudaGraph:
         self.graph.replay()
 
 
-RECORDERS: dict[str, Callable[[DecodingStep, Any], Replay]] = {"cuda": CudaGraph}
+RECORDERS: dict[str, Recorder] = {"cuda": CudaGraph}
 
 
 class CaptureChecker(TorchDispatchMode):
@@ -139,9 +140,7 @@ class Replayed:
             _assign(step.changes, before)
         step()
 
-    def _record(
-        self, record: Callable[[DecodingStep, Any], Replay], before: list[Tensor], compares: bool
-    ) -> str | None:
+    def _record(self, record: Recorder, before: list[Tensor], compares: bool) -> str | None:
         """Runs the pass by a replay. Returns why that failed, if it did."""
         step = self.step
         eager = []

@@ -4,6 +4,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 NO_PAGE = 0  # in a table, for tokens behind a window. Idle rows write to this page, and nothing reads it
 
@@ -14,11 +15,7 @@ class Prefix:
 
     children: dict[Hashable, "Prefix"] = field(default_factory=dict)  # by the tokens of their last page
     pages: dict["PagePool", int] = field(default_factory=dict)  # that last page, in the pools that still have it
-
-    def child(self, key: Hashable) -> "Prefix":
-        if key not in self.children:
-            self.children[key] = Prefix()
-        return self.children[key]
+    experts: Any = None  # with `replay_routing`, those of that page's tokens, on the host
 
 
 class PagePool:

@@ -1,7 +1,7 @@
 """The paths of decoding, chosen once. Each is checked on few layers, and then all together on the whole model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import Any
@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from lightning_grpo.distributed.ranks import Ranks
+from lightning_grpo.distributed import Ranks
 from lightning_grpo.errors import UnsupportedModelError
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.head import ModuleHead
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops import triton_support
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops import devices
+from lightning_grpo.ops.shadow import with_forwards
 from lightning_grpo.policy.checks import Yardstick
 from lightning_grpo.policy.choosing import Check, Choice, choose, fault_of, unchecked, unless
 from lightning_grpo.policy.plan import on_few_layers
 from lightning_grpo.rollout.base import RolloutContext
-from lightning_grpo.rollout.local import graphs, kernel_checks
+from lightning_grpo.rollout.local import checks, graphs
+from lightning_grpo.rollout.local.attention import FusedLayers
 from lightning_grpo.rollout.local.cache import Attention
 from lightning_grpo.rollout.local.checks import Probe, exact_decoder
 from lightning_grpo.rollout.local.decoders import CachedDecoder, Decoder, GenerateDecoder, UncachedDecoder
 from lightning_grpo.rollout.local.experts import experts_of
-from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.graphs import Capture
 from lightning_grpo.rollout.local.shared import Drafts, SharedDecoder
 from lightning_grpo.rollout.local.weights import DecodingWeights, Way
@@ -78,14 +78,6 @@ class DecodingPlan:
         names = ", ".join(name for name, is_used in used.items() if is_used)
         reasons = "".join(f" (not with {name}: {why})" for name, why in self.rejected.items())
         return f", with {names}{reasons}" if names else reasons
-
-
-@contextmanager
-def reading(weights: DecodingWeights) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module, forward in weights.forwards.items():
-            stack.enter_context(shadow(module, forward=forward))
-        yield
 
 
 def network_for_decoding(context: RolloutContext) -> Network:
@@ -143,7 +135,7 @@ class DecodingPlanner:
         for way, rows in product(ways or [Way()], (8, 2) if plan.experts else (8,)):  # few rows take another kernel
             weights = plan.weights(probe.network)
             weights.load(way)
-            with reading(weights):
+            with with_forwards(weights.forwards):
                 faults = list(probe.as_it_runs(plan.decoder, rows))
             del weights
             yield from faults
@@ -163,16 +155,14 @@ class DecodingPlanner:
         candidates.append(("uncached", unchecked(UncachedDecoder())))
         choice = choose(self.ranks, candidates, "rollout.decoder", self.wishes.decoder)
         if self.context.policy.network.routing is not None and not choice.value.records_experts:
-            raise UnsupportedModelError(
-                f"replay_routing needs the shared or the cached decoder, and this run's is {choice}. "
-                "Set replay_routing=False."
-            )
+            needs = "replay_routing needs the shared or the cached decoder"
+            raise UnsupportedModelError(f"{needs}, and this run's is {choice}. Set replay_routing=False.")
         probe = Probe(self.context, network, Yardstick.of(network, with_gradient=False))
         probe.allow_for(choice.value)
         plan = self._with_weights(probe, DecodingPlan(choice, choice.value), copied)
-        if self._takes_kernels:
+        if self._has_kernels or self.wishes.attention == "triton":
             head = network.head
-            check = kernel_checks.fused_sampler(self.context, head.vocabulary if isinstance(head, ModuleHead) else None)
+            check = checks.fused_sampler(self.context, head.vocabulary if isinstance(head, ModuleHead) else None)
             plan = self._tried(SAMPLER, plan, replace(plan, fused_sampler=True), check)
         if isinstance(plan.decoder, SharedDecoder):
             plan = self._with_capture(probe, self._with_fusion(probe, self._with_attention(probe, plan)))
@@ -181,9 +171,8 @@ class DecodingPlanner:
         return replace(plan, rejected=dict(self.rejected))
 
     @property
-    def _takes_kernels(self) -> bool:
-        by_default = self.context.policy.network.device.type in triton_support.KERNEL_DEVICES
-        return by_default or self.wishes.attention == "triton"
+    def _has_kernels(self) -> bool:
+        return self.context.policy.network.device.type in devices.KERNEL_DEVICES
 
     def _with_weights(self, probe: Probe, plan: DecodingPlan, copied: float) -> DecodingPlan:
         network = probe.network
@@ -192,9 +181,7 @@ class DecodingPlanner:
         if network.device.type in graphs.RECORDERS and any(experts_of(network.layers)):
             faster = replace(plan, experts=True)
             plan = self._tried("the experts' kernels", plan, faster, self._decodes(probe, faster))
-        wanted = self.wishes.fold_adapter
-        if wanted is None:
-            wanted = network.device.type in triton_support.KERNEL_DEVICES
+        wanted = self._has_kernels if self.wishes.fold_adapter is None else self.wishes.fold_adapter
         has_adapter = isinstance(self.context.policy.model, PeftModel)
         if wanted and has_adapter and plan.products and network.compute_dtype != torch.float32:
             faster = replace(plan, folds=True)
@@ -206,19 +193,16 @@ class DecodingPlanner:
         assert isinstance(plan.decoder, SharedDecoder)
         is_recurrent = plan.decoder.layers(network).traits.recurrent
         drafts = Drafts(self.wishes.draft_tokens or 0)
-        if self._takes_kernels and self.wishes.attention != "plain":
+        if self.wishes.attention == "triton" or (self._has_kernels and self.wishes.attention == "auto"):
             with network.running(ROUTED):
                 attention = Attention.of(network)  # in the dtypes that it will run in
-            alone = kernel_checks.attention_kernel(attention, plan.decoder.page_size, 2, network.device)
+            alone = checks.attention_kernel(attention, plan.decoder.page_size, 2, network.device)
             faster = plan.with_decoder(kernel=True)
             plan = self._tried(KERNEL, plan, faster, alone, self._decodes(probe, faster))
             if plan is not faster and self.wishes.attention == "triton":
-                raise UnsupportedModelError(
-                    f'{KERNEL.capitalize()} cannot run here: {self.rejected[KERNEL]}. Set attention="auto".'
-                )
-            on_tensor_cores = (
-                network.device.type in triton_support.KERNEL_DEVICES and network.compute_dtype.itemsize == 2
-            )
+                reason = self.rejected[KERNEL]
+                raise UnsupportedModelError(f'{KERNEL.capitalize()} cannot run here: {reason}. Set attention="auto".')
+            on_tensor_cores = self._has_kernels and network.compute_dtype.itemsize == 2
             if plan is faster and self.wishes.draft_tokens is None and on_tensor_cores and not is_recurrent:
                 drafts = _default_drafts(network)
         if not drafts.most:

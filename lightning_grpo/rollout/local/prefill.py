@@ -16,12 +16,10 @@ from lightning_grpo.model.mixers import mixed_by
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops.packed_attention import Kernel, MaskRule, Segment, attend
 from lightning_grpo.ops.prefix_tree import Node
-from lightning_grpo.rollout.local.attention import by_rows, never_called
-from lightning_grpo.rollout.local.cache import Cache
+from lightning_grpo.records import UNKNOWN_EXPERT
+from lightning_grpo.rollout.local.attention import FusedLayers, by_rows, never_called
+from lightning_grpo.rollout.local.cache import Cache, RecurrentState
 from lightning_grpo.rollout.local.decoders import prefill_spans
-from lightning_grpo.rollout.local.fusion import FusedLayers
-from lightning_grpo.rollout.local.recurrent import RecurrentState
-from lightning_grpo.rollout.local.routes import PageRoutes
 from lightning_grpo.rollout.local.scheduler import Read
 
 AMPLE_ON_CPU = 512  # tokens of several reads in one pass; more would only take more memory
@@ -45,7 +43,7 @@ class Span:
 
     @property
     def has_images(self) -> bool:
-        return self.start == 0 and self.read.slots[0].sequence.request.prompt.images is not None
+        return self.start == 0 and self.read.prompt.images is not None
 
 
 class PrefillAttention:
@@ -80,9 +78,8 @@ class PrefillAttention:
         parts = zip(*(x.split(lengths, 2) for x in (query, key, value)), strict=True)
         outputs = []
         start = 0
-        for span, (first, pages), (queries, keys, values) in zip(
-            self.spans, self._contexts[layer.pool], parts, strict=True
-        ):
+        contexts = self._contexts[layer.pool]
+        for span, (first, pages), (queries, keys, values) in zip(self.spans, contexts, parts, strict=True):
             if span.start:
                 by_head = (store[pages].transpose(0, 1).flatten(1, 2) for store in stores)
                 keys, values = (x[None, :, : span.stop - first] for x in by_head)
@@ -109,7 +106,7 @@ class _TokensAsRows:
 
 
 def _spans(network: Network, read: Read) -> Iterator[Span]:
-    prompt = read.slots[0].sequence.request.prompt
+    prompt = read.prompt
     cuts = {read.start, len(read.ids)}
     if read.save_at is not None:
         cuts.add(read.save_at[0])
@@ -148,7 +145,7 @@ def _passes(network: Network, cache: Cache, reads: list[Read]) -> Iterator[list[
 
 def _positions(network: Network, read: Read) -> Tensor:
     """[axes, tokens]. Also tells the read's slots where their positions go on."""
-    prompt = read.slots[0].sequence.request.prompt
+    prompt = read.prompt
     positions = network.positions(prompt, len(read.ids) - len(prompt.ids) + 1).view(-1, len(read.ids) + 1)
     offsets = (positions[:, -1] - len(read.ids)).tolist()
     for slot in read.slots:
@@ -156,7 +153,7 @@ def _positions(network: Network, read: Read) -> Tensor:
     return positions
 
 
-def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes, fused: FusedLayers | None) -> Tensor:
+def run(network: Network, cache: Cache, reads: list[Read], fused: FusedLayers | None) -> Tensor:
     """Returns, for each slot of each read, the state from which the head predicts its next token.
 
     `fused` are the decoding step's layers, if they can read too.
@@ -189,7 +186,7 @@ def run(network: Network, cache: Cache, reads: list[Read], routes: PageRoutes, f
     if experts:
         by_read = torch.cat(experts).cpu().split([len(read.ids) - read.start for read in reads])
         for read, fresh in zip(reads, by_read, strict=True):
-            routes.after_read(read, fresh)
+            _share_experts(cache, read, fresh)
     return torch.stack(last_states)
 
 
@@ -228,9 +225,9 @@ def _forward(
     # Beside a prompt with images, a text prompt needs its position on every axis.
     axes = max(len(positions[span.read]) for span in spans)
     places = torch.cat([positions[span.read][:, span.start : span.stop].expand(axes, -1) for span in spans], 1)
-    prompt = spans[0].read.slots[0].sequence.request.prompt
+    prompt = spans[0].read.prompt
     starts = zip(accumulate(map(len, spans), initial=0), spans, strict=False)
-    shown = {start: span.read.slots[0].sequence.request.prompt for start, span in starts if span.has_images}
+    shown = {start: span.read.prompt for start, span in starts if span.has_images}
     device = network.device
     handler = PrefillAttention(cache, spans, device)
     ids = ids.to(device)
@@ -251,3 +248,15 @@ def _keep_state(cache: Cache, span: Span, recurrent: RecurrentState) -> None:
         cache.scheduler.save_state(span.read.save_at[1], recurrent.clone())
     if span.stop == len(span.read.ids):
         cache.set_state([slot.index for slot in span.read.slots], recurrent)
+
+
+def _share_experts(cache: Cache, read: Read, fresh: Tensor) -> None:
+    """Gives its sequences the experts of their cached tokens and their `fresh` ones. A paused row keeps its own."""
+    experts = torch.cat([fresh.new_full((read.start, *fresh.shape[1:]), UNKNOWN_EXPERT), fresh])
+    for span, prefix in cache.scheduler.prefixes(read.slots[0].sequence, read.ids):
+        if span.stop > read.start:
+            prefix.experts = experts[span]
+        elif prefix.experts is not None:
+            experts[span] = prefix.experts
+    for slot in read.slots:
+        slot.sequence.experts.append(experts[sum(map(len, slot.sequence.experts)) :])

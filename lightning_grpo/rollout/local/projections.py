@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from lightning_grpo.model import anatomy, lean
+from lightning_grpo.model.anatomy import is_untouched
 from lightning_grpo.model.network import Network
-from lightning_grpo.model.plainness import is_untouched
 from lightning_grpo.ops import matmul
-from lightning_grpo.ops.folding import fold
-from lightning_grpo.ops.opaque import Opaque
+from lightning_grpo.ops.compiling import Opaque
+from lightning_grpo.ops.low_rank import fold
+from lightning_grpo.ops.precision import matmul_dtype
 from lightning_grpo.ops.routing import ALIGNMENT
 
 STACKING_DEVICES = ("cuda",)  # where a kernel costs more than a small matmul's arithmetic
@@ -175,8 +176,7 @@ class _Member:
     index: int
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        dtype = matmul_dtype(x)
         if args or kwargs or dtype != self.projection.dtype:  # as in a block that overflows fp16, and runs in float32
             return type(self.module).forward(self.module, x, *args, **kwargs)
         return self.projection.output(self.index, x)

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice, takewhile
 
+from lightning_grpo.records import Prompt
 from lightning_grpo.rollout.local.pages import NO_PAGE, PagePool, Prefix
-from lightning_grpo.rollout.local.sequence import Sequence
+from lightning_grpo.rollout.local.sampler import Sequence
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Read:
     start: int  # those before it are in the cache
     state: object = None  # a recurrent model's, at `start`
     save_at: tuple[int, Prefix] | None = None  # where that state is to be saved for later requests
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.slots[0].sequence.request.prompt
 
 
 class Scheduler:
@@ -167,6 +172,13 @@ class Scheduler:
             tokens = tuple(ids[end - size : end])
             yield (context, tokens) if end == size else tokens
 
+    def prefixes(self, sequence: Sequence, ids: list[int]) -> Iterator[tuple[slice, Prefix]]:
+        """For each full page of these tokens: their places, and the prefix that ends with them."""
+        node = self._root
+        for index, key in enumerate(self._page_keys(sequence, ids)):
+            node = node.children.setdefault(key, Prefix())
+            yield slice(index * self.limits.page_size, (index + 1) * self.limits.page_size), node
+
     def _can_start_at(self, sequence: Sequence, start: int) -> bool:
         """A prompt with images is read in one pass."""
         return sequence.request.prompt.images is None or start >= len(sequence.request.prompt.ids)
@@ -200,14 +212,11 @@ class Scheduler:
 
     def _publish(self, slot: Slot, ids: list[int]) -> tuple[int, Prefix]:
         """Offers the full pages of these tokens to later requests. Returns their count and their prefix."""
-        node = self._root
-        pages = 0
-        for key in self._page_keys(slot.sequence, ids):
-            node = node.child(key)
-            for pool, table in zip(self.pools, slot.tables, strict=True):
-                pool.publish(table[pages], node)
-            pages += 1
-        return pages * self.limits.page_size, node
+        path = [prefix for _, prefix in self.prefixes(slot.sequence, ids)]
+        for pool, table in zip(self.pools, slot.tables, strict=True):
+            for page, prefix in zip(table, path, strict=False):
+                pool.publish(page, prefix)
+        return len(path) * self.limits.page_size, path[-1] if path else self._root
 
     def save_state(self, prefix: Prefix, state: object) -> None:
         """A chat needs its last state, and its siblings may still need the one before."""

@@ -1,28 +1,30 @@
 """Decoding over a paged cache, in which sequences share the pages of their common prefix."""
 
+import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from lightning_grpo.model import anatomy
 from lightning_grpo.model.attention import ROUTED
 from lightning_grpo.model.network import Network
+from lightning_grpo.ops.devices import Download
 from lightning_grpo.ops.paged_attention import power_of_two
-from lightning_grpo.ops.transfer import Download
+from lightning_grpo.records import Request
+from lightning_grpo.rollout.base import Arrival, Stream, Usage
 from lightning_grpo.rollout.local import experts, graphs, prefill
-from lightning_grpo.rollout.local.attention import KernelAttention, PlainAttention
+from lightning_grpo.rollout.local.attention import FusedLayers, KernelAttention, PlainAttention
 from lightning_grpo.rollout.local.cache import Attention, Cache
 from lightning_grpo.rollout.local.decoders import Decoder
 from lightning_grpo.rollout.local.drafts import Drafter
-from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.graphs import Capture, Replayed
-from lightning_grpo.rollout.local.routes import PageRoutes
-from lightning_grpo.rollout.local.sampler import Sampler
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
 from lightning_grpo.rollout.local.scheduler import Limits, Read, Scheduler, Slot
-from lightning_grpo.rollout.local.sequence import Sequence
 from lightning_grpo.rollout.local.step import DecodingStep, Shape, StepParts
-from lightning_grpo.rollout.stream import Usage
 
 PAGE = 32  # tokens
+TAIL = 0.25  # of the rows
 
 
 @dataclass(frozen=True)
@@ -117,13 +119,11 @@ class Batch:
         self._steps: dict[Hashable, Replayed] = {}
         self._loaded: Replayed | None = None  # the step that holds the running rows
         self._looks: list[_Look] = []  # the oldest first
-        self._routes = PageRoutes(decoder.page_size)
 
     def restart(self) -> None:
         """Forgets every sequence and prefix. The cache's tensors and the graphs stay."""
         self.scheduler = self.cache.scheduler = Scheduler(self.scheduler.limits, self.scheduler.traits)
         self._settle()
-        self._routes = PageRoutes(self.decoder.page_size)
         if self._drafter is not None:
             self._drafter.forget()
 
@@ -157,17 +157,20 @@ class Batch:
 
     def _prefill(self, reads: list[Read]) -> None:
         self._grow(max(self._rows(), *(slot.index + 1 for slot in self.scheduler.running)))
-        states = prefill.run(self.network, self.cache, reads, self._routes, self._fused_for_reading)
+        states = prefill.run(self.network, self.cache, reads, self._fused_for_reading)
         self.sampler([slot.sequence for read in reads for slot in read.slots], self.network.head.logits(states, 1.0))
         if self._drafter is not None:
             for read in reads:
-                self._drafter.read(read.slots[0].sequence.request.prompt, read.ids)
+                self._drafter.read(read.prompt, read.ids)
 
     def _retire(self) -> list[Sequence]:
         ended = self.scheduler.retire()
         for sequence in ended:
-            if sequence.experts and sequence.request.chats:
-                self._routes.after_end(sequence)
+            if sequence.experts and sequence.request.chats:  # a later turn goes on from its pages
+                known = torch.cat(sequence.experts)
+                ids = (sequence.request.ids + sequence.ids)[: len(known)]
+                for span, prefix in self.scheduler.prefixes(sequence, ids):
+                    prefix.experts = known[span].clone() if prefix.experts is None else prefix.experts
         return ended
 
     def _rows(self) -> int:
@@ -229,3 +232,39 @@ class Batch:
         while self._looks:
             self._read_look()
         self._loaded = None
+
+
+class PagedStream(Stream):
+    def __init__(self, batch: Batch) -> None:
+        self.ticks = batch.granularity.ticks
+        self._batch = batch
+        self._indices: dict[Sequence, int] = {}  # of each unfinished sequence's seed
+        self._rows = 0  # of a full batch
+
+    def submit(self, requests: list[Request]) -> None:
+        groups = [Sequence.group(request) for request in requests]
+        for request, group in zip(requests, groups, strict=True):
+            for sequence, begun in zip(group, request.begun, strict=False):
+                sequence.go_on_from(begun)
+        self._indices |= {sequence: index for group in groups for index, sequence in enumerate(group)}
+        if sequences := [sequence for group in groups for sequence in group]:
+            self._batch.submit(sequences)
+        self._rows = max(self._rows, min(len(self._indices), self._batch.scheduler.limits.rows))
+
+    @property
+    def busy(self) -> bool:
+        return self._batch.busy
+
+    def advance(self) -> list[Arrival]:
+        batch = self._batch
+        in_tail = len(self._indices) < TAIL * self._rows and not batch.scheduler.waiting
+        batch.usage = Usage()
+        start = time.perf_counter()
+        with torch.no_grad(), batch.network.precision():
+            ended = batch.advance()
+        seconds = time.perf_counter() - start
+        self.usage += replace(batch.usage, places=batch.usage.steps * self._rows, tail_seconds=seconds * in_tail)
+        return [Arrival(one.request, self._indices.pop(one), one.completion()) for one in ended]
+
+    def unfinished(self) -> list[Arrival]:
+        return [Arrival(one.request, index, one.completion()) for one, index in self._indices.items()]

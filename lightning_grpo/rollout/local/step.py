@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from lightning_grpo.model.network import Network
-from lightning_grpo.ops.transfer import Download, upload
+from lightning_grpo.ops.devices import Download, upload
 from lightning_grpo.rollout.local import drafts
-from lightning_grpo.rollout.local.attention import StepAttention, by_rows, never_called
+from lightning_grpo.rollout.local.attention import FusedLayers, StepAttention, by_rows, never_called
 from lightning_grpo.rollout.local.cache import Cache
 from lightning_grpo.rollout.local.drafts import CONTEXT, Drafter
-from lightning_grpo.rollout.local.fusion import FusedLayers
 from lightning_grpo.rollout.local.prefill import position_ids
 from lightning_grpo.rollout.local.sampler import DRAWN_FIELDS, Sampler
 from lightning_grpo.rollout.local.scheduler import Slot

@@ -9,8 +9,7 @@ from peft import PeftModel
 from lightning_grpo.errors import DataError, EngineError, require
 from lightning_grpo.log import log
 from lightning_grpo.records import Completion, Filter, Request
-from lightning_grpo.rollout.base import Rollout, RolloutContext
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Rollout, RolloutContext, Sampling
 from lightning_grpo.rollout.vllm.weights import adapter_travels_alone
 
 OLDEST = (0, 32)

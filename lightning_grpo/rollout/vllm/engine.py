@@ -1,12 +1,10 @@
 """A vLLM engine in each rank's own process."""
 
 import inspect
-import os
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,29 +18,20 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_grpo.errors import EngineError, require
 from lightning_grpo.model import anatomy
 from lightning_grpo.ops.precision import kept_matmul_precision
+from lightning_grpo.ops.shadow import environment_variables
 from lightning_grpo.records import Completion, Request
-from lightning_grpo.rollout.base import RolloutContext
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import RolloutContext, Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.common import FLOAT32_HEAD, INSTALL, Output, VLLMBase, check_version, lora_room
 
 _FIXED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "logprobs_mode")
 
 
-@contextmanager
-def _launcher_variables(context: RolloutContext) -> Iterator[None]:
+def _launcher_variables(context: RolloutContext) -> AbstractContextManager[None]:
     """vLLM reads its place among the ranks from the variables that torchrun sets, and Lightning does not."""
-    wanted = {"RANK": context.ranks.rank, "WORLD_SIZE": context.ranks.size}
-    wanted["LOCAL_RANK"] = context.policy.network.device.index or 0
+    device = context.policy.network.device.index or 0
     alone = {} if dist.is_initialized() else {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": find_free_network_port()}
-    before = {name: os.environ.get(name) for name in (*wanted, *alone)}
-    os.environ.update({name: str(value) for name, value in (wanted | alone).items()})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+    return environment_variables(RANK=context.ranks.rank, WORLD_SIZE=context.ranks.size, LOCAL_RANK=device, **alone)
 
 
 def _output(output: Any) -> Output:

@@ -15,12 +15,11 @@ from lightning_grpo.errors import EngineError, require, require_choice, require_
 from lightning_grpo.log import log
 from lightning_grpo.model import anatomy, origin
 from lightning_grpo.records import Completion, Request
-from lightning_grpo.rollout.base import RolloutContext
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import RolloutContext, Sampling
 from lightning_grpo.rollout.vllm import weights
 from lightning_grpo.rollout.vllm.client import Server, Unavailable
 from lightning_grpo.rollout.vllm.common import FLOAT32_HEAD, INSTALL, Output, VLLMBase, check_version, listed, lora_room
-from lightning_grpo.rollout.vllm.weight_sync import AdapterSync, FolderSync, NCCLSync, WeightSync
+from lightning_grpo.rollout.vllm.weights import AdapterSync, FolderSync, NCCLSync, WeightSync
 
 _MAX_IN_FLIGHT = 128  # requests from one rank to one server
 

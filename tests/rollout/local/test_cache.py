@@ -13,8 +13,7 @@ from tiny_models import tiny_model
 from lightning_grpo import Sampling
 from lightning_grpo.rollout import Rollout, TransformersRollout
 from lightning_grpo.rollout.local import shared
-from lightning_grpo.rollout.local.sampler import Sampler
-from lightning_grpo.rollout.local.sequence import Sequence
+from lightning_grpo.rollout.local.sampler import Sampler, Sequence
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
 ENDLESS = Sampling(top_k=20)

@@ -25,7 +25,7 @@ from tiny_models import tiny_model
 from tiny_vlms import tiny_vlm
 
 from lightning_grpo import Episodes, GRPOLoss, PromptDataModule, Sampling
-from lightning_grpo.ops.folding import fold
+from lightning_grpo.ops.low_rank import fold
 from lightning_grpo.rollout import TransformersRollout
 from lightning_grpo.rollout.local import shared, weights
 from lightning_grpo.rollout.local.step import DecodingStep
@@ -85,7 +85,7 @@ def test_any_drafts_give_the_tokens_and_log_probs_of_none(family, way, monkeypat
         engine.rest()
         engine.cache_tokens = cache_tokens
         engine.max_batch_size = data.draw(st.sampled_from([3, 8]))
-        engine.context.policy.network.resize(type(engine.context.policy.network.sizes)())
+        engine.context.policy.network.sizes = type(engine.context.policy.network.sizes)()
         engine.plan = engine.plan.with_decoder(drafts=shared.Drafts(most, data.draw(st.sampled_from([None, 12]))))
         with monkeypatch.context() as patch:
             if way == "recorded":
@@ -171,7 +171,7 @@ def test_the_next_passes_are_queued_before_the_last_ones_are_read(monkeypatch):
 def test_a_graph_is_proven_once_and_kept_where_there_is_room(has_room, monkeypatch):
     class Counts(harness.L.Callback):
         def on_train_batch_start(self, trainer, module, *_):
-            module.policy.network.resize(module.sizes.pinned(keep_graphs=module.sizes.keep_graphs and has_room))
+            module.policy.network.sizes = module.sizes.pinned(keep_graphs=module.sizes.keep_graphs and has_room)
             self.before = len(records), len(passes)
 
         def on_train_batch_end(self, *_):

@@ -14,11 +14,11 @@ from tiny_models import tiny_model
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lightning_grpo import Sampling, UnsupportedModelError
-from lightning_grpo.distributed.ranks import Ranks
-from lightning_grpo.ops import triton_support
+from lightning_grpo.distributed import Ranks
+from lightning_grpo.ops import devices
 from lightning_grpo.policy.choosing import fault_of
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local import kernel_checks
+from lightning_grpo.rollout.local import checks
 from lightning_grpo.rollout.local.cache import Attention, Layer
 
 pytest.importorskip("triton")
@@ -86,13 +86,13 @@ def test_in_half_precision_with_the_host_looking_seldom(monkeypatch):
 def test_heads_of_odd_sizes_in_groups_larger_than_a_block():
     sizes = dict(query_heads=18, heads=1, key_size=24, value_size=10, dtype=torch.float32)
     layer = Layer(0, True, types.SimpleNamespace(window=None), True, 0.2, None, False, **sizes)
-    assert kernel_checks.attends_rightly(layer, 32, 3, torch.device("cpu"))
+    assert checks.attends_rightly(layer, 32, 3, torch.device("cpu"))
 
 
 def test_a_wrong_kernel_steps_aside_or_is_refused_where_it_was_asked_for(monkeypatch):
     attend = paged_kernel.attend
     monkeypatch.setattr(paged_kernel, "attend", lambda *args: attend(*args) * 1.1)
-    monkeypatch.setattr(triton_support, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(devices, "KERNEL_DEVICES", ("cpu",))
     engine = engine_for(model := tiny_model("llama", **FEW_HEADS), "auto")
     assert engine.describe().endswith("(not with the attention kernel: its result differs from plain attention)")
     assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling())[0])
@@ -102,7 +102,7 @@ def test_a_wrong_kernel_steps_aside_or_is_refused_where_it_was_asked_for(monkeyp
 
 def test_a_t4_and_a_machine_without_triton_take_the_plain_path(monkeypatch):
     def fault():
-        return fault_of(Ranks(), kernel_checks.attention_kernel(Attention([], None), 32, 1, torch.device("cuda")))
+        return fault_of(Ranks(), checks.attention_kernel(Attention([], None), 32, 1, torch.device("cuda")))
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     assert fault() is None
@@ -115,7 +115,7 @@ def test_a_t4_and_a_machine_without_triton_take_the_plain_path(monkeypatch):
 def test_a_window_narrower_than_the_new_tokens():
     sizes = dict(query_heads=2, heads=1, key_size=16, value_size=16, dtype=torch.float32)
     layer = Layer(0, True, types.SimpleNamespace(window=2), True, 0.2, None, True, **sizes)
-    assert kernel_checks.attends_rightly(layer, 32, 4, torch.device("cpu"))
+    assert checks.attends_rightly(layer, 32, 4, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_the_fused_sampler_shows_logits_that_are_not_finite(options, value):
 def test_a_wrong_sampler_steps_aside(monkeypatch):
     sample = sampling_kernel.sample
     monkeypatch.setattr(sampling_kernel, "sample", lambda logits, *rest: sample(logits * 1.01, *rest))
-    monkeypatch.setattr(triton_support, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(devices, "KERNEL_DEVICES", ("cpu",))
     engine = engine_for(model := tiny_model("llama"), "plain")
     assert engine.describe() == "shared (not with the fused sampler: it draws other tokens than the plain sampler)"
     assert_plain(model, asked := request(range(10, 20)), engine.generate([asked], Sampling())[0])

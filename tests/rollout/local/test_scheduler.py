@@ -7,8 +7,8 @@ from decoding import request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_grpo.rollout.local.sampler import Sequence
 from lightning_grpo.rollout.local.scheduler import Limits, Scheduler, Traits
-from lightning_grpo.rollout.local.sequence import Sequence
 
 
 def next_token(context, number):

@@ -13,7 +13,7 @@ from tiny_models import tiny_model
 from lightning_grpo import Sampling
 from lightning_grpo.ops.compiling import own_forward, tensors_in
 from lightning_grpo.rollout import TransformersRollout
-from lightning_grpo.rollout.local import experts, fusion, projections, weights
+from lightning_grpo.rollout.local import attention, experts, projections, weights
 
 pytestmark = pytest.mark.skipif(harness.DEVICE != "cpu", reason="calls the engine outside a Trainer")
 
@@ -119,7 +119,7 @@ def test_prompts_are_read_by_the_decoding_steps_layers(family, monkeypatch):
         return own_forward(module, args, kwargs)
 
     shapes = set()
-    monkeypatch.setattr(fusion.FusedLayers, "run_compiled", run_plainly)
+    monkeypatch.setattr(attention.FusedLayers, "run_compiled", run_plainly)
     model = adapted(tiny_model(family, max_position_embeddings=256), target_modules=["q_proj", "v_proj"])
     engine = validated(model, rollout=TransformersRollout(compile=True)).rollout
     assert "not with" not in engine.describe()
@@ -146,7 +146,7 @@ def test_a_rollouts_copies_and_cache_are_freed_before_the_update_without_the_col
     left = []
 
     def look(trainer, module, _):
-        module.policy.network.resize(module.sizes.pinned(keep_graphs=False))
+        module.policy.network.sizes = module.sizes.pinned(keep_graphs=False)
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
         gc.set_debug(0)

@@ -46,7 +46,7 @@ def test_a_float32_adapter_is_folded_and_packed_for_a_long_rollout_where_there_i
 ):
     monkeypatch.setattr(matmul, "onednn_beats_mkl", lambda: True)
     module = validated(model := adapted(tiny_model("llama", **WIDE), lora_alpha=9))
-    module.policy.network.resize(module.sizes.pinned(copy_weights=may_copy))
+    module.policy.network.sizes = module.sizes.pinned(copy_weights=may_copy)
     before = copy.deepcopy(model.state_dict())
     operations, asked, completions = operations_of(module.rollout, new_tokens)
     assert_plain(model, asked, completions)

@@ -1,7 +1,10 @@
-"""Reports a mistake in a YAML or a flag in a few lines, with the name that was probably meant."""
+"""What the command says: a mistake in a few lines, with the name that was probably meant, and no library's noise."""
 
 import inspect
+import logging
 import re
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -12,6 +15,7 @@ from typing import Any, NoReturn
 import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
+from transformers.utils import logging as transformers_logging
 
 from lightning_grpo.command.trainer import RunOptions
 from lightning_grpo.command.warm_start import WarmStart
@@ -21,9 +25,19 @@ from lightning_grpo.errors import SettingError, visible
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective.loss import GRPOLoss
 from lightning_grpo.redaction import masked, without_secrets
-from lightning_grpo.rollout.sampling import Sampling
+from lightning_grpo.rollout.base import Sampling
 from lightning_grpo.settings import Memory, Paths
 
+_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed", "bitsandbytes.backends.cpu.ops")
+_LINES = re.compile(
+    "[GT]PU available|💡 Tip|Seed set to|Restor(ing|ed all) states|Loaded model weights|`Trainer.fit` stopped: `max_"
+    "|Failed to load CPU gemm_4bit|`Trainer.limit_[a-z]+_batches=1"
+)
+_WARNINGS = (
+    "No seed found",
+    "Checkpoint directory .* exists and is not empty",
+    "Starting from v1.9.0, `tensorboardX` has been removed",
+)
 _SECTIONS: dict[str, type] = {
     "model": GRPOModule,
     "data": PromptDataModule,
@@ -105,6 +119,24 @@ _NOT_NEEDED = {
     "gpu_memory_utilization": "The memory is shared out by itself. With vLLM, set it in model.rollout.",
     "full_finetuning": "Leave model.lora unset to train every weight.",
 }
+
+
+def _matters(record: logging.LogRecord) -> bool:
+    return not _LINES.match(record.getMessage())
+
+
+def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"Warning: {masked(str(message))}\n"
+
+
+def silence() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_matters)
+    for pattern in _WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
+    warnings.formatwarning = _one_line
+    if not sys.stderr.isatty():
+        transformers_logging.disable_progress_bar()
 
 
 def _hint(path: str, name: str, siblings: list[str]) -> str:

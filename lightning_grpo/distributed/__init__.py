@@ -1,1 +1,0 @@
-"""Several ranks: who they are, what they exchange, and their shards of a tensor."""
