@@ -120,6 +120,10 @@ class Benchmark:
         self.failed.append(part)
         print(f"\n{part} failed:\n{''.join(traceback.format_exception(error))[-3000:]}")
 
+    def close(self) -> None:
+        if self._shared is not None:
+            self._shared.shutdown()
+
     def sized(self, work: Workload) -> Workload:
         tiny = dict(tiny=True, median=6, cap=16, prompts=2, prompt_tokens=12, image_side=min(2, work.image_side))
         return replace(work, **tiny) if self.options.small else work
@@ -238,6 +242,7 @@ def main() -> None:
         for part in options.parts:
             getattr(benchmark, part.replace("-", "_"))()
         print(f"\nFailed: {'; '.join(benchmark.failed)}." if benchmark.failed else "\nNothing failed.")
+    benchmark.close()
     print(f"All of this is in {options.report}.")
     sys.exit(bool(benchmark.failed))
 

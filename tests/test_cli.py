@@ -137,6 +137,22 @@ def test_a_mistake_gets_a_few_lines_and_the_nearest_name(config, mistake, hint, 
     assert hint in shown and len(shown.splitlines()) <= 9
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"model: {loss: [1", "at line 1"),
+        ("model: {seed: 1}".encode("utf-16"), "not utf-8"),
+        ("# café".encode("cp1252"), "not utf-8"),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_named(config, content, cause, capsys):
+    Path("more.yaml").write_bytes(content)
+    with pytest.raises(SystemExit):
+        cli.run(["fit", config, "--config=more.yaml"])
+    shown = capsys.readouterr().err
+    assert shown.startswith("Error in more.yaml: ") and cause in shown
+
+
 def test_a_data_error_is_one_line_without_a_traceback(config, monkeypatch):
     monkeypatch.setattr(cli, "silence", lambda: None)
     sys.argv += ["fit", config, "--data.prompt_column=question"]

@@ -24,6 +24,7 @@ from lightning_grpo.episodes.episodes import Episodes
 from lightning_grpo.errors import SettingError, visible
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.objective.loss import GRPOLoss
+from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.redaction import masked, without_secrets
 from lightning_grpo.rollout.base import Sampling
 from lightning_grpo.settings import Memory, Paths
@@ -196,6 +197,15 @@ def brief_refusals() -> Iterator[None]:
 class BriefParser(LightningArgumentParser):
     """A parser whose errors are a few lines, and which writes out no secret."""
 
+    _place = ""  # of an error, while a file is being read
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        with shadow(self, _place=f" in {visible(str(path))}"):
+            try:
+                return super().parse_path(path, *args, **kwargs)
+            except UnicodeDecodeError as error:
+                self.error(f"It is not {error.encoding} text. Save it in that encoding.", error)
+
     def dump(self, *args: Any, **kwargs: Any) -> str:
         """For `--print_config` and the saved config."""
         text = super().dump(*args, **kwargs)
@@ -209,4 +219,4 @@ class BriefParser(LightningArgumentParser):
         explained = _explained(message)
         lines = [explained] if explained else _shortened(message.replace('in "<unicode string>", ', "at "))
         lines.append("For all settings: lightning-grpo fit --help")
-        self.exit(2, "Error: " + "\n  ".join(map(visible, lines)) + "\n")
+        self.exit(2, f"Error{self._place}: " + "\n  ".join(map(visible, lines)) + "\n")
