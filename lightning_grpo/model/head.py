@@ -63,6 +63,10 @@ class Targets:
     entropy: bool
     tile: Tile
 
+    def gather(self, states: Tensor) -> Tensor:
+        """One state for each target. Plain indexing would sum a shared state's gradients in the threads' order."""
+        return torch.nn.functional.embedding(self.indices, states)
+
     @property
     def chunk(self) -> int:
         """Whole rows of logits are far wider than a tile, so fewer go together."""
@@ -161,7 +165,7 @@ class ModuleHead(Head):
         return self.vocabulary
 
     def logprobs(self, states: Tensor, targets: Targets, kept: KeptSet | None) -> TokenScores:
-        pairs = zip(states[targets.indices].split(targets.chunk), targets.chunks, strict=True)
+        pairs = zip(targets.gather(states).split(targets.chunk), targets.chunks, strict=True)
         scores = [checkpoint(self._dense_scores, targets, kept, *pair, use_reentrant=False) for pair in pairs]
         return TokenScores.of(targets.entropy, *torch.cat(scores, 1))
 
@@ -184,4 +188,4 @@ class FusedHead(ModuleHead):
         options = asdict(replace(self.transform, temperature=targets.temperature))
         options |= {"entropy": targets.entropy, "tile": targets.tile, "dtype": torch.float32 if self.float32 else None}
         options |= {"compile": self.compile, "may_switch_precision": self.may_switch_precision}
-        return token_logprobs(states[targets.indices], weight, targets.ids, bias=bias, kept=kept, **options)
+        return token_logprobs(targets.gather(states), weight, targets.ids, bias=bias, kept=kept, **options)
