@@ -3,8 +3,10 @@
 import sys
 
 from lightning_grpo.cli import GRPOCommand
+from lightning_grpo.command.messages import silence
 
 if __name__ == "__main__":
+    silence()
     arguments, sys.argv = (
         ["--config=examples/arithmetic.yaml", "--trainer.num_sanity_val_steps=0", *sys.argv[1:]],
         sys.argv[:1],
