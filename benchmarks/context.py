@@ -75,7 +75,7 @@ def bytes_a_token(layers: int) -> np.ndarray:
     model = transformers.Qwen3ForCausalLM(config).bfloat16()
     lora = {"r": 16 // 8, "target_modules": "all-linear"}
     policy = GRPOModule(model, processor=word_tokenizer(), lora=lora, memory=SAVINGS).loaded_policy()
-    policy.network.use_precision(torch.bfloat16, None)
+    policy.network.autocast = torch.bfloat16
     policy.make_plan(Ranks())
     with shadow(costs, PROBE_SLICE=4):
         update = costs.measure_update(policy, policy.network.sizes).per_token

@@ -23,13 +23,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from workloads import IMAGE_SIDE, SHAPES, TINY_TOWER, TOWER, Workload
 
 from lightning_grpo import Paths
-from lightning_grpo.checkpoint.storage import reading
 from lightning_grpo.distributed import Ranks
 from lightning_grpo.model.dtypes import Precision, settle_dtypes
 from lightning_grpo.model.mixers import Mixers
 from lightning_grpo.model.network import Network
 from lightning_grpo.ops import compiling
-from lightning_grpo.ops.shadow import shadow
+from lightning_grpo.ops.shadow import shadow, with_forwards
 from lightning_grpo.policy.layouts import SharedLayout
 from lightning_grpo.policy.policy import Policy
 from lightning_grpo.records import ImageInputs, Prompt, Row, Sample
@@ -235,7 +234,7 @@ class Priced:
         weights = self.decoding.weights(network)
         counter.take()
         weights.load(self.way)
-        with torch.no_grad(), reading(weights), network.running(decoder.attention):
+        with torch.no_grad(), with_forwards(weights.forwards), network.running(decoder.attention):
             total.reading = eager_seconds(counter.take())
             batch = Batch(network, sampler, decoder)
             token_bytes = sum(decoder.layers(network).token_bytes().values()) * self.model.copies["full_attention"]

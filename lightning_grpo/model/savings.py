@@ -25,13 +25,14 @@ def recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     before = None if cache is None else cache.snapshot()
     calls = 0
     context = copy_context()  # which tells a mixer and a router what pass this is
+    rest = args[1:]  # `run` must not hold the states, or they would stay on the device
 
     def run(*states: Any) -> Any:
         nonlocal calls
         calls += 1
         replay = cache if before is None or calls == 1 else before.snapshot()  # the real cache has moved on
         named = {name: replay if value is cache else value for name, value in kwargs.items()}
-        return context.run(forward, *states, *(replay if value is cache else value for value in args[1:]), **named)
+        return context.run(forward, *states, *(replay if value is cache else value for value in rest), **named)
 
     # Only the states are saved, and so offloaded. A copy of the mask would lose the handler that it carries.
     return checkpoint(run, *args[:1], use_reentrant=False)
