@@ -190,4 +190,6 @@ class CompletionLogger(L.Callback):
         return {"history": self.history, "early": self.early, "late": self.late}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
+        self.history = state_dict["history"]
+        self.early = state_dict["early"]
+        self.late = state_dict["late"]

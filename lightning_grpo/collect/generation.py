@@ -117,11 +117,10 @@ class CheckedStream(Stream):
 
     def _received(self, arrival: Arrival) -> Arrival:
         engine = type(self.rollout).__name__
-        is_whole = (
-            0 < len(arrival.completion.ids) == len(arrival.completion.logprobs) == len(arrival.completion.loss_mask)
-        )
+        completion = arrival.completion
+        is_whole = 0 < len(completion.ids) == len(completion.logprobs) == len(completion.loss_mask)
         require(is_whole, f"{engine} must return a completion a seed, with a log-prob a token.")
-        if self.needs_finite_logprobs and not np.isfinite(arrival.completion.logprobs).all():
+        if self.needs_finite_logprobs and not np.isfinite(completion.logprobs).all():
             raise EngineError(f"{engine} gave log-probs that are not finite. Check its weights and its dtype.")
         request, indices = self._sent[arrival.request]
         index = indices[arrival.index]

@@ -221,7 +221,8 @@ def _append_branch(whole: Completion, turns: list[Turn]) -> None:
     whole.branches.append(Branch(turns[0].prompt, len(whole.ids) - start))
     if all(turn.sampled.experts for turn in turns):
         # Each turn has the experts of its whole context. A token that was read again keeps its first ones.
-        experts = ([turn.sampled.experts[0] for turn in turns])[-1].clone()
-        for earlier in reversed(([turn.sampled.experts[0] for turn in turns])[:-1]):
+        by_turn = [turn.sampled.experts[0] for turn in turns]
+        experts = by_turn[-1].clone()
+        for earlier in reversed(by_turn[:-1]):
             experts[: len(earlier)] = earlier.where(earlier != UNKNOWN_EXPERT, experts[: len(earlier)])
         whole.experts.append(experts)
