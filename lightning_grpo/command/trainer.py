@@ -46,7 +46,14 @@ TRAINER_DEFAULTS: dict[str, Any] = {
 # These shape the weights, so a checkpoint holds them, and a resumed run keeps its own.
 _DEFAULTS = {"gradient_clip_val": 1.0, "max_epochs": 1, "autotune": True}
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time")
-_NO_SETTINGS = "config ckpt_path name weights_only trainer.enable_progress_bar trainer.default_root_dir"
+_NO_SETTINGS = (
+    "config",
+    "ckpt_path",
+    "name",
+    "weights_only",
+    "trainer.enable_progress_bar",
+    "trainer.default_root_dir",
+)
 
 
 @dataclass(frozen=True)
@@ -230,7 +237,7 @@ class RunTrainer(L.Trainer):
         is_usual = isinstance(module, GRPOModule) and isinstance(data, PromptDataModule)
         require(is_usual, "warm_start needs a GRPOModule and a PromptDataModule. Without them, fit an SFTModule first.")
         assert self.options.warm_start is not None and isinstance(module, GRPOModule)
-        stage = warm_start.WarmStage(self.options.warm_start, module, data, self, self.arguments)
+        stage = warm_start.WarmStage(self.options.warm_start, module, data, self, self.arguments, self.say)
         return stage.run(ckpt_path, weights_only)
 
     def find_last(self, module: TrainingModule, data: Any, weights_only: bool | None = None) -> Path | None:
@@ -266,7 +273,7 @@ class RunTrainer(L.Trainer):
             form = "python"
             settings = dict(model=model, data=data_settings(data, True), trainer=trainer, warm_start=warm_start)
         digests = {name: digest(plain(value))[:8] for name, value in _flat(settings) if value is not None}
-        return {form: {name: value for name, value in digests.items() if name not in _NO_SETTINGS.split()}}
+        return {form: {name: value for name, value in digests.items() if name not in _NO_SETTINGS}}
 
     @staticmethod
     def _changes(earlier: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> list[str]:

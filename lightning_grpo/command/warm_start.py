@@ -24,7 +24,6 @@ from lightning_grpo.data.rows import AnsweredRow
 from lightning_grpo.data.sources import source_paths
 from lightning_grpo.data.worked import HeldOutPrompts, WorkedExamples
 from lightning_grpo.errors import require, require_counts, require_number
-from lightning_grpo.log import log
 from lightning_grpo.model.loading import file_options, is_adapter
 from lightning_grpo.module import GRPOModule
 from lightning_grpo.plugin import loops
@@ -173,6 +172,7 @@ class WarmStage:
     data: PromptDataModule
     trainer: L.Trainer
     trainer_arguments: Callable[[], dict[str, Any]]  # made anew, since a strategy or a callback serves one Trainer
+    say: Callable[[str], None]
 
     def run(self, ckpt_path: Any, weights_only: bool | None) -> str:
         """Leaves the warmed model in the module, and returns its checkpoint. Any run's equal warm start is used."""
@@ -210,10 +210,6 @@ class WarmStage:
         self.module.take_policy_from(sft)
         written = [callback.last_model_path for callback in loops.checkpointers(trainer)]
         return os.path.realpath(path) if (path := next(filter(None, [*written, ckpt_path]), None)) else ""
-
-    def say(self, message: str) -> None:
-        if self.trainer.is_global_zero:
-            log.info(message)
 
     def _supervised_module(self, examples: WorkedExamples, ckpt_path: Any) -> SFTModule:
         settings = self.settings

@@ -19,7 +19,6 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
 from lightning_grpo import files
 from lightning_grpo.checkpoint import format as checkpoints
-from lightning_grpo.checkpoint import storage
 from lightning_grpo.checkpoint.storage import METADATA, existing, read_checkpoint, reading
 from lightning_grpo.distributed import shaped_like
 from lightning_grpo.errors import require
@@ -123,7 +122,7 @@ def read_ahead(trainer: L.Trainer, path: Any, weights_only: bool | None) -> Mapp
     if path is None:
         return None
     if is_ours_to_read(trainer.strategy, path):
-        return storage.read_checkpoint(path, False, weights_only)
+        return read_checkpoint(path, False, weights_only)
     return trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
 
 

@@ -18,7 +18,6 @@ from lightning_grpo.log import log
 from lightning_grpo.ops.shadow import shadow
 from lightning_grpo.plugin import loops
 from lightning_grpo.plugin.last_checkpoint import keeper_of_last, save_last
-from lightning_grpo.plugin.loops import ranks_of
 from lightning_grpo.plugin.optimization import Optimization
 from lightning_grpo.plugin.ownership import Locks
 from lightning_grpo.plugin.sizing import SizedRun, Sizing
@@ -37,7 +36,7 @@ class Signals:
 
     def __init__(self, trainer: L.Trainer) -> None:
         self.trainer = trainer
-        self.ranks = ranks_of(trainer)
+        self.ranks = loops.ranks_of(trainer)
         self.is_updating = False  # then Ctrl-C waits too
         self.is_acting = False
         self.is_listening = False  # from when the run's state is whole

@@ -97,7 +97,7 @@ class Layout(ABC):
 
     def attention_entries(self, batch: MicroBatch, eager: bool) -> int:
         """How many attention scores each head stores, if its kernel stores them."""
-        return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for run in batch for s in run)
+        return self.tokens(batch) * max(len(s.prompt.ids) + len(s.ids) for s in samples_in(batch))
 
     def masked(self, batch: MicroBatch) -> int:
         """How many entries the model's own attention mask may have. A lone sequence needs none."""
@@ -273,7 +273,7 @@ class PaddedLayout(Layout):
     name = "padded"
 
     def tokens(self, batch: MicroBatch) -> int:
-        lengths = [len(sample.prompt.ids) + len(sample.ids) for run in batch for sample in run]
+        lengths = [len(sample.prompt.ids) + len(sample.ids) for sample in samples_in(batch)]
         return len(lengths) * max(lengths)
 
     def masked(self, batch: MicroBatch) -> int:

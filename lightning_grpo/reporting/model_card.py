@@ -71,8 +71,9 @@ def render_card(model: Any, merge: bool, steps: int, rewards: list[str], results
     name = str(base.name_or_path)
     is_on_hub = bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name)
     is_adapter = isinstance(model, PeftModel) and not merge
-    tables = list(results.stages().values())
-    scores = {label: table.columns(results.weights, tables) for label, table in results.stages().items()}
+    stages = results.stages()
+    tables = list(stages.values())
+    scores = {label: table.columns(results.weights, tables) for label, table in stages.items()}
     verdict = results.verdict(quotes=False)  # a completion may quote private data
     if results.is_chosen:
         verdict = [*gaming(tables[-2:][0], tables[-1], results.weights, quotes=False), _CHOSEN]

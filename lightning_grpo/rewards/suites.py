@@ -119,8 +119,9 @@ class Script:
             source += f"\n{ast.unparse(call[0])}"
             tree.body += call
         nodes = list(ast.walk(tree))
-        self.wanted = _wanted(nodes, entry_point, given=_bound(list(ast.walk(parse(setup)))))
-        modules = {*_imports(tree), *_imports(parse(setup))} - {"solution"}
+        setup_tree = parse(setup)
+        self.wanted = _wanted(nodes, entry_point, given=_bound(list(ast.walk(setup_tree))))
+        modules = {*_imports(tree), *_imports(setup_tree)} - {"solution"}
         tests = [node for node in nodes if isinstance(node, Definition) and _is_test(node)]
         self.with_pytest = bool(tests or modules & {"pytest", "unittest"})
         if not tests and not re.search("assert|raise|exit|fail", source + setup, re.IGNORECASE):
